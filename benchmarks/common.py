@@ -1,0 +1,38 @@
+"""Inputs and timing that the benchmarks share."""
+
+import itertools
+import statistics
+import time
+from pathlib import Path
+
+_serials = itertools.count()
+
+
+def read_folder(folder):
+    paths = sorted(p for p in Path(folder).rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
+    if not paths:
+        raise SystemExit(f"no JPEG files under {folder}")
+    return [path.read_bytes() for path in paths]
+
+
+def batch_size_for(files):
+    return 256 if sum(map(len, files)) / len(files) < 1 << 20 else 14
+
+
+def fresh_batch(files, count):
+    """Copies that differ in a comment, so that each has a key that was never seen before."""
+    return [
+        b"".join([data[:2], b"\xff\xfe\0\x0a", next(_serials).to_bytes(8), data[2:]])
+        for data in itertools.islice(itertools.cycle(files), count)
+    ]
+
+
+def median_seconds(run, prepare=tuple, seconds=1.5, warm_up=3):
+    """Times `run(*prepare())`, which must wait for the GPU, again and again for about `seconds`."""
+    times = []
+    while len(times) < warm_up + 5 or (sum(times[warm_up:]) < seconds and len(times) < 300):
+        arguments = prepare()
+        start = time.perf_counter()
+        run(*arguments)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[warm_up:])

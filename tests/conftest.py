@@ -1,0 +1,72 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import warmpix
+from tests.support.emulated import EmulatedDevice
+from warmpix.device import open_device
+from warmpix.device.select import why_no_gpu
+
+# Streams that share a hardware queue wait for each other, which would hide the forced races.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--separate-scratch",
+        action="store_true",
+        help="give each scratch array its own allocation, for compute-sanitizer",
+    )
+
+
+def pytest_collection_modifyitems(items):
+    if reason := why_no_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(f"no GPU: {reason.split(';')[0]}"))
+
+
+@pytest.fixture
+def open_engine(request):
+    """Opens engines that are closed when the test ends. The device may also be "emulated"."""
+
+    def opener(device, cache_size="64MiB", **options):
+        if device == "emulated":
+            device = EmulatedDevice()
+        elif device == "cuda:0" and request.config.getoption("separate_scratch"):
+            device = open_device(device, 1 << 30)
+            device.separate_scratch = True
+        return engines.enter_context(warmpix.Engine(device, cache_size, **options))
+
+    with ExitStack() as engines:
+        yield opener
+
+
+@pytest.fixture(params=["cpu", "emulated", GPU])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def engine(open_engine, device):
+    return open_engine(device)
+
+
+@pytest.fixture(params=["emulated", GPU])
+def kernel_device(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(open_engine, kernel_device):
+    """An engine that runs our kernels."""
+    return open_engine(kernel_device, "512MiB")

@@ -1,0 +1,4 @@
+from warmpix.decoder.layout import PROGRAM
+from warmpix.device.transfers import GATHER
+
+PROGRAMS = (PROGRAM, GATHER)

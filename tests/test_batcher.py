@@ -1,0 +1,56 @@
+import asyncio
+import threading
+
+from tests.support.images import jpeg
+from warmpix.decoder import pillow
+from warmpix.keys import Options
+from warmpix.service.batcher import Batcher
+
+
+def test_requests_that_arrive_while_the_workers_are_busy_form_one_batch(open_engine, monkeypatch):
+    engine = open_engine("emulated")
+    submit, sizes = engine._submit, []
+    entered, go_on = threading.Semaphore(0), threading.Event()
+
+    def slow_submit(sources, *args):
+        sizes.append(len(sources))
+        entered.release()
+        go_on.wait()
+        submit(sources, *args)
+
+    monkeypatch.setattr(engine, "_submit", slow_submit)
+    batcher = Batcher(engine)
+
+    async def scenario():
+        tasks = []
+        for seed in range(12):
+            tasks.append(
+                asyncio.create_task(batcher.submit([jpeg(seed, 8 + seed)], Options(), False))
+            )
+            await asyncio.sleep(0)
+            if seed < 2:
+                assert entered.acquire(timeout=30)  # a lone request starts with no company
+        go_on.set()
+        return [outcomes[0][0].shape[1] for outcomes in await asyncio.gather(*tasks)]
+
+    assert asyncio.run(scenario()) == list(range(8, 20))
+    batcher.close()
+    assert (sizes[:2], sum(sizes)) == ([1, 1], 12)
+    assert len(sizes) <= 4  # the two workers may share the ten
+
+
+def test_a_slow_fallback_holds_up_neither_its_batch_nor_the_loop(open_engine, monkeypatch):
+    decode, go_on = pillow.decode, threading.Event()
+    monkeypatch.setattr(pillow, "decode", lambda *args: go_on.wait(60) and decode(*args))
+    batcher = Batcher(open_engine("emulated"))
+
+    async def scenario():
+        files = [jpeg(0, progressive=True), jpeg(1, progressive=True), jpeg(2), jpeg(3)]
+        tasks = [asyncio.create_task(batcher.submit([data], Options(), False)) for data in files]
+        await asyncio.gather(*tasks[2:])
+        assert not any(task.done() for task in tasks[:2])
+        go_on.set()
+        return [outcomes[0][0].decoder for outcomes in await asyncio.gather(*tasks)]
+
+    assert asyncio.run(scenario()) == ["pillow", "pillow", "cuda", "cuda"]
+    batcher.close()

@@ -1,0 +1,208 @@
+"""A real uvicorn process, over a socket, on each device."""
+
+import io
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from blake3 import blake3
+from PIL import Image
+
+from tests.conftest import GPU
+from tests.support.images import assert_same, corpus, exif_with, jpeg, picture, reference, save
+from tests.support.server import ROOT, Server
+from tests.test_bad_input import BAD
+from warmpix.device.select import why_no_gpu
+
+CACHE_BYTES = 4 << 20
+
+
+@pytest.fixture(scope="module", params=["cpu", GPU])
+def server(request):
+    flags = ["--cache-size", CACHE_BYTES, "--max-file-size", "3MiB", "--max-items", 64]
+    with Server("--device", request.param, *flags) as running:
+        running.decoder = "pillow" if request.param == "cpu" else "cuda"
+        yield running
+        assert "Traceback" not in running.log
+
+
+def pixels(response):
+    assert response.status_code == 200, response.text
+    return np.load(io.BytesIO(response.content))
+
+
+def problem(response, status, code):
+    assert response.headers["content-type"] == "application/problem+json"
+    body = response.json()
+    assert (response.status_code, body["status"], body["code"]) == (status, status, code)
+    return body["detail"]
+
+
+def test_miss_then_hit(server):
+    data, before = jpeg(1), server.stats()
+    miss, hit = (server.http.post("/v1/decode", content=data) for _ in range(2))
+    assert (miss.headers["x-cache"], hit.headers["x-cache"]) == ("MISS", "HIT")
+    assert miss.content == hit.content
+    assert_same(pixels(hit), reference(data))
+    for response in (miss, hit):
+        assert response.headers["x-image-key"] == blake3(data).hexdigest()
+        assert response.headers["x-image-shape"] == "48,64,3"
+        assert response.headers["x-decoder"] == server.decoder
+    after = server.stats()
+    assert [after[name] - before[name] for name in ("hits", "misses", "decodes")] == [1, 1, 1]
+
+
+def test_eviction(server):
+    files = [jpeg(100 + seed, 400, 300) for seed in range(40)]
+    keys = [server.http.post("/v1/decode", content=f).headers["x-image-key"] for f in files]
+    stats = server.stats()
+    assert stats["evictions"] > 0
+    assert CACHE_BYTES / 2 < stats["used_bytes"] <= stats["capacity_bytes"]
+    problem(server.http.get(f"/v1/images/{keys[0]}"), 404, "not_cached")
+    assert_same(pixels(server.http.get(f"/v1/images/{keys[-1]}")), reference(files[-1]))
+    again = server.http.post("/v1/decode", content=files[0])
+    assert again.headers["x-cache"] == "MISS"
+    assert_same(pixels(again), reference(files[0]))
+
+
+def test_many_clients_at_once(server):
+    files = [jpeg(200 + seed, 90, 60, progressive=seed % 5 == 0) for seed in range(20)]
+    before = server.stats()
+
+    def post(number):
+        response = server.http.post("/v1/decode", content=files[number // 16])
+        assert_same(pixels(response), reference(files[number // 16]))
+        return response.headers["x-cache"]
+
+    with ThreadPoolExecutor(32) as clients:
+        outcomes = list(clients.map(post, range(16 * len(files))))
+    after = server.stats()
+    assert outcomes.count("MISS") == after["decodes"] - before["decodes"] == len(files)
+    assert after["leased_entries"] == 0
+
+
+def test_an_image_larger_than_the_cache(server):
+    data = jpeg(2, 1400, 1100)
+    for _ in range(2):
+        response = server.http.post("/v1/decode", content=data)
+        assert response.headers["x-cache"] == "MISS"
+        assert_same(pixels(response), reference(data))
+
+
+def test_formats(server):
+    data = jpeg(3, exif=exif_with(6))
+    expected = reference(data)
+
+    def post(**params):
+        return server.http.post("/v1/decode", content=data, params=params)
+
+    assert post(format="json").json() == {
+        "key": blake3(data).hexdigest(),
+        "shape": [64, 48, 3],
+        "cached": False,
+        "stored": True,
+        "decoder": server.decoder,
+    }
+    assert post(format="raw").content == expected.tobytes()
+    assert_same(reference(post(format="png").content), expected)
+    assert Image.open(io.BytesIO(post(format="jpeg").content)).size == (48, 64)
+    assert_same(pixels(post(exif="false")), reference(data, exif=False))
+    assert "format" in problem(post(format="bmp"), 400, "invalid_argument")
+
+
+def test_ways_to_upload(server):
+    data = jpeg(4)
+    ways = [
+        {"content": data, "headers": {"content-type": kind}}
+        for kind in ("application/x-www-form-urlencoded", "application/json", "multipart/form-data")
+    ]
+    ways += [
+        {"content": iter([data[:100], data[100:]])},
+        {"files": {"any": ("a.jpg", data)}, "data": {"note": "not an image"}},
+        {"files": {"any": (None, data)}},
+    ]
+    for way in ways:
+        assert_same(pixels(server.http.post("/v1/decode", **way)), reference(data))
+
+
+def test_images_are_answered_in_order(server):
+    files = {"a.jpg": jpeg(5), "<b>é.jpg": b"junk", "c.jpg": save(picture(5, 9, 7), "PNG")}
+    files |= {"empty.jpg": b"", "huge.jpg": bytes((3 << 20) + 1), "again.jpg": jpeg(5)}
+    response = server.http.post("/v1/images", files=[("files", item) for item in files.items()])
+    images = response.json()["images"]
+    assert [image["name"] for image in images] == list(files)
+    assert [image.get("decoder") or image["error"]["code"] for image in images] == [
+        *(server.decoder, "not_an_image", "pillow", "empty", "too_large", server.decoder)
+    ]
+    assert (images[0]["cached"], images[5]["cached"], images[2]["shape"]) == (
+        False,
+        True,
+        [7, 9, 3],
+    )
+
+
+def test_probe_read_and_drop(server):
+    http, data = server.http, jpeg(6)
+    key = http.post("/v1/images", content=data).json()["images"][0]["key"]
+    url, other = f"/v1/images/{key}", "0" * 64
+    assert http.post("/v1/images/missing", json={"keys": [key, other]}).json() == {
+        "missing": [other]
+    }
+    head, got = http.head(url), http.get(url)
+    assert (head.status_code, head.headers["x-image-shape"]) == (200, "48,64,3")
+    assert_same(pixels(got), reference(data))
+    assert (
+        got.headers["etag"] == head.headers["etag"] != http.get(f"{url}?format=raw").headers["etag"]
+    )
+    assert http.get(url, headers={"if-none-match": got.headers["etag"]}).status_code == 304
+    assert http.delete(url).status_code == 204
+    assert [http.request(m, url).status_code for m in ("GET", "HEAD", "DELETE")] == [404] * 3
+
+
+def test_bad_images(server):
+    for data, code, words in BAD:
+        response = server.http.post("/v1/decode", content=data)
+        assert 400 <= response.status_code < 500
+        assert words in problem(response, response.status_code, code)
+    assert server.http.get("/healthz").json()["status"] == "ok"
+
+
+def test_bad_requests(server):
+    http, multipart = server.http, {"content-type": "multipart/form-data; boundary=b"}
+    two = [("f", ("a", jpeg(0))), ("f", ("b", jpeg(1)))]
+    assert "got 2" in problem(http.post("/v1/decode", files=two), 400, "invalid_argument")
+    assert "max_items" in problem(http.post("/v1/images", files=two * 33), 413, "too_large")
+    for content in (bytes(4 << 20), iter([bytes(1 << 20)] * 4)):
+        assert "max_file_size" in problem(
+            http.post("/v1/decode", content=content), 413, "too_large"
+        )
+    for body in (b"junk", b"--b\r\n\r\ncut short"):
+        problem(http.post("/v1/images", content=body, headers=multipart), 400, "invalid_argument")
+    problem(http.post("/v1/images/missing", json={"keys": ["short"]}), 400, "invalid_argument")
+    problem(http.get("/v1/images/%0d%0aX:1"), 404, "not_cached")
+    problem(http.get("/nowhere"), 404, "not_found")
+    problem(http.get("/v1/decode"), 405, "method_not_allowed")
+
+
+def test_real_photos(server):
+    for row in corpus("photos")[:24] + corpus("large")[:1]:
+        response = server.http.post("/v1/decode", content=row["data"])
+        assert response.headers["x-decoder"] == server.decoder
+        assert_same(pixels(response), reference(row["data"]))
+
+
+def test_auto_says_what_it_chose_and_stops_cleanly():
+    with Server(env={"WARMPIX_CACHE_SIZE": "1MiB"}) as server:
+        assert server.stats()["capacity_bytes"] == 1 << 20
+        assert ("host memory, because" if why_no_gpu() else "decoder cuda on cuda:0") in server.log
+        assert server.stop() == 0
+
+
+def test_an_absent_gpu_is_refused_with_cause_and_remedy():
+    command = [sys.executable, "-m", "warmpix", "serve", "--port", "0", "--device", "cuda:99"]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 1
+    assert ended.stderr.startswith("warmpix: cannot use cuda:99: ")
+    assert "Device 'cpu' needs no GPU" in ended.stderr

@@ -1,0 +1,5 @@
+import sys
+
+from warmpix.cli import main
+
+sys.exit(main())

@@ -1,0 +1,248 @@
+// Huffman decoding, one thread per run, after Weissenberger and Schmidt (arXiv:2111.09219).
+//
+// 1. Each thread cleans its run into shared memory.
+// 2. Each decodes from a guessed state and notes its exit. Runs whose predecessor exits elsewhere
+//    than they entered are queued and decoded again, until none is. A wrong start soon falls into
+//    step with the true stream, so the queue shrinks fast.
+// 3. Prefix sums place each run's blocks and tokens, and a last pass writes them.
+// 4. A second prefix sum gives each run the DC values that it starts from.
+//
+// Unlike the paper, this is one launch. A scan's tiles (thread blocks) pass states and totals
+// through Notices. Each word of a Notice is complete in itself, so no fence is needed, and a tile
+// waits only for tiles that drew an earlier number and so are running already.
+
+// A stream that never falls into step is decoded one run a round. This bounds the wait for it.
+constexpr u32 MAX_ROUNDS = 4096;
+
+// Notice.link is stage << 30 | exit << 15 | entry. From SETTLED on it states that the tile, so
+// entered, so exits. FINAL adds that the entry is the true one.
+enum Stage : u32 { SILENT, GUESSING, SETTLED, FINAL };
+constexpr u32 STATE_MASK = 0x7fff;
+constexpr u64 POSTED = 1ull << 63;
+
+template <class T>
+DEVICE void post(T& word, T value) { *(volatile T*)&word = value; }
+
+DEVICE u32 peek(const u32& word) { return *(const volatile u32*)&word; }
+
+DEVICE u64 await(const u64& word) {
+  for (;; __nanosleep(200))
+    if (const u64 value = *(const volatile u64*)&word) return value;
+}
+
+struct Tile {
+  TileWords words;
+  u16 sizes[TILE_RUNS];  // cleaned bytes << 1 | has walls
+  union {
+    struct {
+      u16 entries[TILE_RUNS], exits[TILE_RUNS];
+      u32 counts[TILE_RUNS];  // blocks << 16 | symbols
+      u16 queue[TILE_RUNS];   // also the exits of earlier tiles, while the queue is empty
+    };
+    u16 dc[MAX_COMPONENTS][TILE_RUNS];
+  };
+  u32 queued, number;
+};
+
+struct Counter {
+  u32 counts = 0;
+
+  DEVICE void symbol(const Cursor&, u32, u32) { ++counts; }
+  DEVICE void block_end(u32) { counts += 1 << 16; }
+  DEVICE void wall(const Cursor&, u32) { counts &= 0xffff; }
+};
+
+struct Writer {
+  const Scan& scan;
+  u32 components;
+  uint2* quads;     // the image's
+  Record* records;  // the scan's
+  u16* dc;          // this thread's column of Tile.dc
+  u32 token, run, marker, walls;
+  u32 block = 0, block_limit = 0;  // blocks from the limit on are padding, and ignored
+  uint2 held = {0, 0};
+  u32 verdict = ACCEPTED;
+
+  DEVICE void enter_interval(u32 blocks_done) {
+    const u32 first = (u32)min((u64)walls * scan.interval, (u64)scan.blocks);
+    block = first + blocks_done, block_limit = min(first + scan.interval, scan.blocks);
+  }
+
+  DEVICE void emit(u32 value) {
+    held.x = __funnelshift_r(held.x, held.y, 16), held.y = __funnelshift_r(held.y, value, 16);
+    if (++token % 4 == 0) quads[token / 4 - 1] = held;
+  }
+
+  DEVICE void symbol(const Cursor& cursor, u32 entry, u32 window) {
+    const u32 count = entry_value_bits(entry);
+    const u32 bits = window << (entry_length(entry) - count);
+    // A leading 0 marks a negative value, stored as its ones' complement.
+    const u32 negative = ~(u32)((i32)bits >> 31);
+    u32 value = (__funnelshift_l(bits ^ negative, 0, count) ^ negative) - negative;
+    if (cursor.zigzag == 0) {
+      u16& sum = dc[(components >> cursor.shift & 7) * TILE_RUNS];
+      value = sum += value;
+      if (block < block_limit) records[block] = {token, run};
+    } else {
+      value = (entry_advance(entry) - 1) << 12 | (value & 0xfff);
+    }
+    emit(value);
+  }
+
+  DEVICE void block_end(u32 entry) {
+    if (entry == INVALID_ENTRY && block < block_limit) verdict = BAD_CODE;
+    ++block;
+  }
+
+  // The interval's last block must have ended by `bit`.
+  DEVICE void check_interval(const Cursor& cursor, u32 bit) {
+    if (block < block_limit || (block == block_limit && cursor.zigzag == 0 && cursor.bit > bit))
+      verdict = SHORT_SCAN;
+  }
+
+  DEVICE void wall(const Cursor& cursor, u32 bit) {
+    check_interval(cursor, bit);
+    if ((marker++ - walls++) & 7) verdict = BAD_RESTART;
+    enter_interval(0);
+    run = AFTER_RESTART;
+    for (u32 c = 0; c < MAX_COMPONENTS; ++c) dc[c * TILE_RUNS] = 0;
+  }
+};
+
+// Whether a chain of posted links leads from a FINAL tile, or the scan's start, to this one's entry.
+DEVICE bool entry_is_proven(Tile& tile, const Notice* notices, u32 index) {
+  const u32 t = threadIdx.x;  // looks t tiles back
+  const u32 link = t == 0       ? SETTLED << 30 | tile.entries[0]
+                   : t <= index ? peek(notices[index - t].link)
+                                : FINAL << 30;
+  tile.queue[t] = link >> 15 & STATE_MASK;
+  __syncthreads();
+  const bool follows = t + 1 < TILE_RUNS && tile.queue[t + 1] == (link & STATE_MASK);
+  return __syncthreads_and(link >> 30 == FINAL || (link >> 30 == SETTLED && follows));
+}
+
+// Step 2. Returns false if it ran out of rounds; entries and counts still match each other then.
+DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, const Coding coding, u32 period,
+                   Notice* notices, u32 index) {
+  const u32 t = threadIdx.x;
+  const auto announce = [&](Stage stage) {
+    if (t == 0) post(notices[index].link, stage << 30 | tile.exits[runs - 1] << 15 | tile.entries[0]);
+  };
+  u32 rounds = 0;
+  while (rounds < MAX_ROUNDS) {
+    u32 wanted = rounds ? tile.entries[t] : 0;
+    if (t == 0 && index > 0) {
+      if (const u32 link = peek(notices[index - 1].link)) wanted = link >> 15 & STATE_MASK;
+    } else if (t > 0 && t < runs && rounds) {
+      wanted = tile.exits[t - 1];
+    }
+    const bool stale = t < runs && (!rounds || wanted != tile.entries[t]);
+    if (stale) tile.entries[t] = wanted, tile.queue[atomicAdd(&tile.queued, 1)] = t;
+    const u32 queued = __syncthreads_count(stale);
+    if (!queued) {
+      announce(SETTLED);
+      if (index == 0 || entry_is_proven(tile, notices, index)) break;
+      __nanosleep(500);
+      continue;
+    }
+    if (t == 0) tile.queued = 0;
+    if (t < queued) {
+      const u32 run = tile.queue[t], size = tile.sizes[run];
+      Cursor cursor = Cursor::unpack(tile.entries[run]);
+      Counter counter;
+      decode_run(tile.words, run, size >> 1, size & 1 ? walls[run] : Walls{0, 0}, coding, period,
+                 cursor, counter);
+      tile.exits[run] = cursor.packed(), tile.counts[run] = counter.counts;
+    }
+    __syncthreads();
+    announce(GUESSING);
+    ++rounds;
+  }
+  announce(FINAL);
+  return rounds < MAX_ROUNDS;
+}
+
+// Dynamic shared memory: one Lookup for each table of the scan.
+KERNEL(TILE_RUNS)
+decode_entropy(const u8* upload, const File* files, const Frame* frames, const Job* jobs,
+               const u16* tile_jobs, u32* next_tile, const Codebook* books, const Lookup* lookups,
+               Notice* notices, Walls* walls, uint2* quads, Record* records, uint2* dc_bases,
+               u32* verdicts) {
+  __shared__ Tile tile;
+  DYNAMIC_SHARED(tables);
+  const u32 t = threadIdx.x;
+  if (t == 0) tile.number = atomicAdd(next_tile, 1), tile.queued = 0;
+  __syncthreads();
+  const u32 number = tile.number, job_index = tile_jobs[number];
+  const Job& job = jobs[job_index];
+  const Frame& frame = frames[job.file];
+  u32 scan_index = frame.scan_count - 1;
+  while (frame.scans[scan_index].first_tile > number - job.first.tiles) --scan_index;
+  const Scan& scan = frame.scans[scan_index];
+  const u32 index = number - job.first.tiles - scan.first_tile;
+  notices += number - index, walls += (u64)number * TILE_RUNS;
+
+  const u32 first_table = job.first.tables + scan.first_table;
+  for (u32 i = t, n = scan.tables * (sizeof(Lookup) / 16); i < n; i += TILE_RUNS)
+    tables[i] = ((const uint4*)(lookups + first_table))[i];
+  const Coding coding = {(const Lookup*)tables, books + first_table, scan.dc_tables, scan.ac_tables};
+
+  const u32 first_run = scan.begin / RUN_BYTES + index * TILE_RUNS;
+  const u32 runs_left = ceil_div(scan.end, RUN_BYTES) - first_run, runs = min(runs_left, TILE_RUNS);
+  Cleaned own;
+  if (t < runs) {
+    const u8* file = upload + (u64)files[job.file].first_chunk * CHUNK_BYTES;
+    own = clean_run(file, (first_run + t) * RUN_BYTES, scan.begin, scan.end, tile.words, t);
+    tile.sizes[t] = own.size << 1 | own.walls.any();
+    if (own.walls.any()) walls[t] = own.walls;
+  }
+  u32 verdict = own.disordered ? BAD_RESTART : ACCEPTED;
+  if (!settle(tile, runs, walls, coding, scan.period, notices, index)) verdict = SLOW_TO_SYNC;
+
+  const u32 counts = t < runs ? tile.counts[t] : 0, entry = t < runs ? tile.entries[t] : 0;
+  const Progress work = {own.walls.count(), counts >> 16, ceil_div(counts & 0xffff, 4)};
+  Progress sum;
+  Progress before = total_before(work, sum);
+  if (t == 0) post(notices[index].counts, POSTED | (u64)sum.walls << 40 | (u64)sum.blocks << 20 | sum.quads);
+  before = total_of_tiles<Progress>(index, [&](u32 i) {
+    const u64 word = await(notices[i].counts);
+    return Progress{(u32)(word >> 40) & 0xfffff, (u32)(word >> 20) & 0xfffff, (u32)word & 0xfffff};
+  }).then(before);
+
+  const u32 run = number * TILE_RUNS + t;
+  for (u32 c = 0; c < MAX_COMPONENTS; ++c) tile.dc[c][t] = 0;
+  if (t < runs && (u64)before.quads + work.quads > scan.quads) verdict = BAD_CODE;
+  if (t < runs && verdict == ACCEPTED) {
+    Writer writer = {scan, scan.components, quads + job.first.quads,
+                     records + job.first.blocks + scan.first_record, &tile.dc[0][0] + t,
+                     4 * (scan.first_quad + before.quads), run, own.first_marker, before.walls};
+    writer.enter_interval(before.blocks);
+    Cursor cursor = Cursor::unpack(entry);
+    // The guesses knew the block only modulo the period. Where the two differ, an earlier tile
+    // gave up, and the guess stands: it is the one that the room for tokens was counted with.
+    const u32 shift = 3 * (before.blocks % scan.mcu_blocks);
+    if (shift % (3 * scan.period) == cursor.shift) cursor.shift = shift;
+    decode_run(tile.words, t, own.size, own.walls, coding, scan.mcu_blocks, cursor, writer);
+    while (writer.token % 4) writer.emit(PADDING);
+    if (t + 1 == runs_left) {
+      writer.check_interval(cursor, 0);
+      if (writer.block_limit < scan.blocks) writer.verdict = SHORT_SCAN;
+    }
+    verdict = writer.verdict;
+  }
+  if (verdict != ACCEPTED) atomicMax(&verdicts[job_index], verdict);
+
+  const DcSums own_dc = {own.walls.any(), tile.dc[0][t] | (u32)tile.dc[1][t] << 16,
+                         tile.dc[2][t] | (u32)tile.dc[3][t] << 16};
+  DcSums dc_sum;
+  DcSums base = total_before(own_dc, dc_sum);
+  if (t == 0) {
+    post(notices[index].dc_low, POSTED | (u64)dc_sum.walls << 32 | dc_sum.low);
+    post(notices[index].dc_high, POSTED | dc_sum.high);
+  }
+  base = total_of_tiles<DcSums>(index, [&](u32 i) {
+    const u64 low = await(notices[i].dc_low);
+    return DcSums{(u32)(low >> 32) & 1, (u32)low, (u32)await(notices[i].dc_high)};
+  }).then(base);
+  dc_bases[run] = {base.low, base.high};
+}

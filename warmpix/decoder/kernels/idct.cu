@@ -1,0 +1,125 @@
+// Tokens to samples: one thread per 8x8 block, with the integer arithmetic of libjpeg's "islow"
+// method (Loeffler, Ligtenberg and Moschytz). Constants are cosine terms scaled by 2^13. Columns
+// come first and keep two extra bits, (x + 2^10) >> 11; rows follow, (x + 2^17) >> 18, plus 128.
+//
+// libjpeg's vector code holds the values between the passes in 16 bits. The first pass scales a
+// block's Euclidean norm by 4 * sqrt(8), and the second adds values in pairs, so all is exact
+// while that norm stays under 32767 / 16. Real blocks have a norm of at most 1024 plus the
+// quantisation error. A block past the bound sends its image to Pillow.
+
+constexpr i32 MAX_NORM = 2040;
+constexpr u32 PAST_END = 64;  // a spare row that takes what lies beyond coefficient 63
+
+template <int SHIFT>
+DEVICE void idct8(i32& v0, i32& v1, i32& v2, i32& v3, i32& v4, i32& v5, i32& v6, i32& v7, i32 bias) {
+  const i32 turn = (v2 + v6) * 4433;
+  const i32 p = turn + v2 * 6270, q = turn - v6 * 15137;
+  const i32 sum = (v0 + v4) * 8192 + bias, difference = (v0 - v4) * 8192 + bias;
+  const i32 even0 = sum + p, even1 = difference + q, even2 = difference - q, even3 = sum - p;
+
+  const i32 shared = (v1 + v3 + v5 + v7) * 9633;
+  const i32 a = (v1 + v7) * -7373, b = (v3 + v5) * -20995;
+  const i32 c = shared - (v3 + v7) * 16069, d = shared - (v1 + v5) * 3196;
+  const i32 odd0 = v1 * 12299 + a + d, odd1 = v3 * 25172 + b + c;
+  const i32 odd2 = v5 * 16819 + b + d, odd3 = v7 * 2446 + a + c;
+
+  v0 = (even0 + odd0) >> SHIFT, v7 = (even0 - odd0) >> SHIFT;
+  v1 = (even1 + odd1) >> SHIFT, v6 = (even1 - odd1) >> SHIFT;
+  v2 = (even2 + odd2) >> SHIFT, v5 = (even2 - odd2) >> SHIFT;
+  v3 = (even3 + odd3) >> SHIFT, v4 = (even3 - odd3) >> SHIFT;
+}
+
+__device__ constexpr u32 zigzag_of(u32 row, u32 column) {
+  const u32 diagonal = row + column;
+  if (diagonal > 7) return 63 - zigzag_of(7 - row, 7 - column);
+  return diagonal * (diagonal + 1) / 2 + (diagonal % 2 ? row : column);
+}
+
+template <u32 I = 0>
+DEVICE void load_block(i32 (&v)[64], const i16* column) {
+  constexpr u32 zigzag = zigzag_of(I / 8, I % 8);
+  v[I] = column[zigzag * GROUP_BLOCKS];
+  if constexpr (I < 63) load_block<I + 1>(v, column);
+}
+
+// Dequantises one block's tokens into `column`, in zigzag order. Returns the squared norm.
+DEVICE u32 expand_tokens(const uint2* quads, u32 token, u32 dc_base, const u16* quant, i16* column) {
+  u32 norm = 0;
+  const auto put = [&](u32 zigzag, i32 value) {
+    value = clamp(value * quant[zigzag], -MAX_NORM - 1, MAX_NORM + 1);
+    column[zigzag * GROUP_BLOCKS] = value;
+    norm += value * value;
+  };
+  quads += token / 4;
+  const uint2 first = *quads;
+  u64 quad = (first.x | (u64)first.y << 32) >> 16 * (token % 4);
+  put(0, (i16)(quad + dc_base));
+  quad = quad >> 16 | PADDING * 0x0001000100010001ull << 16 * (3 - token % 4);
+  for (u32 zigzag = 0; zigzag < 63;) {
+    const uint2 next = *++quads;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      const u32 ac = (u32)(quad >> 16 * i) & 0xffff;
+      if (zigzag >= 63 || ac == PADDING) continue;
+      zigzag = ac == END_OF_BLOCK ? PAST_END : min(zigzag + (ac >> 12) + 1, PAST_END);
+      put(zigzag, (i32)(ac << 20) >> 20);
+    }
+    quad = next.x | (u64)next.y << 32;
+  }
+  return norm;
+}
+
+KERNEL(GROUP_BLOCKS)
+inverse_dct(const u8* upload, const File* files, const Frame* frames, const Job* jobs,
+            const u16* group_jobs, const uint2* quads, const Record* records, const u16* dc_bases,
+            u8* planes, const u32* verdicts, u32* host_verdicts) {
+  __shared__ uint4 coefficients[(PAST_END + 1) * GROUP_BLOCKS / 8];
+  __shared__ u16 quant[MAX_COMPONENTS][PAST_END + 2];
+  const u32 t = threadIdx.x, job_index = group_jobs[blockIdx.x];
+  if (verdicts[job_index] != ACCEPTED) return;  // its records may be unwritten
+  const Job& job = jobs[job_index];
+  const Frame& frame = frames[job.file];
+  const u8* file = upload + (u64)files[job.file].first_chunk * CHUNK_BYTES;
+  for (u32 i = t; i < frame.component_count * 64; i += GROUP_BLOCKS) {
+    const Component& c = frame.components[i / 64];
+    const Bytes table = {file + c.quant_at, 128};
+    quant[i / 64][i % 64] = c.quant_wide ? table.be16(2 * (i % 64)) : table.at[i % 64];
+  }
+  if (t < MAX_COMPONENTS) quant[t][PAST_END] = MAX_NORM + 1;  // any value there breaks the bound
+  for (u32 i = t; i < PAST_END * GROUP_BLOCKS / 8; i += GROUP_BLOCKS) coefficients[i] = {0, 0, 0, 0};
+
+  const u32 block = (blockIdx.x - job.first.groups) * GROUP_BLOCKS + t;
+  const bool live = block < frame.plane_blocks;
+  u32 index = frame.component_count - 1;
+  while (frame.components[index].first_block > block) --index;
+  const Component& c = frame.components[index];
+  const u32 y = (block - c.first_block) / c.columns, x = block - c.first_block - y * c.columns;
+  const u32 mcu = y / c.mcu_v * c.mcu_columns + x / c.mcu_h;
+  Record record = {0, AFTER_RESTART};
+  if (live)
+    record = records[job.first.blocks + c.first_record + mcu * c.mcu_blocks + y % c.mcu_v * c.mcu_h +
+                     x % c.mcu_h];
+  const u32 dc_base = record.run == AFTER_RESTART ? 0 : dc_bases[(u64)record.run * 4 + index];
+  __syncthreads();
+  if (!live) return;
+
+  i16* column = (i16*)coefficients + t;
+  if (expand_tokens(quads + job.first.quads, record.token, dc_base, quant[index], column) >
+      MAX_NORM * MAX_NORM) {
+    host_verdicts[job_index] = OUT_OF_RANGE;
+    return;
+  }
+  i32 v[64];
+  load_block(v, column);
+#pragma unroll
+  for (u32 i = 0; i < 8; ++i)
+    idct8<11>(v[i], v[i + 8], v[i + 16], v[i + 24], v[i + 32], v[i + 40], v[i + 48], v[i + 56], 1 << 10);
+  const u32 columns = c.columns;
+  uint2* out = (uint2*)planes + ((u64)job.first.blocks + c.first_block + (u64)y * columns) * 8 + x;
+#pragma unroll
+  for (u32 i = 0; i < 8; ++i) {
+    i32* r = v + 8 * i;
+    idct8<18>(r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7], (1 << 17) + (128 << 18));
+    out[i * columns] = {pack_clamped(r[0], r[1], r[2], r[3]), pack_clamped(r[4], r[5], r[6], r[7])};
+  }
+}

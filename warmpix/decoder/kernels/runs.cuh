@@ -1,0 +1,130 @@
+// One thread's share of a scan: RUN_BYTES of the file, cleaned of stuffing and markers, and the
+// loop that decodes it.
+//
+// A byte pair that starts with 0xFF belongs to the run that holds its second byte. A symbol
+// belongs to the run in which it starts, so each run also keeps the first bytes of the next.
+
+constexpr u32 RUN_WORDS = RUN_BYTES / 4 + 3;  // two of look-ahead, one that the reader prefetches
+
+// Big-endian words. Word w of every run lies in one row, so a warp's reads never share a bank.
+typedef u32 TileWords[RUN_WORDS][TILE_RUNS];
+
+// The restart markers in a run: bit i means that one stood before cleaned byte i.
+struct alignas(16) Walls {
+  u64 low, high;
+
+  DEVICE bool any() const { return low | high; }
+  DEVICE u32 count() const { return __popcll(low) + __popcll(high); }
+  DEVICE u32 first() const { return low ? __ffsll(low) - 1 : 63 + __ffsll(high); }
+  DEVICE void drop_first() {
+    if (low) low &= low - 1;
+    else high &= high - 1;
+  }
+};
+
+struct Cleaned {
+  u32 size = 0;  // bytes, without the look-ahead
+  Walls walls = {0, 0};
+  u32 first_marker = 0;     // its number, 0 to 7
+  bool disordered = false;  // markers that are out of turn, or have nothing between them
+};
+
+DEVICE Cleaned clean_run(const u8* file, u32 start, u32 begin, u32 end, TileWords& words, u32 run) {
+  Cleaned result;
+  u32 size = 0, held = 0;  // the low (size % 4) bytes of `held` wait for a full word
+  bool after_ff = start > begin && file[start - 1] == 0xff;
+
+  const auto take = [&](u32 little_endian, u32 at, bool own) {
+    if (!after_ff && !has_ff_byte(little_endian) && at >= begin && at + 4 <= end) {
+      const u32 word = __byte_perm(little_endian, 0, 0x0123);
+      words[size / 4][run] = __funnelshift_r(word, held, 8 * size);
+      held = word, size += 4;
+      return;
+    }
+#pragma unroll 1
+    for (u32 i = 0; i < 4; ++i, little_endian >>= 8) {
+      const u32 byte = little_endian & 0xff;
+      if (at + i < begin || at + i >= end) continue;
+      if (byte != 0xff && (!after_ff || byte == 0)) {
+        held = held << 8 | (after_ff ? 0xff : byte);
+        if (++size % 4 == 0) words[size / 4 - 1][run] = held;
+      } else if (byte != 0xff && own) {
+        const u32 before = result.walls.count();
+        if (!before) result.first_marker = byte & 7;
+        if (size < 64) result.walls.low |= 1ull << size;
+        else result.walls.high |= 1ull << (size - 64);
+        result.disordered |= result.walls.count() == before || (result.first_marker + before - byte) & 7;
+      }
+      after_ff = byte == 0xff;
+    }
+  };
+
+  const uint4* source = (const uint4*)(file + start);
+  uint4 v = source[0];
+#pragma unroll 1
+  for (u32 i = 0; i < RUN_BYTES / 16; ++i) {
+    const uint4 next = source[i + 1];
+    const u32 at = start + 16 * i;
+    take(v.x, at, true), take(v.y, at + 4, true), take(v.z, at + 8, true), take(v.w, at + 12, true);
+    v = next;
+  }
+  result.size = size;
+  take(v.x, start + RUN_BYTES, false), take(v.y, start + RUN_BYTES + 4, false);
+  words[size / 4][run] = __funnelshift_r(0, held, 8 * size);
+  for (u32 w = size / 4 + 1; w < RUN_WORDS; ++w) words[w][run] = 0;
+  return result;
+}
+
+// Where decoding stands between two symbols.
+struct Cursor {
+  u32 bit;     // from the run's start
+  u32 zigzag;  // 0: a DC symbol is next
+  u32 shift;   // three times the block's place in the MCU
+
+  // As it crosses from one run to the next, in 15 bits. Zero is the start of a scan.
+  DEVICE u32 packed() const { return bit | zigzag << 5 | shift / 3 << 11; }
+  static DEVICE Cursor unpack(u32 state) { return {state & 31, state >> 5 & 63, (state >> 11) * 3}; }
+};
+
+struct Coding {
+  const Lookup* lookups;  // in shared memory
+  const Codebook* books;
+  u32 dc_tables, ac_tables;
+};
+
+// Decodes every symbol that starts in the run, and leaves `cursor` relative to the next run.
+// Wrong guesses and the padding before a marker decode like anything else; the sink judges.
+template <class Sink>
+DEVICE void decode_run(const TileWords& words, u32 run, u32 size, Walls walls, const Coding coding,
+                       u32 mcu_blocks, Cursor& cursor, Sink& sink) {
+  const u32 shift_end = 3 * mcu_blocks;
+  for (;;) {
+    const u32 stop = 8 * (walls.any() ? walls.first() : size);
+    const u32* next = &words[cursor.bit / 32 + 2][run];
+    u32 w0 = next[-2 * (i32)TILE_RUNS], w1 = next[-(i32)TILE_RUNS], w2 = *next;
+    u32 slot = (cursor.zigzag ? coding.ac_tables : coding.dc_tables) >> cursor.shift & 7;
+    while (cursor.bit < stop) {
+      const u32 window = __funnelshift_l(w1, w0, cursor.bit);
+      const u32 following = cursor.shift + 3 == shift_end ? 0 : cursor.shift + 3;
+      const u32 next_dc = coding.dc_tables >> following & 7;
+      const u32 next_ac = coding.ac_tables >> cursor.shift & 7;
+      u32 entry = coding.lookups[slot].entries[lookup_index(window)];
+      if (__builtin_expect(entry == 0, 0)) entry = search_codebook(coding.books[slot], window >> 16);
+      sink.symbol(cursor, entry, window);
+      const u32 bit = cursor.bit + entry_length(entry);
+      if ((bit ^ cursor.bit) & 32) w0 = w1, w1 = w2, next += TILE_RUNS, w2 = *next;
+      cursor.bit = bit;
+      cursor.zigzag += entry_advance(entry);
+      slot = next_ac;
+      if (cursor.zigzag > 63) {
+        sink.block_end(entry);
+        cursor.zigzag = 0, cursor.shift = following, slot = next_dc;
+      }
+    }
+    if (!walls.any()) break;
+    sink.wall(cursor, stop);
+    cursor = {stop, 0, 0};
+    walls.drop_first();
+  }
+  cursor.bit -= 8 * size;
+}

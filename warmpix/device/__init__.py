@@ -1,0 +1,25 @@
+"""Streams, fences, memory and transfers, on a CUDA GPU or in host memory."""
+
+from warmpix.device.base import Device, Fence, Fences, Stream, merge_fences
+from warmpix.device.completions import Completions
+from warmpix.device.host_buffer import HostBuffer, Sizing
+from warmpix.device.program import Program
+from warmpix.device.scratch import Scratch, switch_stream
+from warmpix.device.select import open_device
+from warmpix.device.transfers import Transfers
+
+__all__ = [
+    "Completions",
+    "Device",
+    "Fence",
+    "Fences",
+    "HostBuffer",
+    "Program",
+    "Scratch",
+    "Sizing",
+    "Stream",
+    "Transfers",
+    "merge_fences",
+    "open_device",
+    "switch_stream",
+]

@@ -1,0 +1,181 @@
+"""The narrow interface that the cache, the decoder and the engine are written against."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.device.program import Program
+from warmpix.errors import DeviceFaultError
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+ALIGNMENT = 256
+
+_serials = itertools.count()
+
+
+def aligned(size: int) -> int:
+    return (size + ALIGNMENT - 1) & -ALIGNMENT
+
+
+def address_of(array: NDArray[Any]) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+class Fence(ABC):
+    """A point in a stream: a recorded event."""
+
+    __slots__ = ("serial", "stream_id")
+
+    def __init__(self, stream_id: Hashable) -> None:
+        self.stream_id = stream_id
+        # Drawn before the event is recorded. So of two fences of one stream, the higher serial
+        # covers all the work that the other was recorded for, whichever threads recorded them.
+        self.serial = next(_serials)
+
+    @abstractmethod
+    def done(self) -> bool:
+        """Never blocks. Raises if the device has failed."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Blocks the host until the stream has passed this point."""
+
+
+Fences: TypeAlias = Mapping[Hashable, Fence]  # the latest fence of each stream; never mutated
+
+
+def merge_fences(fences: Fences, more: Iterable[Fence]) -> Fences:
+    """Keeps the latest fence of each stream. Once there are many, drops those that are done."""
+    merged = dict(fences) if len(fences) < 8 else {s: f for s, f in fences.items() if not f.done()}
+    for fence in more:
+        known = merged.get(fence.stream_id)
+        if known is None or known.serial < fence.serial:
+            merged[fence.stream_id] = fence
+    return merged
+
+
+class Stream(ABC):
+    """A queue of device work. No method here blocks the host."""
+
+    __slots__ = ("id", "ptr")
+
+    def __init__(self, identity: Hashable, ptr: int) -> None:
+        self.id = identity
+        self.ptr = ptr
+
+    @abstractmethod
+    def record(self) -> Fence:
+        """Marks the work that has been queued so far."""
+
+    @abstractmethod
+    def wait(self, fence: Fence) -> None:
+        """Holds later work of this stream back until `fence` is done."""
+
+    def follow(self, other: "Stream") -> None:
+        """Orders this stream after all that is queued on `other`."""
+        if other.id != self.id:
+            self.wait(other.record())
+
+
+class Kernel(Protocol):
+    def __call__(self, stream: Stream, blocks: int, *args: int, shared: int = 0) -> None:
+        """Queues a launch of `blocks` thread blocks, each of the size the kernel declares."""
+
+
+class Device(ABC):
+    """One engine's use of a GPU, or of host memory. Memory is named by plain addresses.
+
+    Every call on a device, its streams or its fences belongs inside `with device.active()`.
+    """
+
+    name: str
+    description: str
+    dlpack_id: tuple[int, int]
+    has_kernels: bool  # whether `load` works
+    pins_memory: bool  # whether `host_memory` is page-locked
+    shared_memory_limit = 48 * 1024  # bytes per thread block
+
+    def __init__(self) -> None:
+        self.host_syncs = 0  # how often the host was made to wait for the device
+        self.fault: DeviceFaultError | None = None
+        # For memory checkers, which cannot see an overrun within one allocation.
+        self.separate_scratch = False
+        self.free_stream = self.new_stream()
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[object]:
+        """Makes this the thread's device, restores the former one, and raises DeviceErrors."""
+
+    @abstractmethod
+    def new_stream(self) -> Stream:
+        """A stream that does not synchronise with the default stream."""
+
+    @abstractmethod
+    def stream(self, given: object) -> Stream:
+        """Adopts a caller's stream. None is the thread's current stream in torch or CuPy."""
+
+    def ambient_streams(self) -> list[Stream]:
+        """The streams that a consumer who names none may be using."""
+        return []
+
+    @abstractmethod
+    def reserve(self, size: int) -> int:
+        """One long-lived allocation."""
+
+    @abstractmethod
+    def unreserve(self, address: int) -> None:
+        """Frees a reservation at once. No queued work may still use it."""
+
+    @abstractmethod
+    def allocate(self, size: int, stream: Stream) -> int:
+        """Pooled memory, valid on `stream` from this point on. Does not block."""
+
+    @abstractmethod
+    def free(self, address: int, stream: Stream) -> None:
+        """Returns pooled memory once `stream` reaches this point. Does not block."""
+
+    @abstractmethod
+    def host_memory(self, size: int) -> Bytes:
+        """Host memory that queued copies and kernels can use. Dropping it does not block."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
+        """Queues a copy. Each end is device memory or comes from `host_memory`."""
+
+    def load(self, program: Program) -> Mapping[str, Kernel]:
+        """Compiles `program` and returns its kernels. Blocks, so it belongs in set-up."""
+        raise NotImplementedError(f"{self.name} runs no kernels")
+
+    @abstractmethod
+    def export(self, view: "View", **dlpack_options: Any) -> Any:
+        """A DLPack capsule that keeps `view` alive. Orders nothing."""
+
+    @abstractmethod
+    def memory_stats(self) -> dict[str, int]:
+        """`scratch_bytes` (held by the pool), `scratch_used_bytes` and `pinned_bytes`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Gives pooled memory back. What is still allocated stays valid, and can be freed."""
+
+
+class View(NamedTuple):
+    """A C-ordered array at an address, and whatever keeps that address valid."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: object = None
+    read_only: bool = False  # a wish: neither torch nor CuPy can honour it
+
+    def interface(self) -> dict[str, Any]:
+        """What NumPy's and CUDA's array interfaces have in common."""
+        data = (self.address, False)
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data}

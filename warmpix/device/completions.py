@@ -1,0 +1,70 @@
+"""Callbacks that run once a stream has passed a fence.
+
+CUDA's own host callbacks take the GIL on a driver thread, hold their stream up meanwhile, and
+never run after a fault. So a thread of ours polls the fences instead. It never waits on one:
+a stalled stream would then delay the callbacks of all others.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+
+from warmpix.device.base import Device, Fence
+from warmpix.errors import DeviceError
+
+_POLL_SECONDS = 0.002
+
+
+class Completions:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._lock = threading.RLock()  # a finalizer may call `watch` in the middle of any method
+        self._queues: dict[Hashable, deque[tuple[Fence, Callable[[], None] | None]]] = {}
+        self._work = threading.Event()
+        self._stopped = threading.Event()
+        self.on_fault: Callable[[DeviceError], None] = lambda error: None
+        self._thread = threading.Thread(target=self._run, name="warmpix-completions", daemon=True)
+        self._thread.start()
+
+    def watch(self, fence: Fence, callback: Callable[[], None] | None = None) -> None:
+        """Runs `callback` some time after `fence` is done. It must be quick, and not raise."""
+        with self._lock:
+            self._queues.setdefault(fence.stream_id, deque()).append((fence, callback))
+        if not self._work.is_set():
+            self._work.set()
+
+    def unfinished(self) -> list[Fence]:
+        """The watched fences that have not been seen done."""
+        with self._lock:
+            return [fence for queue in list(self._queues.values()) for fence, _ in queue.copy()]
+
+    def poll(self) -> None:
+        """Runs the callbacks that are due, on this thread."""
+        due = []
+        with self._lock:
+            for stream_id, queue in list(self._queues.items()):
+                while queue and queue[0][0].done():
+                    due.append(queue.popleft()[1])
+                if not queue:
+                    del self._queues[stream_id]
+        for callback in due:
+            if callback is not None:
+                callback()
+
+    def _run(self) -> None:
+        try:
+            with self._device.active():
+                while self._work.wait() and not self._stopped.wait(_POLL_SECONDS):
+                    self.poll()
+                    with self._lock:
+                        if not self._queues and not self._stopped.is_set():
+                            self._work.clear()
+        except DeviceError as error:
+            self.on_fault(error)
+
+    def close(self) -> None:
+        """Stops the thread. Fences can still be watched, and polled by hand."""
+        with self._lock:
+            self._stopped.set()
+            self._work.set()
+        self._thread.join()

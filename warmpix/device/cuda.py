@@ -1,0 +1,171 @@
+"""A CUDA GPU, through CuPy."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from warmpix.device.base import Bytes, Device, Kernel, Stream, View
+from warmpix.device.cuda_streams import CudaStream, current_streams, handle_of
+from warmpix.device.program import OPTIONS, Program
+from warmpix.errors import (
+    DeviceError,
+    DeviceFaultError,
+    DeviceUnavailableError,
+    OutOfMemoryError,
+)
+
+_CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+_OUT_OF_MEMORY = 2
+# Statuses after which the context refuses all work: ECC and NVLink errors, and kernel traps.
+_FATAL = frozenset({214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 999})
+
+
+class _Active:
+    __slots__ = ("_device", "_former")
+
+    def __init__(self, device: "CudaDevice") -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        self._former = runtime.getDevice()
+        runtime.setDevice(self._device.index)  # also gives a new thread its context
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._former != self._device.index:
+            runtime.setDevice(self._former)
+        if isinstance(error, _CUDA_ERRORS):
+            raise self._device.translate(error) from error
+        if isinstance(error, MemoryError):
+            raise OutOfMemoryError(f"out of memory: {error}") from error
+
+
+class CudaDevice(Device):
+    has_kernels = True
+    pins_memory = True
+
+    def __init__(self, index: int, scratch_budget: int) -> None:
+        self.index = index
+        self.name = f"cuda:{index}"
+        self.dlpack_id = (2, index)
+        with self.active():
+            properties = runtime.getDeviceProperties(index)
+            self.description = properties["name"].decode()
+            self.shared_memory_limit = properties["sharedMemPerBlockOptin"]
+            super().__init__()
+            # CUDA's stream-ordered pool reuses a block on the same stream at once and on another
+            # once its free has passed, coalesces, and gives back what exceeds the threshold.
+            pinned_kind, no_handle, on_device = 1, 0, 1
+            self._pool = runtime.memPoolCreate(
+                runtime.MemPoolProps(pinned_kind, no_handle, on_device, index)
+            )
+            for attribute, value in (
+                (runtime.cudaMemPoolAttrReleaseThreshold, scratch_budget),
+                # Or it could make one caller's stream wait for another's, to save memory.
+                (runtime.cudaMemPoolReuseAllowInternalDependencies, 0),
+            ):
+                runtime.memPoolSetAttribute(self._pool, attribute, value)
+        # Freeing pinned memory synchronises the device, so outgrown blocks wait here for reuse.
+        self._pinned = cupy.cuda.PinnedMemoryPool(self._pin)
+        self._pinned_bytes = 0
+
+    def active(self) -> AbstractContextManager[object]:
+        return _Active(self)
+
+    def translate(self, error: Any) -> DeviceError:
+        if error.status == _OUT_OF_MEMORY:
+            return OutOfMemoryError(
+                f"{self.name} is out of memory; lower cache_size, or stop other users of the GPU"
+            )
+        if error.status in _FATAL:
+            self.fault = DeviceFaultError(f"{self.name} has failed ({error}); restart the process")
+            return self.fault
+        return DeviceError(f"a call on {self.name} failed: {error}")
+
+    def new_stream(self) -> Stream:
+        stream = cupy.cuda.Stream(non_blocking=True)
+        return CudaStream(self, stream.ptr, stream)
+
+    def stream(self, given: object) -> Stream:
+        if isinstance(given, CudaStream):
+            return given
+        if given is not None:
+            return CudaStream(self, handle_of(given, self.index), given)
+        streams = current_streams(self.index)
+        return CudaStream(self, *next((pair for pair in streams if pair[0]), streams[0]))
+
+    def ambient_streams(self) -> list[Stream]:
+        return [CudaStream(self, *pair) for pair in current_streams(self.index)]
+
+    def reserve(self, size: int) -> int:
+        return int(runtime.malloc(size))
+
+    def unreserve(self, address: int) -> None:
+        self.host_syncs += 1
+        runtime.free(address)
+
+    def allocate(self, size: int, stream: Stream) -> int:
+        return int(runtime.mallocFromPoolAsync(size, self._pool, stream.ptr))
+
+    def free(self, address: int, stream: Stream) -> None:
+        runtime.freeAsync(address, stream.ptr)
+
+    def _pin(self, size: int) -> Any:
+        memory = cupy.cuda.PinnedMemory(size, runtime.hostAllocPortable)
+        self._pinned_bytes += size
+        return cupy.cuda.PinnedMemoryPointer(memory, 0)
+
+    def host_memory(self, size: int) -> Bytes:
+        return np.frombuffer(self._pinned.malloc(size), np.uint8, size)
+
+    def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+
+    def load(self, program: Program) -> Mapping[str, Kernel]:
+        try:
+            module = cupy.RawModule(code=program.source(), options=OPTIONS)
+            module.compile()
+        except _CUDA_ERRORS:
+            raise
+        except Exception as error:
+            raise DeviceUnavailableError(
+                f"NVRTC could not compile the kernels: {error}. Install warmpix with the extra "
+                "that matches the driver (cuda12 or cuda13), and keep CUPY_CACHE_DIR writable"
+            ) from error
+        return {
+            name: self._launcher(module.get_function(name), threads)
+            for name, threads in program.kernels().items()
+        }
+
+    def _launcher(self, kernel: Any, threads: int) -> Kernel:
+        # This also loads the kernel now: a lazy load at first launch would synchronise the device.
+        kernel.max_dynamic_shared_size_bytes = self.shared_memory_limit - kernel.shared_size_bytes
+        function, block = kernel.kernel, (threads,)
+
+        def launch(stream: Stream, blocks: int, *args: int, shared: int = 0) -> None:
+            function((blocks,), block, args, shared, stream)
+
+        return launch
+
+    def export(self, view: View, **dlpack_options: Any) -> Any:
+        size = int(np.prod(view.shape)) * view.dtype.itemsize
+        memory = cupy.cuda.UnownedMemory(view.address, size, view, self.index)
+        array = cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, 0))
+        return array.__dlpack__(stream=-1, **dlpack_options)
+
+    def memory_stats(self) -> dict[str, int]:
+        held = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrReservedMemCurrent)
+        used = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemCurrent)
+        pinned = self._pinned_bytes
+        return {"scratch_bytes": held, "scratch_used_bytes": used, "pinned_bytes": pinned}
+
+    def close(self) -> None:
+        runtime.memPoolDestroy(self._pool)
+        self._pinned.free_all_blocks()
+        self._pinned = None

@@ -1,0 +1,111 @@
+"""CUDA streams and events, and the adoption of other libraries' streams."""
+
+import ctypes
+import functools
+import sys
+from typing import Any
+
+import cupy
+from cupy.cuda import runtime
+
+from warmpix.device.base import Device, Fence, Stream
+from warmpix.errors import InvalidArgumentError
+
+_NOT_READY = 600
+_LEGACY = 1
+_PER_THREAD = 2
+
+
+class CudaFence(Fence):
+    __slots__ = ("_device", "event")
+
+    def __init__(self, stream: "CudaStream") -> None:
+        super().__init__(stream.id)
+        self._device = stream.device
+        self.event = cupy.cuda.Event(disable_timing=True)  # None once it is known to be done
+        runtime.eventRecord(self.event.ptr, stream.ptr)
+
+    def done(self) -> bool:
+        event = self.event
+        if event is not None:
+            status = runtime.eventQuery(event.ptr)  # Event.done would stay False after a fault
+            if status == _NOT_READY:
+                return False
+            if status:
+                raise runtime.CUDARuntimeError(status)
+            self.event = None
+        return True
+
+    def synchronize(self) -> None:
+        self._device.host_syncs += 1
+        event = self.event
+        if event is not None:
+            event.synchronize()
+            self.event = None
+
+
+class CudaStream(Stream):
+    __slots__ = ("_owner", "device")
+
+    def __init__(self, device: Device, ptr: int, owner: object) -> None:
+        # A per-thread default stream cannot be reached from another thread, where a lease may be
+        # released. The legacy stream stands in: it is ordered with all of them.
+        if ptr in (0, _LEGACY, _PER_THREAD):
+            super().__init__("default", _LEGACY)
+        else:
+            super().__init__(_stream_id(ptr), ptr)
+        self.device = device
+        self._owner = owner
+
+    def record(self) -> Fence:
+        return CudaFence(self)
+
+    def wait(self, fence: Fence) -> None:
+        assert isinstance(fence, CudaFence)
+        event = fence.event
+        if event is not None:
+            runtime.streamWaitEvent(self.ptr, event.ptr)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.PyDLL("libcuda.so.1")  # the calls are short, so they keep the GIL
+
+
+def _stream_id(ptr: int) -> int:
+    """Unlike its address, a stream's id is not reused after the stream is destroyed."""
+    identity = ctypes.c_ulonglong()
+    status = _driver().cuStreamGetId(ctypes.c_void_p(ptr), ctypes.byref(identity))
+    if status:
+        raise cupy.cuda.driver.CUDADriverError(status)
+    return identity.value
+
+
+def handle_of(given: Any, index: int) -> int:
+    """The cudaStream_t behind a stream of CuPy, torch or the `__cuda_stream__` protocol."""
+    if isinstance(given, int) and not isinstance(given, bool) and given >= 0:
+        return given
+    home = getattr(given, "device_index", getattr(given, "device_id", -1))
+    if isinstance(home, int) and home not in (-1, index):
+        raise InvalidArgumentError(f"the stream belongs to cuda:{home}, the engine to cuda:{index}")
+    protocol = getattr(given, "__cuda_stream__", None)
+    if protocol is not None:
+        return int((protocol() if callable(protocol) else protocol)[1])
+    for name in ("cuda_stream", "ptr"):
+        if isinstance(handle := getattr(given, name, None), int):
+            return handle
+    raise InvalidArgumentError(
+        f"{given!r} is not a stream: pass one from CuPy or torch, an object with "
+        "__cuda_stream__, or a cudaStream_t as an integer"
+    )
+
+
+def current_streams(index: int) -> list[tuple[int, object]]:
+    """The thread's current streams, with their owners: torch's if it is in use, then CuPy's."""
+    stream = cupy.cuda.get_current_stream(index)
+    found: list[tuple[int, object]] = [(stream.ptr, stream)]
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        stream = torch.cuda.current_stream(index)
+        found.insert(0, (stream.cuda_stream, stream))
+    return found

@@ -1,0 +1,47 @@
+// Shared by every kernel. NVRTC has no standard headers, so the integer types are spelled out.
+//
+// Kernel parameters are pointers or i64 only: the launcher passes each as one 64-bit word.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define DEVICE __device__ __forceinline__
+#ifndef DYNAMIC_SHARED
+#define DYNAMIC_SHARED(name) extern __shared__ uint4 name[]
+#endif
+
+constexpr u32 WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+DEVICE u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+DEVICE i32 clamp(i32 x, i32 low, i32 high) { return min(max(x, low), high); }
+
+// The last index in [0, count) whose start is at most `position`. Starts must not decrease.
+template <class StartOf>
+DEVICE u32 last_starting_by(u32 position, u32 count, StartOf start_of) {
+  u32 low = 0;
+  while (count > 1) {
+    const u32 half = count / 2;
+    if (start_of(low + half) <= position) low += half;
+    count -= half;
+  }
+  return low;
+}
+
+// Four values, each clamped to 0..255, as the bytes of a little-endian word.
+DEVICE u32 pack_clamped(i32 a, i32 b, i32 c, i32 d) {
+#if __CUDA_ARCH__ >= 720
+  u32 high, word;
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(d), "r"(c));
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(b), "r"(a), "r"(high));
+  return word;
+#else
+  return clamp(a, 0, 255) | clamp(b, 0, 255) << 8 | clamp(c, 0, 255) << 16 | (u32)clamp(d, 0, 255) << 24;
+#endif
+}

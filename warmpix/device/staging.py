@@ -1,0 +1,86 @@
+"""A bounded pool of host buffers that queued copies read and write."""
+
+import threading
+
+from warmpix.device.base import Bytes, Device, Stream
+from warmpix.device.completions import Completions
+from warmpix.device.host_buffer import HostBuffer, Sizing
+from warmpix.errors import ClosedError, WarmpixError
+
+_LARGEST_SLOT = 2 << 20  # small enough to stay in the CPU's cache, large enough to fill the bus
+_SMALLEST_SLOT = 16 << 10
+
+
+class Slot:
+    """One loan of a buffer. A new object each time, so a stale one cannot release a later loan."""
+
+    __slots__ = ("memory",)
+
+    def __init__(self, memory: Bytes) -> None:
+        self.memory = memory
+
+
+class StagingPool:
+    """Hold one slot at a time: a thread that waits for a second could wait for ever."""
+
+    def __init__(
+        self, device: Device, completions: Completions, sizing: Sizing, budget: int
+    ) -> None:
+        self.slot_size = min(_LARGEST_SLOT, 1 << (budget // 8).bit_length() - 1)
+        # Pinned blocks come in powers of two, so all that a slot outgrows is less than its size.
+        self.slot_count = budget // (2 * self.slot_size)
+        self.waits = 0
+        pin = device.host_memory if device.pins_memory else None
+        self._idle = [HostBuffer(sizing, pin, self.slot_size) for _ in range(self.slot_count)]
+        self._lent: dict[Slot, HostBuffer] = {}
+        self._completions = completions
+        self._changed = threading.Condition()
+        self._failure: WarmpixError | None = None
+        completions.on_fault = self.fail
+
+    @property
+    def in_use(self) -> int:
+        return len(self._lent)
+
+    @property
+    def capacity(self) -> int:
+        with self._changed:
+            return sum(buffer.capacity for buffer in (*self._idle, *self._lent.values()))
+
+    def acquire(self, size: int) -> Slot:
+        """A slot of `size` bytes, at most `slot_size`. Blocks while every slot is in use."""
+        if self._lent:
+            self._completions.poll()  # reuse a warm buffer rather than grow a new one
+        with self._changed:
+            self.waits += not self._idle
+            while not self._idle and not self._failure:
+                self._changed.wait()
+            if self._failure:
+                raise type(self._failure)(*self._failure.args)
+            slot = Slot(self._idle[-1].resize(max(size, _SMALLEST_SLOT))[:size])
+            self._lent[slot] = self._idle.pop()
+            return slot
+
+    def release(self, slot: Slot | None) -> None:
+        """Makes the slot's buffer available at once. Does nothing for a slot that is not lent."""
+        with self._changed:
+            if slot in self._lent:
+                self._idle.append(self._lent.pop(slot))
+                self._changed.notify()
+
+    def release_after(self, slot: Slot, stream: Stream) -> None:
+        """Releases the slot once `stream` has passed what is queued on it. Does not block."""
+        fence = stream.record()
+        self._completions.watch(fence, lambda: self.release(slot))  # guard: staging-release
+
+    def fail(self, error: WarmpixError) -> None:
+        """Makes every waiting and later `acquire` raise `error`."""
+        with self._changed:
+            self._failure = self._failure or error
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """Wakes all waiters. Slots that are lent stay valid."""
+        with self._changed:
+            self.fail(ClosedError("the engine was closed during a transfer"))
+            self._idle.clear()

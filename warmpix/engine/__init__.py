@@ -1,0 +1,1 @@
+"""Key, look up, decode the misses, store, hand out."""

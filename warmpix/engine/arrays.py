@@ -1,0 +1,199 @@
+"""Device arrays that other libraries can take without a copy, and what keeps them valid."""
+
+import math
+import os
+import sys
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.cache import Cache, Entry
+from warmpix.device import Fence, Stream, Transfers
+from warmpix.device.base import View
+from warmpix.engine.gate import Gate
+from warmpix.errors import ClosedError, DeviceError, InvalidArgumentError
+from warmpix.keys import Key
+
+UINT8 = np.dtype(np.uint8)
+_NO_ORDERING = -1  # DLPack's stream value for "the consumer will see to it"
+
+
+class Claim:
+    """Keeps memory valid for as long as anything refers to this object, exported tensors too.
+
+    It lists the streams that use the memory. When the last reference goes, it records a fence on
+    each and hands them to `release`.
+    """
+
+    __slots__ = ("_order", "_release", "gate", "stream", "streams", "transfers")
+
+    def __init__(
+        self,
+        transfers: Transfers,
+        gate: Gate,
+        stream: Stream,
+        order: Callable[[Stream], None],
+        release: Callable[[list[Fence]], None],
+    ) -> None:
+        """`order` makes the memory valid on a further stream."""
+        self.transfers, self.gate, self.stream = transfers, gate, stream
+        self.streams: dict[Hashable, Stream] = {stream.id: stream}
+        self._order, self._release = order, release
+
+    def use_on(self, stream: Stream) -> None:
+        self._order(stream)  # guard: consumer-waits
+        self.streams[stream.id] = stream  # guard: consumer-fenced
+
+    def __del__(self) -> None:
+        if sys.is_finalizing() or os.getpid() != self.gate.pid:
+            return
+        try:
+            with self.transfers.device.active():
+                self._release([stream.record() for stream in self.streams.values()])
+        except DeviceError as error:
+            warnings.warn(f"device memory was not released: {error}", RuntimeWarning, stacklevel=1)
+
+
+class Tensor:
+    """A C-ordered array on the engine's device that belongs to the caller.
+
+    It is valid on the stream of the call that made it. DLPack makes it valid on the consumer's
+    stream as well, without blocking the host. Its memory is reused only after this object and all
+    that were made from it are gone, and the work then queued on those streams is done.
+    """
+
+    __slots__ = ("__weakref__", "_address", "_claim", "_exported", "dtype", "shape")
+    _read_only = False
+
+    def __init__(self, claim: Claim, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]):
+        self._claim: Claim | None = claim
+        self._address = address
+        self.shape = shape
+        self.dtype = dtype
+
+    def __repr__(self) -> str:
+        return f"<warmpix.{type(self).__name__} {self.shape} {self.dtype}>"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def device(self) -> str:
+        return self._live().transfers.device.name
+
+    def _live(self) -> Claim:
+        claim = self._claim
+        if claim is None:
+            raise ClosedError("the lease was released; call Engine.get again")
+        claim.gate.check_process()
+        return claim
+
+    def _view(self, claim: Claim) -> View:
+        return View(self._address, self.shape, self.dtype, claim, self._read_only)
+
+    def use_on(self, stream: object) -> None:
+        """Makes the array valid on one more stream, and holds its memory for that stream's work.
+
+        Call it before a tensor made from this one moves to a stream that warmpix has not been
+        told of; torch's `record_stream` does nothing for foreign memory. Does not block.
+        """
+        claim = self._live()
+        with claim.transfers.device.active():
+            claim.use_on(claim.transfers.device.stream(stream))
+
+    def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """A copy in host memory. Blocks until the array's stream has reached this point."""
+        claim = self._live()
+        with claim.gate, claim.transfers.device.active():
+            array = np.empty(self.shape, self.dtype) if out is None else out
+            if (array.shape, array.dtype) != (self.shape, self.dtype) or not array.flags.carray:
+                raise InvalidArgumentError(
+                    f"out must be writable, C-ordered {self.dtype} {self.shape}"
+                )
+            claim.transfers.download(array, self._address, claim.stream)
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("np.asarray copies a warmpix array; from_dlpack does not")
+        return self.numpy().astype(dtype or self.dtype, copy=False)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._live().transfers.device.dlpack_id
+
+    def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
+        """Valid on the consumer's `stream`. Does not block."""
+        claim = self._live()
+        device = claim.transfers.device
+        if options.get("copy") or options.get("dl_device") not in (None, device.dlpack_id):
+            raise BufferError(f"the array is exported in place, on {device.name}; copy it after")
+        with device.active():
+            if stream != _NO_ORDERING:
+                claim.use_on(device.stream(1 if stream is None else stream))
+            return device.export(self._view(claim), **options)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Valid on the array's stream and on the thread's current CuPy and torch streams.
+
+        The protocol has no release signal; consumers keep this object alive instead. So from
+        here on the memory is held until this object is gone, even past a lease's `release`.
+        """
+        claim = self._live()
+        device = claim.transfers.device
+        if device.name == "cpu":
+            raise AttributeError("the array is in host memory")
+        with device.active():
+            for stream in device.ambient_streams():
+                claim.use_on(stream)
+        self._exported = claim
+        return {**self._view(claim).interface(), "stream": claim.stream.ptr}
+
+
+class Lease(Tensor):
+    """A decoded image in cache memory, uint8 height x width x 3. Do not write to it.
+
+    It is valid on the stream given to `Engine.get`, and is not evicted while leased. Tensors made
+    from it stay valid for as long as they live: past `release`, removal, and the engine's close.
+    """
+
+    __slots__ = ("cached", "decoder", "key")
+    _read_only = True
+
+    def __init__(
+        self,
+        cache: Cache,
+        transfers: Transfers,
+        gate: Gate,
+        entry: Entry,
+        cached: bool,
+        stream: Stream,
+    ) -> None:
+        """Takes over one hold on `entry`."""
+        entries = (entry,)
+        claim = Claim(
+            transfers,
+            gate,
+            stream,
+            lambda consumer: cache.order_reads(entries, consumer),
+            lambda fences: cache.release(entries, fences),
+        )
+        super().__init__(claim, entry.address, entry.shape, UINT8)
+        self.key = Key(entry.key)
+        self.decoder = entry.decoder
+        self.cached = cached
+        cache.order_reads(entries, stream)
+
+    def release(self) -> None:
+        """Ends the lease. Reads that are already queued stay safe. Does not block."""
+        self._claim = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.release()

@@ -1,0 +1,107 @@
+"""Builds an engine's parts, and takes them down in the right order."""
+
+import os
+import threading
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+from warmpix.cache import Cache, make_policy
+from warmpix.decoder.cuda import CudaDecoder
+from warmpix.decoder.limits import Limits
+from warmpix.device import Completions, Device, Sizing, Transfers
+from warmpix.device.base import ALIGNMENT
+from warmpix.engine.fallback import PillowPool
+from warmpix.engine.flights import Flights
+from warmpix.engine.gate import Gate
+from warmpix.engine.group import Workshop
+from warmpix.engine.ingest import Ingest
+from warmpix.engine.requests import Context
+from warmpix.engine.sources import Files
+from warmpix.errors import DeviceUnavailableError
+from warmpix.settings import EngineSettings
+
+_LARGEST_LAUNCH = 8 << 30  # keeps the kernels' offsets within 32 bits
+
+
+class Core:
+    """Kept apart from Engine so that worker threads and results never keep an Engine alive."""
+
+    def __init__(self, settings: EngineSettings, device: Device) -> None:
+        self.settings, self.device = settings, device
+        self.gate = Gate()
+        self._closing = threading.Lock()
+        limits = self.limits = Limits(
+            settings.max_file_size, settings.max_pixels, settings.max_scans
+        )
+        sizing = Sizing(settings.buffer_growth_factor, settings.host_buffer_shrink_threshold)
+        with device.active(), ExitStack() as teardown:
+            teardown.callback(device.close)
+            if settings.decoder == "cuda" and not device.has_kernels:
+                raise DeviceUnavailableError(
+                    f"decoder 'cuda' needs a GPU, but the device is {device.description}"
+                )
+            self.completions = Completions(device)
+            teardown.callback(self.completions.close)
+            self.transfers = Transfers(device, self.completions, sizing, settings.pinned_budget)
+            teardown.callback(self.transfers.staging.close)
+            decoder = None
+            if device.has_kernels and settings.decoder != "pillow":
+                decoder = CudaDecoder(self.transfers, limits)
+                teardown.callback(decoder.close)
+            size = settings.cache_size
+            policy = make_policy(settings.cache_policy, size, ALIGNMENT, settings.cache_threshold)
+            self.cache = Cache(device, self.completions, size, policy)
+            teardown.callback(self.cache.close)
+            self.context = Context(self.cache, self.transfers, self.gate)
+            self.flights = Flights(self.cache)
+            pillow = PillowPool(self.context, self.flights, limits, settings.pillow_threads)
+            teardown.callback(pillow.close)
+            launch_budget = min(settings.scratch_budget // 3, _LARGEST_LAUNCH)
+            self.workshop = Workshop(
+                self.cache, self.flights, Files(sizing), decoder, pillow, launch_budget
+            )
+            self.ingest = Ingest(self.workshop, limits)
+            self.decoder_name = decoder.name if decoder else "pillow"
+            self._teardown: ExitStack | None = teardown.pop_all()
+
+    def stats(self) -> dict[str, Any]:
+        staging = self.transfers.staging
+        return {
+            "device": self.device.name,
+            "decoder": self.decoder_name,
+            "cache_policy": self.settings.cache_policy,
+            **self.cache.stats(),
+            **self.flights.stats(),
+            **self.device.memory_stats(),
+            "scratch_budget_bytes": self.settings.scratch_budget,
+            "pinned_budget_bytes": self.settings.pinned_budget,
+            "staging_bytes": staging.capacity,
+            "staging_slots_in_use": staging.in_use,
+            "staging_waits": staging.waits,
+            "file_buffer_bytes": self.workshop.files.buffer_bytes,
+            "host_syncs": self.device.host_syncs,
+        }
+
+    def close(self) -> None:
+        self.gate.check_process()
+        with self._closing:
+            self.gate.shut()
+            self.transfers.staging.close()  # a call may be waiting for a slot
+            self.gate.wait_until_empty()
+            teardown, self._teardown = self._teardown, None
+            if teardown is not None:
+                with self.device.active():
+                    teardown.close()
+
+    def finalize(self) -> None:
+        """`close` for the garbage collector, which may strike on any thread and cannot raise."""
+        if os.getpid() != self.gate.pid or self._teardown is None:
+            return
+        if threading.current_thread().name.startswith("warmpix-"):  # it would wait for itself
+            threading.Thread(target=self.finalize, name="closing warmpix").start()
+            return
+        try:
+            self.close()
+        except Exception as error:
+            warnings.warn(f"an engine did not close cleanly: {error}", RuntimeWarning, stacklevel=1)

@@ -1,0 +1,102 @@
+"""From a call's sources to held cache entries: serves the hits, and pipelines the rest."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+
+from warmpix.decoder.cuda import MAX_FILES
+from warmpix.decoder.limits import Limits
+from warmpix.engine.group import Group, Steps, Workshop
+from warmpix.engine.requests import Request
+from warmpix.engine.sources import Hashed, Item, Source, as_bytes
+from warmpix.errors import SourceError
+from warmpix.keys import Key, Options
+
+# A call's files go to the GPU in groups, so that it decodes one while the host copies the next.
+_GROUP_BYTES = 8 << 20
+_CALLS_ON_GPU = 3  # more at once would take more scratch, and go no faster
+
+
+class Ingest:
+    def __init__(self, workshop: Workshop, limits: Limits) -> None:
+        self._workshop = workshop
+        self._limits = limits
+        self._turns = threading.Semaphore(_CALLS_ON_GPU) if workshop.decoder else nullcontext()
+
+    def run(self, sources: Sequence[Source], options: Options, request: Request) -> None:
+        """Returns when the GPU's part is over. Pillow, and others' flights, may report later."""
+        items = self._find_hits(sources, options, request)
+        if not items:
+            return
+        with self._turns, ExitStack() as cleanup:
+            running: list[Steps] = []
+            for group in _groups(items):
+                steps = Group(self._workshop, request, options).run(group)
+                cleanup.callback(steps.close)
+                running = _advance([steps, *running])
+            while running:
+                running = _advance(running)
+
+    def _find_hits(
+        self, sources: Sequence[Source], options: Options, request: Request
+    ) -> list[Item]:
+        """Serves all whose key is known, before any miss can evict them. Returns the work left."""
+        flights = self._workshop.flights
+        indices: list[int] = []
+        keys: list[Key] = []
+        items: dict[int, Item] = {}
+        for index, source in enumerate(sources):
+            if type(source) is Key:
+                indices.append(index)
+                keys.append(source)
+                continue
+            try:
+                item = items[index] = self._item_of(index, source)
+            except SourceError as error:
+                flights.refuse(request, index, error.with_traceback(None))
+                continue
+            if item.digest:
+                indices.append(index)
+                keys.append(options.key(item.digest))
+        if keys:
+            missed = {
+                indices[place]: keys[place] for place in flights.look_up(request, indices, keys)
+            }
+            for index, key in missed.items():
+                if index not in items:
+                    flights.refuse_key(request, index, key)
+            return [item for index, item in items.items() if index in missed or not item.digest]
+        return list(items.values())
+
+    def _item_of(self, index: int, source: Source) -> Item:
+        if type(source) is bytes:
+            item = Item(index, len(source), source)
+        elif isinstance(source, Hashed):
+            item = Item(index, len(source.data), source.data)
+            item.digest = source.digest
+        elif isinstance(source, str | os.PathLike):
+            item = self._workshop.files.find(index, os.fsdecode(source))
+        else:
+            data = as_bytes(source, index)
+            item = Item(index, len(data), data)
+        if refusal := self._limits.refusal_of_size(item.size):
+            raise refusal
+        return item
+
+
+def _groups(items: list[Item]) -> Iterator[list[Item]]:
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        if group and (size + item.size > _GROUP_BYTES or len(group) == MAX_FILES):
+            yield group
+            group, size = [], 0
+        group.append(item)
+        size += item.size
+    yield group
+
+
+def _advance(running: list[Steps]) -> list[Steps]:
+    """Takes each to its next wait, and returns those that are not finished."""
+    return [steps for steps in running if next(steps, False) is None]

@@ -1,0 +1,139 @@
+"""From what callers pass to the bytes of files."""
+
+import os
+import stat
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+from warmpix.device import HostBuffer, Sizing
+from warmpix.errors import InvalidArgumentError, SourceError, UnreadablePathError
+from warmpix.keys import Key, looks_like_key
+
+_REMEMBERED_PATHS = 1 << 21  # enough for ImageNet
+_IDLE_BUFFERS = 4
+_LARGEST_IDLE_BUFFER = 16 << 20
+
+
+class Hashed(NamedTuple):
+    """Bytes whose digest the caller has already computed."""
+
+    data: bytes
+    digest: str
+
+
+Source: TypeAlias = bytes | bytearray | memoryview | str | os.PathLike[str] | Key | Hashed
+Stamp: TypeAlias = tuple[int, int, int]  # a file's size, mtime and inode
+
+
+def as_list(sources: Source | Iterable[Source]) -> list[Source]:
+    """A lone source counts as a list of one."""
+    if isinstance(sources, bytes | bytearray | memoryview | str | os.PathLike | Hashed):
+        return [sources]
+    return list(sources)
+
+
+def as_bytes(source: Any, index: int) -> bytes:
+    """A copy of a buffer: one that changed between hashing and decoding would poison its key."""
+    try:
+        view = memoryview(source)
+    except TypeError:
+        view = None
+    if view is None or view.ndim != 1 or view.itemsize != 1:
+        raise InvalidArgumentError(
+            f"source {index} is a {type(source).__name__}; expected encoded bytes, a path or a Key"
+        )
+    return view.tobytes()
+
+
+class Item:
+    """A source that may have to be decoded."""
+
+    __slots__ = ("data", "digest", "index", "key", "path", "size", "stamp")
+    key: Key
+    stamp: Stamp
+
+    def __init__(self, index: int, size: int, data: bytes | memoryview) -> None:
+        self.index = index
+        self.size = size
+        self.data = data
+        self.digest = ""
+        self.path = ""
+
+
+def _stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _unreadable(path: str, error: Exception) -> UnreadablePathError:
+    hint = "; to name a cached image, wrap its key in warmpix.Key" if looks_like_key(path) else ""
+    reason = getattr(error, "strerror", None) or error
+    return UnreadablePathError(f"cannot read {path!r}: {reason}{hint}")
+
+
+class Files:
+    """Reads paths into reused buffers, and remembers the digests of files that it has read."""
+
+    def __init__(self, sizing: Sizing) -> None:
+        self._sizing = sizing
+        self._digests: OrderedDict[str, tuple[Stamp, str]] = OrderedDict()
+        self._lock = threading.Lock()
+        self._idle: list[HostBuffer] = []
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.capacity for buffer in list(self._idle))
+
+    def find(self, index: int, path: str) -> Item:
+        """An unread item. It has its digest if the file is unchanged since it was last read."""
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError) as error:
+            raise _unreadable(path, error) from None
+        if not stat.S_ISREG(status.st_mode):
+            raise UnreadablePathError(f"cannot read {path!r}: it is not a regular file")
+        item = Item(index, status.st_size, b"")
+        item.path, item.stamp = path, _stamp_of(status)
+        known = self._digests.get(path)
+        if known is not None and known[0] == item.stamp:
+            item.digest = known[1]
+        return item
+
+    def remember(self, items: Iterable[Item]) -> None:
+        with self._lock:
+            for item in items:
+                if item.path:
+                    self._digests[item.path] = item.stamp, item.digest
+            while len(self._digests) > _REMEMBERED_PATHS:
+                self._digests.popitem(last=False)
+
+    @contextmanager
+    def read(self, items: Sequence[Item]) -> Iterator[dict[Item, SourceError]]:
+        """Gives each item with a path its data, valid in the scope. Yields those that failed."""
+        paths = [item for item in items if item.path]
+        failed: dict[Item, SourceError] = {}
+        if not paths:
+            yield failed
+            return
+        with self._lock:
+            buffer = self._idle.pop() if self._idle else HostBuffer(self._sizing)
+        try:
+            room = buffer.resize(sum(item.size for item in paths)).data
+            for item in paths:
+                # What is decoded is hashed afresh, so a key never names other bytes' pixels.
+                item.data, item.digest, room = room[: item.size], "", room[item.size :]
+                try:
+                    with open(item.path, "rb") as file:
+                        whole = file.readinto(item.data) == item.size
+                        if not whole or _stamp_of(os.fstat(file.fileno())) != item.stamp:
+                            raise OSError("it changed while it was being read")
+                except OSError as error:
+                    failed[item] = _unreadable(item.path, error)
+            yield failed
+        finally:
+            for item in paths:
+                item.data = b""
+            if len(self._idle) < _IDLE_BUFFERS and buffer.capacity <= _LARGEST_IDLE_BUFFER:
+                self._idle.append(buffer)

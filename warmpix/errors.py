@@ -1,0 +1,106 @@
+"""Every error that warmpix raises. Each has a stable `code` and the HTTP status it maps to.
+
+WarmpixError
+  SourceError             one image failed; the rest of its batch is unharmed
+    EmptyImageError, NotAnImageError, UnsupportedImageError, TruncatedImageError,
+    CorruptImageError, TooLargeError, UnreadablePathError, NotCachedError
+  UsageError              the caller's mistake
+    InvalidArgumentError, ClosedError, ForkedError
+  DeviceError             the device failed
+    DeviceUnavailableError, OutOfMemoryError, DeviceFaultError
+"""
+
+
+class WarmpixError(Exception):
+    code = "error"
+    status = 500
+
+
+class SourceError(WarmpixError):
+    """One source could not be turned into pixels."""
+
+    status = 422
+
+
+class EmptyImageError(SourceError):
+    code = "empty"
+    status = 400
+
+
+class NotAnImageError(SourceError):
+    code = "not_an_image"
+    status = 415
+
+
+class UnsupportedImageError(SourceError):
+    code = "unsupported"
+    status = 415
+
+
+class TruncatedImageError(SourceError):
+    code = "truncated"
+
+
+class CorruptImageError(SourceError):
+    code = "corrupt"
+
+
+class TooLargeError(SourceError):
+    code = "too_large"
+    status = 413
+
+
+class UnreadablePathError(SourceError):
+    code = "unreadable_path"
+    status = 404
+
+
+class NotCachedError(SourceError, KeyError):
+    code = "not_cached"
+    status = 404
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+    @classmethod
+    def of(cls, key: str) -> "NotCachedError":
+        return cls(f"no image is cached under key {key[:80]!r}: it was never added, or has left")
+
+
+class UsageError(WarmpixError):
+    """The call itself was wrong."""
+
+    status = 400
+
+
+class InvalidArgumentError(UsageError, ValueError):
+    code = "invalid_argument"
+
+
+class ClosedError(UsageError, RuntimeError):
+    code = "closed"
+    status = 503
+
+
+class ForkedError(UsageError, RuntimeError):
+    code = "forked"
+
+
+class DeviceError(WarmpixError, RuntimeError):
+    """A CUDA call failed."""
+
+    code = "device_error"
+
+
+class DeviceUnavailableError(DeviceError):
+    code = "device_unavailable"
+
+
+class OutOfMemoryError(DeviceError):
+    code = "out_of_memory"
+    status = 503
+
+
+class DeviceFaultError(DeviceError):
+    """The CUDA context is lost. Only a new process can use the GPU again."""
+
+    code = "device_fault"
+    status = 503

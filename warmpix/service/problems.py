@@ -1,0 +1,62 @@
+"""Errors as RFC 9457 problem documents."""
+
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import Response
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from warmpix.errors import WarmpixError
+
+MEDIA_TYPE = "application/problem+json"
+
+log = logging.getLogger("warmpix")
+
+
+class Problem(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str
+    detail: str
+
+    @classmethod
+    def new(cls, status: int, code: str, detail: str) -> "Problem":
+        detail = detail.encode(errors="backslashreplace").decode()  # JSON may bring lone surrogates
+        return cls(title=HTTPStatus(status).phrase, status=status, code=code, detail=detail)
+
+    @classmethod
+    def of(cls, error: WarmpixError) -> "Problem":
+        return cls.new(error.status, error.code, str(error))
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        return Response(self.model_dump_json(), self.status, headers, MEDIA_TYPE)
+
+
+def _problem_of(error: Exception) -> Problem:
+    if isinstance(error, WarmpixError):
+        if error.status >= 500:
+            log.error("request failed: %r", str(error), exc_info=error.__cause__)
+        return Problem.of(error)
+    if isinstance(error, RequestValidationError):
+        faults = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:8]]
+        return Problem.new(400, "invalid_argument", "; ".join(faults))
+    if isinstance(error, HTTPException):
+        code = HTTPStatus(error.status_code).name.lower()
+        return Problem.new(error.status_code, code, str(error.detail))
+    if isinstance(error, ClientDisconnect):
+        return Problem.new(400, "disconnected", "the client left before its upload was complete")
+    return Problem.new(500, "internal_error", "an unexpected error; the server's log has it")
+
+
+def install(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> Response:
+        return _problem_of(error).response(getattr(error, "headers", None))
+
+    for kind in (WarmpixError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, handle)

@@ -1,0 +1,44 @@
+"""The JSON that the routes take and give."""
+
+from pydantic import BaseModel, Field
+
+from warmpix.results import Result
+from warmpix.service.problems import Problem
+
+
+class ImageResult(BaseModel):
+    """Either `error`, or the rest."""
+
+    name: str | None = Field(default=None, description="the upload's file name")
+    key: str | None = None
+    shape: tuple[int, int, int] | None = Field(default=None, description="height, width, 3")
+    cached: bool | None = Field(
+        default=None, description="a hit: nothing was decoded for this item"
+    )
+    stored: bool | None = Field(default=None, description="the image is in the cache now")
+    decoder: str | None = None
+    error: Problem | None = None
+
+    @classmethod
+    def of(cls, result: Result, name: str | None = None) -> "ImageResult":
+        if result.error is not None:
+            return cls(name=name, error=Problem.of(result.error))
+        return cls(name=name, **result._asdict())
+
+
+class ImageResults(BaseModel):
+    images: list[ImageResult]
+
+
+class Keys(BaseModel):
+    keys: list[str]
+
+
+class MissingKeys(BaseModel):
+    missing: list[str]
+
+
+class Health(BaseModel):
+    status: str
+    device: str
+    decoder: str

@@ -1,0 +1,112 @@
+"""Request bodies as lists of files, read into memory within the limits."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from fastapi import Request
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from warmpix.errors import InvalidArgumentError, TooLargeError
+
+
+@dataclass(frozen=True)
+class BodyLimits:
+    file_size: int
+    request_size: int
+    items: int
+
+    def check_items(self, count: int) -> None:
+        if count > self.items:
+            raise TooLargeError(f"the request has more items than max_items, {self.items:,}")
+
+
+@dataclass
+class Upload:
+    name: str | None = None
+    pieces: list[bytes] = field(default_factory=list)
+    size: int = 0  # goes on counting when the file is too large to keep
+
+    def take(self) -> bytes:
+        data, self.pieces = b"".join(self.pieces), []
+        return data
+
+
+def media_type_of(request: Request) -> tuple[str, dict[bytes, bytes]]:
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    return kind.decode("latin-1").lower(), options
+
+
+async def _chunks(request: Request, limit: int, setting: str) -> AsyncIterator[bytes]:
+    refusal = TooLargeError(f"the request body is larger than {setting}, {limit:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise refusal
+    size = 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size > limit:
+            raise refusal
+        yield chunk
+
+
+async def read_uploads(request: Request, limits: BodyLimits) -> list[Upload]:
+    """The files of a multipart body. Any other body is one file."""
+    kind, options = media_type_of(request)
+    if kind != "multipart/form-data" or not options.get(b"boundary"):
+        limit = min((limits.file_size, "max_file_size"), (limits.request_size, "max_request_size"))
+        pieces = [chunk async for chunk in _chunks(request, *limit) if chunk]
+        return [Upload(None, pieces, sum(map(len, pieces)))]
+    try:
+        form = _Form(options[b"boundary"], limits)
+        async for chunk in _chunks(request, limits.request_size, "max_request_size"):
+            form.parser.write(chunk)
+    except FormParserError as error:
+        raise InvalidArgumentError(f"the multipart body is malformed: {error}") from None
+    if not form.ended:
+        raise InvalidArgumentError("the multipart body ends before its closing boundary")
+    # Plain fields beside files are not images. Without any file, they are all there is to try.
+    return [part for part in form.parts if part.name is not None] or form.parts
+
+
+class _Form:
+    """Starlette's own form reader would spool files to disk, and decode unnamed ones as text."""
+
+    def __init__(self, boundary: bytes, limits: BodyLimits) -> None:
+        self.parts: list[Upload] = []
+        self.ended = False
+        self._limits = limits
+        self._header = bytearray()
+        self._value = bytearray()
+        self.parser = MultipartParser(
+            boundary,
+            {
+                "on_part_begin": self._begin,
+                "on_header_field": lambda data, start, end: self._header.extend(data[start:end]),
+                "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
+                "on_header_end": self._end_header,
+                "on_part_data": self._add,
+                "on_end": self._end,
+            },
+        )
+
+    def _begin(self) -> None:
+        self.parts.append(Upload())
+        self._limits.check_items(len(self.parts))
+
+    def _end_header(self) -> None:
+        if self._header.lower() == b"content-disposition":
+            name = parse_options_header(bytes(self._value))[1].get(b"filename")
+            self.parts[-1].name = None if name is None else name.decode(errors="replace")
+        self._header.clear()
+        self._value.clear()
+
+    def _add(self, data: bytes, start: int, end: int) -> None:
+        part = self.parts[-1]
+        part.size += end - start
+        if part.size > self._limits.file_size:
+            part.pieces.clear()
+        else:
+            part.pieces.append(data[start:end])
+
+    def _end(self) -> None:
+        self.ended = True

@@ -1,0 +1,101 @@
+"""Every setting, with its default and its validation.
+
+A value comes from the argument or flag, else from `WARMPIX_<NAME>`, else from the default.
+"""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from warmpix.errors import InvalidArgumentError
+
+MiB, GiB = 1 << 20, 1 << 30
+
+_BYTE_SIZE = TypeAdapter(ByteSize)
+
+
+def _parse_size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    # ByteSize ignores whatever follows the unit, and would read "1,5GiB" as one byte.
+    if re.fullmatch(r"\s*\d*\.?\d+\s*[a-zA-Z]*\s*", value):
+        try:
+            return int(_BYTE_SIZE.validate_python(re.sub(r"(?i)(?<=[kmgt]i)\s*$", "B", value)))
+        except ValidationError:
+            pass
+    raise ValueError("expected a size such as 512MiB, 4GiB or 1000000")
+
+
+Size = Annotated[int, BeforeValidator(_parse_size)]
+
+
+def _size(default: str, description: str, ge: int = 0, le: int = 1 << 50) -> Any:
+    return Field(default, description=description, ge=ge, le=le)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="WARMPIX_", env_ignore_empty=True, frozen=True)
+
+    @classmethod
+    def load(cls, **given: Any) -> Self:
+        """Arguments that are None count as not given."""
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            problems = []
+            for problem in error.errors():
+                name = str(problem["loc"][0])
+                if problem["type"] == "extra_forbidden":
+                    problems.append(f"there is no setting named {name!r}")
+                    continue
+                origin = name if given.get(name) is not None else f"WARMPIX_{name.upper()}"
+                reason = problem["msg"].removeprefix("Value error, ")
+                problems.append(f"{origin}={problem['input']!r}: {reason}")
+            raise InvalidArgumentError("; ".join(problems)) from None
+
+
+class EngineSettings(Settings):
+    device: str = Field("auto", description="auto, cpu or cuda:N")
+    decoder: Literal["auto", "cuda", "pillow"] = Field(
+        "auto", description="auto (cuda on a GPU, else pillow), cuda or pillow"
+    )
+    cache_size: Size = _size("4GiB", "size of the cache blob")
+    cache_policy: Literal["lru", "s3fifo", "threshold", "largest"] = Field(
+        "lru", description="lru, s3fifo, threshold or largest"
+    )
+    cache_threshold: Size = _size("0", "smallest decoded size that the threshold policy admits")
+    pillow_threads: int = Field(
+        default_factory=_usable_cores, ge=1, description="threads that run Pillow; one per core"
+    )
+    scratch_budget: Size = _size("1GiB", "device memory that is kept for work in progress", ge=MiB)
+    pinned_budget: Size = _size("256MiB", "most host memory that staging buffers take", ge=MiB)
+    buffer_growth_factor: float = Field(
+        1.1, ge=1, le=4, description="least factor by which a host buffer grows"
+    )
+    host_buffer_shrink_threshold: float = Field(
+        0.9, ge=0, le=1, description="a pageable buffer shrinks when asked for less than this share"
+    )
+    max_file_size: Size = _size("128MiB", "largest encoded file", ge=1, le=GiB)
+    max_pixels: int = Field(256_000_000, ge=1, description="most pixels in one image")
+    max_scans: int = Field(256, ge=4, description="most scans in one JPEG")
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", value):
+            raise ValueError("expected auto, cpu or cuda:N")
+        return value
+
+
+class ServiceSettings(Settings):
+    host: str = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    max_request_size: Size = _size("1GiB", "largest request body", ge=1)
+    max_items: int = Field(4096, ge=1, description="most images or keys in one request")
