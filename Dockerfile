@@ -3,8 +3,9 @@ ARG BASE=python:3.12-slim
 FROM ${BASE} AS build
 # cuda13 needs driver 580 or later; cuda12 suits older ones.
 ARG CUDA=cuda13
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 WORKDIR /src
-COPY pyproject.toml README.md ./
+COPY pyproject.toml setup.py README.md ./
 COPY warmpix warmpix
 RUN python3 -m venv /opt/warmpix && /opt/warmpix/bin/pip install --no-cache-dir ".[${CUDA}]"
 

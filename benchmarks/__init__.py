@@ -1,1 +1,1 @@
-"""Run each from the checkout, as `python -m benchmarks.NAME`. docs/performance.md has the results."""
+"""Run each as `python -m benchmarks.NAME`. docs/performance.md has the results."""

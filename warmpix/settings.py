@@ -36,7 +36,7 @@ def _size(default: str, description: str, ge: int = 0, le: int = 1 << 50) -> Any
     return Field(default, description=description, ge=ge, le=le)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -72,7 +72,7 @@ class EngineSettings(Settings):
     )
     cache_threshold: Size = _size("0", "smallest decoded size that the threshold policy admits")
     pillow_threads: int = Field(
-        default_factory=_usable_cores, ge=1, description="threads that run Pillow; one per core"
+        default_factory=usable_cores, ge=1, description="threads that run Pillow; one per core"
     )
     scratch_budget: Size = _size("1GiB", "device memory that is kept for work in progress", ge=MiB)
     pinned_budget: Size = _size("256MiB", "most host memory that staging buffers take", ge=MiB)

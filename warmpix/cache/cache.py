@@ -14,7 +14,7 @@ from warmpix.cache.entry import NO_FENCES, Entry
 from warmpix.cache.policies import Policy
 from warmpix.cache.space import Space
 from warmpix.device import Completions, Device, Fence, Fences, Scratch, Stream, merge_fences
-from warmpix.device.base import ALIGNMENT, aligned
+from warmpix.device.base import ALIGNMENT
 from warmpix.errors import NotCachedError
 
 
@@ -56,47 +56,36 @@ class Cache:
 
         One that the policy refuses, or for which there is no room, gets pooled memory instead.
         """
-        entries: list[Entry] = []
-        former_users = NO_FENCES
+        entries = [Entry(key, shape, decoder) for key, shape in zip(keys, shapes, strict=True)]
+        with self as space:
+            admit = space.policy.admit
+            former_users = space.place([e for e in entries if admit(e.key, e.nbytes)])
+            outside = [entry for entry in entries if not entry.address]
+            self._rejections += len(outside)
         try:
-            with self as space:
-                for key, shape in zip(keys, shapes, strict=True):
-                    size = shape[0] * shape[1] * shape[2]
-                    entry = Entry(key, shape, aligned(size), decoder)
-                    fences = space.place(entry) if space.policy.admit(key, size) else None
-                    if fences is None:
-                        self._rejections += 1
-                    elif fences:
-                        entry.users = fences  # in case it is released before the waits below
-                        former_users = merge_fences(former_users, fences.values())
-                    entries.append(entry)
-            for entry in entries:
-                if not entry.address:
-                    entry.overflow = Scratch(self.device, [entry.size], stream)
-                    entry.address = entry.overflow.addresses[0]
+            for entry in outside:
+                entry.overflow = Scratch(self.device, [entry.size], stream)
+                entry.address = entry.overflow.addresses[0]
             if waits := [fence for fence in former_users.values() if fence.stream_id != stream.id]:
                 for fence in waits:
                     self.stream.wait(fence)  # guard: reuse-after-readers
                 stream.follow(self.stream)  # guard: write-after-cache-stream
         except BaseException:
-            self.release([entry for entry in entries if entry.address], ())
+            self.release([entry for entry in entries if entry.address], [*former_users.values()])
             raise
         return entries
 
     def publish(self, entries: Sequence[Entry], written: Fence) -> None:
         """Makes entries findable. `written` follows their writes. The writer's holds remain."""
-        ready = None
         if not written.done():
             self.stream.wait(written)  # guard: ready-after-write
-            ready = self.stream.record()
+            ready, users = self.stream.record(), {written.stream_id: written}
             self._completions.watch(ready)
-        users = {written.stream_id: written} if ready else NO_FENCES
-        with self as space:
             for entry in entries:
                 entry.ready = ready
                 entry.users = users  # guard: reuse-after-write
-                if entry.overflow is None:
-                    space.publish(entry)
+        with self as space:
+            space.publish([entry for entry in entries if entry.overflow is None])
 
     def acquire(self, keys: Iterable[str]) -> list[Entry | None]:
         """Looks keys up. Each entry that is found counts as a hit and gains a hold."""
@@ -105,7 +94,7 @@ class Cache:
             hits = [entry for entry in found if entry is not None]
             touch = space.policy.touch
             for entry in hits:
-                entry.holds += 1  # guard: hold
+                entry.holds += 1
                 entry.reads += 1
                 if entry.listed:
                     touch(entry.key)
@@ -155,20 +144,23 @@ class Cache:
                 self._lock.release()
 
     def _end_holds(self, entries: Sequence[Entry], fences: Sequence[Fence]) -> None:
-        before: Fences | None = None
-        after = NO_FENCES
-        for entry in entries:
-            if fences:
+        if fences:
+            before: Fences | None = None
+            after = NO_FENCES
+            for entry in entries:
                 if entry.users is not before:  # entries that are used together share one mapping
                     before, after = entry.users, merge_fences(entry.users, fences)
                 entry.users = after  # guard: release-records
+        unheld = []
+        for entry in entries:
             entry.holds -= 1
             if entry.holds:
                 continue
             if entry.overflow is None:
-                self._space.let_go(entry)
+                unheld.append(entry)
             else:
                 entry.overflow.free(entry.users.values())
+        self._space.let_go(unheld)
 
     def peek(self, key: str) -> Entry | None:
         """For its description only: no hold is taken and no hit counted."""
@@ -201,14 +193,14 @@ class Cache:
             entry = space.entries.get(key)
             if entry is not None:
                 self._set_pinned(entry, False)
-                space.withdraw(entry)
+                space.withdraw([entry])
             return entry is not None
 
     def clear(self) -> None:
         with self as space:
-            for entry in list(space.entries.values()):
+            for entry in list(space.held):
                 self._set_pinned(entry, False)
-                space.withdraw(entry)
+            space.withdraw(list(space.entries.values()))
             space.policy.reset()
 
     def stats(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the cache knows about one image."""
 
 from warmpix.device import Fence, Fences, Scratch
+from warmpix.device.base import ALIGNMENT
 
 NO_FENCES: Fences = {}
 
@@ -14,6 +15,7 @@ class Entry:
         "holds",
         "key",
         "listed",
+        "nbytes",
         "overflow",
         "pinned",
         "reads",
@@ -24,10 +26,11 @@ class Entry:
         "users",
     )
 
-    def __init__(self, key: str, shape: tuple[int, int, int], size: int, decoder: str) -> None:
+    def __init__(self, key: str, shape: tuple[int, int, int], decoder: str) -> None:
         self.key = key
         self.shape = shape
-        self.size = size  # with padding
+        self.nbytes = shape[0] * shape[1] * shape[2]
+        self.size = (self.nbytes + ALIGNMENT - 1) & -ALIGNMENT
         self.decoder = decoder
         self.address = 0
         self.overflow: Scratch | None = None  # its own memory, when the blob could not take it

@@ -5,15 +5,19 @@ that is named as a victim while held is dropped from the policy, and rejoins it 
 no held entry is looked at twice, however many there are.
 """
 
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+
 from warmpix.cache.entry import NO_FENCES, Entry
 from warmpix.cache.policies import Policy
 from warmpix.cache.regions import Regions
-from warmpix.device import Fences
+from warmpix.device import Fences, merge_fences
 
 # Victims leave scattered holes. Once this share of the blob is free and still no hole is large
 # enough, the victim's neighbours go with it, whatever the policy thinks of them.
 _SLACK = 0.08
 _PATIENCE = 8  # victims that are passed over because their readers are still at work
+_ADDRESS = attrgetter("address")
 
 
 class Space:
@@ -26,92 +30,140 @@ class Space:
         self.pixel_bytes = 0
         self.evictions = 0
         self._start = start
+        self._slack = capacity * _SLACK
         self._by_address: dict[int, Entry] = {}
 
-    def place(self, entry: Entry) -> Fences | None:
-        """Gives a new, held entry its address. Returns what its writer must wait for, or None
-        if there is no room."""
-        start = self.regions.find(entry.size)
-        if start is None and self.policy.evicts:
-            start = self._make_room(entry.size)
-        if start is None:
-            return None
-        entry.address = start
-        self.held.add(entry)
-        return self.regions.take(start, entry.size)
+    def place(self, entries: Sequence[Entry]) -> Fences:
+        """Gives new, held entries their addresses, as far as there is room.
 
-    def publish(self, entry: Entry) -> None:
-        if former := self.entries.get(entry.key):
-            self.withdraw(former)
-        self.entries[entry.key] = self._by_address[entry.address] = entry
-        entry.resident = entry.listed = True
-        self.pixel_bytes += entry.shape[0] * entry.shape[1] * entry.shape[2]
-        self.policy.insert(entry.key, entry.size)
+        Returns what their writer must wait for. Entries are laid side by side where they can be:
+        they tend to leave together, and a batch then costs few operations on the holes.
+        """
+        regions = self.regions
+        ordinary = sum(entry.size for entry in entries if entry.size <= self._slack)
+        if self.policy.evicts and ordinary > regions.free_bytes:
+            self._evict(self._victims(ordinary - regions.free_bytes))
+        former_users = NO_FENCES
+        remaining = sum(entry.size for entry in entries)
+        first = 0
+        while first < len(entries):
+            size = entries[first].size
+            start = regions.find(remaining) or regions.find(size) or self._make_room(size)
+            if start is None:
+                first, remaining = first + 1, remaining - size
+                continue
+            address, end, last = start, start + regions.holes[start], first
+            while last < len(entries) and address + entries[last].size <= end:
+                entries[last].address = address
+                address += entries[last].size
+                last += 1
+            self.held.update(entries[first:last])
+            first, remaining = last, remaining - (address - start)
+            if fences := regions.take(start, address - start):
+                former_users = merge_fences(former_users, fences.values())
+        return former_users
 
-    def withdraw(self, entry: Entry) -> int | None:
-        """Takes an entry's key away. Returns the hole that it leaves, unless it is still held."""
-        del self.entries[entry.key], self._by_address[entry.address]
-        self.pixel_bytes -= entry.shape[0] * entry.shape[1] * entry.shape[2]
-        if entry.listed:
-            self.policy.remove(entry.key)
-        entry.resident = entry.listed = False
-        return None if entry.holds else self._vacate(entry)
+    def publish(self, entries: Iterable[Entry]) -> None:
+        by_key, by_address, insert = self.entries, self._by_address, self.policy.insert
+        for entry in entries:
+            if entry.key in by_key:
+                self.withdraw([by_key[entry.key]])
+            by_key[entry.key] = by_address[entry.address] = entry
+            entry.resident = entry.listed = True
+            self.pixel_bytes += entry.nbytes
+            insert(entry.key, entry.size)
 
-    def let_go(self, entry: Entry) -> None:
-        """The entry's last hold has ended."""
-        self.held.remove(entry)
-        if not entry.resident:
-            self._vacate(entry)
-        elif not entry.listed:
-            self._relist(entry)
+    def withdraw(self, entries: Iterable[Entry]) -> int:
+        """Takes entries' keys away, and frees those that are not held. Returns the last hole."""
+        unheld = []
+        for entry in entries:
+            del self.entries[entry.key], self._by_address[entry.address]
+            self.pixel_bytes -= entry.nbytes
+            if entry.listed:
+                self.policy.remove(entry.key)
+            entry.resident = entry.listed = False
+            if not entry.holds:  # guard: hold-keeps-memory
+                unheld.append(entry)
+        return self._vacate(unheld)
 
-    def _vacate(self, entry: Entry) -> int:
-        users, entry.users = entry.users, NO_FENCES
-        return self.regions.give(entry.address, entry.size, users)
+    def let_go(self, entries: Sequence[Entry]) -> None:
+        """The entries' last holds have ended."""
+        self.held.difference_update(entries)
+        for entry in entries:
+            if entry.listed:
+                continue
+            if entry.resident:
+                self._relist(entry)
+            else:
+                self._vacate([entry])
+
+    def _vacate(self, entries: list[Entry]) -> int:
+        """Neighbours with the same users are given back as one."""
+        start = end = hole = 0
+        users = NO_FENCES
+        for entry in sorted(entries, key=_ADDRESS):
+            if entry.address != end or entry.users is not users:
+                if end:
+                    self.regions.give(start, end - start, users)
+                start, users = entry.address, entry.users
+            end = entry.address + entry.size
+        if end:
+            hole = self.regions.give(start, end - start, users)
+        return hole
 
     def _relist(self, entry: Entry) -> None:
         entry.listed = True
         self.policy.insert(entry.key, entry.size)
 
-    def _evict(self, entry: Entry) -> int:
-        self.evictions += 1
-        hole = self.withdraw(entry)
-        assert hole is not None
-        return hole
+    def _evict(self, entries: list[Entry]) -> int:
+        self.evictions += len(entries)
+        return self.withdraw(entries)
 
     def _make_room(self, size: int) -> int | None:
-        slack = self.capacity * _SLACK
-        if size > slack and self._first_gap(size) is None:
+        """The start of a hole of `size`, made by eviction."""
+        regions, slack = self.regions, self._slack
+        if not self.policy.evicts or (size > slack and self._first_gap(size) is None):
             return None  # spare the cache an eviction that cannot help
-        while victim := self._next_victim():
-            hole = self._evict(victim)
-            if self.regions.holes[hole] >= size:
+        while victims := self._victims(1):
+            hole = self._evict(victims)
+            if regions.holes[hole] >= size:
                 return hole
-            if self.regions.free_bytes >= size + slack and self._clear_from(hole, size):
+            if regions.free_bytes >= size + slack and self._clear_from(hole, size):
                 return hole
-            if self.regions.free_bytes >= size + 2 * slack:
+            if regions.free_bytes >= size + 2 * slack:
                 break
-        gap = self._first_gap(size) if self.regions.free_bytes >= size else None
+        gap = self._first_gap(size) if regions.free_bytes >= size else None
         return gap if gap is not None and self._clear_from(gap, size) else None
 
-    def _next_victim(self) -> Entry | None:
-        """The policy's first choice that is not held, and if possible is no longer being read."""
+    def _victims(self, wanted: int) -> list[Entry]:
+        """The policy's first choices that are not held, to a total of `wanted` bytes.
+
+        A few that are still being read are passed over, if others can take their place.
+        """
+        victims: list[Entry] = []
         still_read: list[Entry] = []
-        victim = None
-        while len(still_read) < _PATIENCE and (key := self.policy.victim()) is not None:
+        next_key = self.policy.victim
+        while wanted > 0 and (key := next_key()) is not None:
             entry = self.entries[key]
             entry.listed = False
             if entry.holds:
                 continue
-            if all(fence.done() for fence in entry.users.values()):
-                victim = entry
-                break
-            still_read.append(entry)
-        if victim is None and still_read:
-            victim = still_read.pop(0)
+            if entry.users and all(fence.done() for fence in entry.users.values()):
+                entry.users = NO_FENCES
+            if entry.users:
+                still_read.append(entry)
+                if len(still_read) <= _PATIENCE:
+                    continue
+                entry = still_read.pop(0)
+            victims.append(entry)
+            wanted -= entry.size
         for entry in still_read:
-            self._relist(entry)
-        return victim
+            if wanted > 0:
+                victims.append(entry)
+                wanted -= entry.size
+            else:
+                self._relist(entry)
+        return victims
 
     def _clear_from(self, start: int, size: int) -> bool:
         """Evicts all that lies in the `size` bytes from `start`, or nothing if any is held."""
@@ -125,15 +177,14 @@ class Space:
                 return False
             in_the_way.append(entry)
             address += entry.size
-        for entry in in_the_way:
-            self._evict(entry)
+        self._evict(in_the_way)
         return True
 
     def _first_gap(self, size: int) -> int | None:
         """The start of the first stretch of `size` bytes in which nothing is held."""
         start = self._start
-        for address, length in sorted((entry.address, entry.size) for entry in self.held):
-            if address - start >= size:
+        for entry in sorted(self.held, key=_ADDRESS):
+            if entry.address - start >= size:
                 return start
-            start = address + length
+            start = entry.address + entry.size
         return start if self._start + self.capacity - start >= size else None

@@ -92,9 +92,10 @@ class Batch:
         self._scratch = Scratch(self._decoder.device, sizes, stream)
         upload, flags, frames, nodes = self._scratch.addresses
         self._upload, self._frames = upload, frames
-        files = zip((starts * layout.CHUNK_BYTES).tolist(), self._files, strict=True)
-        parts = itertools.chain([(0, table.tobytes())], files)
-        self._decoder.transfers.upload(upload, size, parts, stream)
+        offsets = [0, *(starts * layout.CHUNK_BYTES).tolist()]
+        self._decoder.transfers.upload(
+            upload, size, offsets, [table.tobytes(), *self._files], stream
+        )
 
         hash_stream = lane.hash_stream if digests else stream
         with switch_stream(stream, hash_stream):

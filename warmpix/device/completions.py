@@ -22,7 +22,7 @@ class Completions:
         self._queues: dict[Hashable, deque[tuple[Fence, Callable[[], None] | None]]] = {}
         self._work = threading.Event()
         self._stopped = threading.Event()
-        self.on_fault: Callable[[DeviceError], None] = lambda error: None
+        self.on_fault: list[Callable[[DeviceError], None]] = []
         self._thread = threading.Thread(target=self._run, name="warmpix-completions", daemon=True)
         self._thread.start()
 
@@ -60,7 +60,8 @@ class Completions:
                         if not self._queues and not self._stopped.is_set():
                             self._work.clear()
         except DeviceError as error:
-            self.on_fault(error)
+            for callback in self.on_fault:
+                callback(error)
 
     def close(self) -> None:
         """Stops the thread. Fences can still be watched, and polled by hand."""

@@ -7,9 +7,6 @@ from warmpix.device.completions import Completions
 from warmpix.device.host_buffer import HostBuffer, Sizing
 from warmpix.errors import ClosedError, WarmpixError
 
-_LARGEST_SLOT = 2 << 20  # small enough to stay in the CPU's cache, large enough to fill the bus
-_SMALLEST_SLOT = 16 << 10
-
 
 class Slot:
     """One loan of a buffer. A new object each time, so a stale one cannot release a later loan."""
@@ -24,9 +21,10 @@ class StagingPool:
     """Hold one slot at a time: a thread that waits for a second could wait for ever."""
 
     def __init__(
-        self, device: Device, completions: Completions, sizing: Sizing, budget: int
+        self, device: Device, completions: Completions, sizing: Sizing, budget: int, slot_size: int
     ) -> None:
-        self.slot_size = min(_LARGEST_SLOT, 1 << (budget // 8).bit_length() - 1)
+        """`slot_size`, a power of two, is lowered if the budget would not hold four slots."""
+        self.slot_size = min(slot_size, 1 << (budget // 8).bit_length() - 1)
         # Pinned blocks come in powers of two, so all that a slot outgrows is less than its size.
         self.slot_count = budget // (2 * self.slot_size)
         self.waits = 0
@@ -36,7 +34,7 @@ class StagingPool:
         self._completions = completions
         self._changed = threading.Condition()
         self._failure: WarmpixError | None = None
-        completions.on_fault = self.fail
+        completions.on_fault.append(self.fail)
 
     @property
     def in_use(self) -> int:
@@ -57,7 +55,7 @@ class StagingPool:
                 self._changed.wait()
             if self._failure:
                 raise type(self._failure)(*self._failure.args)
-            slot = Slot(self._idle[-1].resize(max(size, _SMALLEST_SLOT))[:size])
+            slot = Slot(self._idle[-1].resize(size))
             self._lent[slot] = self._idle.pop()
             return slot
 

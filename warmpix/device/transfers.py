@@ -1,7 +1,8 @@
 """Copies to, from and within a device. Host data goes through staging slots, piece by piece,
 so a transfer of any size takes a bounded amount of pinned memory."""
 
-from collections.abc import Iterable, Sequence
+import bisect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ from numpy.typing import NDArray
 from warmpix.device.base import Device, Stream, address_of
 from warmpix.device.completions import Completions
 from warmpix.device.host_buffer import Sizing
+from warmpix.device.packing import THREADS, Part, pack
 from warmpix.device.program import Program
 from warmpix.device.scratch import Scratch
 from warmpix.device.staging import StagingPool
 
 GATHER = Program(Path(__file__).parent / "kernels", ("gather.cu",))
 
+_SMALL_SLOT = 64 << 10
+_LARGE_SLOT = 4 << 20  # the bus carries one piece while the host fills the next
 _GATHER_VECTORS = 2048  # as in gather.cu
 
 
@@ -25,47 +29,43 @@ class Transfers:
         self, device: Device, completions: Completions, sizing: Sizing, pinned_budget: int
     ) -> None:
         self.device = device
-        self.staging = StagingPool(device, completions, sizing, pinned_budget)
+        # Apart, so that the tables which hits upload never wait behind files and pixels.
+        share = pinned_budget // 8
+        self.pools = (
+            StagingPool(device, completions, sizing, share, _SMALL_SLOT),
+            StagingPool(device, completions, sizing, pinned_budget - 2 * share, _LARGE_SLOT),
+        )
         self._gather = device.load(GATHER)["gather"] if device.has_kernels else None
 
+    def _pool_for(self, size: int) -> StagingPool:
+        return self.pools[size > self.pools[0].slot_size]
+
     def upload(
-        self,
-        target: int,
-        size: int,
-        parts: Iterable[tuple[int, bytes | memoryview]],
-        stream: Stream,
+        self, target: int, size: int, offsets: list[int], parts: list[Part], stream: Stream
     ) -> None:
-        """Fills `size` bytes from (offset, bytes) parts in rising order; gaps are undefined.
+        """Fills `size` bytes with parts at rising offsets, the first 0. Gaps are undefined.
 
         The data is valid on `stream`. The parts may be reused on return. The host blocks only
         while every staging slot is in use.
         """
-        staging = self.staging
-        remaining = iter(parts)
-        offset, data = next(remaining, (size, b""))
+        staging = self._pool_for(size)
         for start in range(0, size, staging.slot_size):
             end = min(start + staging.slot_size, size)
+            inside = slice(bisect.bisect(offsets, start) - 1, bisect.bisect(offsets, end))
             slot = staging.acquire(end - start)
             try:
-                view = slot.memory.data
-                while (stop := offset + len(data)) <= end and offset < end:
-                    view[offset - start : stop - start] = data
-                    offset, data = next(remaining, (size, b""))
-                if offset < end:
-                    whole = memoryview(data)
-                    view[offset - start :] = whole[: end - offset]
-                    offset, data = end, whole[end - offset :]
+                pack(slot.memory.data, start, offsets[inside], parts[inside], THREADS)
                 self.device.copy(target + start, address_of(slot.memory), end - start, stream)
             finally:
                 staging.release_after(slot, stream)
 
     def upload_array(self, target: int, array: NDArray[Any], stream: Stream) -> None:
         """`upload` for one C-ordered array."""
-        self.upload(target, array.nbytes, [(0, array.reshape(-1).view(np.uint8).data)], stream)
+        self.upload(target, array.nbytes, [0], [array.reshape(-1).view(np.uint8).data], stream)
 
     def download(self, target: NDArray[Any], source: int, stream: Stream) -> None:
         """Fills a C-ordered array from memory that is valid on `stream`. Blocks until it has."""
-        staging = self.staging
+        staging = self._pool_for(target.nbytes)
         flat = target.reshape(-1).view(np.uint8)
         for start in range(0, flat.size, staging.slot_size):
             piece = flat[start : start + staging.slot_size]
@@ -96,3 +96,15 @@ class Transfers:
         with Scratch(self.device, [copies.nbytes], stream) as (table,):
             self.upload_array(table, copies, stream)
             self._gather(stream, int(ends[-1]), table, len(sizes))
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "staging_bytes": sum(pool.capacity for pool in self.pools),
+            "staging_slots_in_use": sum(pool.in_use for pool in self.pools),
+            "staging_waits": sum(pool.waits for pool in self.pools),
+        }
+
+    def close(self) -> None:
+        """Wakes all who wait for a slot."""
+        for pool in self.pools:
+            pool.close()

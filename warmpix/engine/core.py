@@ -44,7 +44,7 @@ class Core:
             self.completions = Completions(device)
             teardown.callback(self.completions.close)
             self.transfers = Transfers(device, self.completions, sizing, settings.pinned_budget)
-            teardown.callback(self.transfers.staging.close)
+            teardown.callback(self.transfers.close)
             decoder = None
             if device.has_kernels and settings.decoder != "pillow":
                 decoder = CudaDecoder(self.transfers, limits)
@@ -66,7 +66,6 @@ class Core:
             self._teardown: ExitStack | None = teardown.pop_all()
 
     def stats(self) -> dict[str, Any]:
-        staging = self.transfers.staging
         return {
             "device": self.device.name,
             "decoder": self.decoder_name,
@@ -76,9 +75,7 @@ class Core:
             **self.device.memory_stats(),
             "scratch_budget_bytes": self.settings.scratch_budget,
             "pinned_budget_bytes": self.settings.pinned_budget,
-            "staging_bytes": staging.capacity,
-            "staging_slots_in_use": staging.in_use,
-            "staging_waits": staging.waits,
+            **self.transfers.stats(),
             "file_buffer_bytes": self.workshop.files.buffer_bytes,
             "host_syncs": self.device.host_syncs,
         }
@@ -87,7 +84,7 @@ class Core:
         self.gate.check_process()
         with self._closing:
             self.gate.shut()
-            self.transfers.staging.close()  # a call may be waiting for a slot
+            self.transfers.close()  # a call may be waiting for a slot
             self.gate.wait_until_empty()
             teardown, self._teardown = self._teardown, None
             if teardown is not None:

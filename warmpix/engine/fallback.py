@@ -40,7 +40,7 @@ class PillowPool:
                 del image
                 entries = cache.reserve([item.key], [shape], "pillow", stream)
                 try:
-                    transfers.upload(entries[0].address, len(pixels), [(0, pixels)], stream)
+                    transfers.upload(entries[0].address, len(pixels), [0], [pixels], stream)
                     cache.publish(entries, stream.record())
                 except BaseException:
                     cache.release(entries, [stream.record()])

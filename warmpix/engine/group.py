@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from warmpix.cache import Cache
 from warmpix.decoder.cuda import Batch, CudaDecoder
+from warmpix.decoder.outline import SIGNATURE
 from warmpix.engine.fallback import PillowPool
 from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Request
@@ -63,10 +64,13 @@ class Group:
         hash_on_gpu = decoder is not None and unhashed >= _GPU_HASH_BYTES
         if not hash_on_gpu:
             mine = self._claim([item.digest or digest_of(item.data) for item in items])
-            items = [items[place] for place in mine]
+            claimed, items = [items[place] for place in mine], []
+            for item in claimed:
+                if decoder and item.data[: len(SIGNATURE)] == SIGNATURE:
+                    items.append(item)
+                else:
+                    self._hand_to_pillow(item, "not_jpeg" if decoder else "")
         if decoder is None or not items:
-            for item in items:
-                self._hand_to_pillow(item)
             return
         self._batched = items
         with decoder.open([item.data for item in items], hash_on_gpu) as batch:

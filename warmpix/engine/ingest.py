@@ -14,7 +14,7 @@ from warmpix.errors import SourceError
 from warmpix.keys import Key, Options
 
 # A call's files go to the GPU in groups, so that it decodes one while the host copies the next.
-_GROUP_BYTES = 8 << 20
+_GROUP_BYTES = 16 << 20
 _CALLS_ON_GPU = 3  # more at once would take more scratch, and go no faster
 
 

@@ -84,7 +84,8 @@ class Request(ABC):
 
 
 def _result_of(entry: Entry, cached: bool) -> Result:
-    return Result(Key(entry.key), entry.shape, cached, entry.decoder, entry.resident)
+    fields = entry.key, entry.shape, cached, entry.decoder, entry.resident, None
+    return tuple.__new__(Result, fields)  # a third of the cost of calling the class
 
 
 class Add(Request):

@@ -1,0 +1,67 @@
+"""Plays accesses against the real cache, with a blob that is only an address range."""
+
+import numpy as np
+
+from warmpix.cache import Cache, make_policy
+from warmpix.device import Completions
+from warmpix.device.base import ALIGNMENT
+from warmpix.device.host import HostDevice
+
+
+class _Imaginary(HostDevice):
+    def reserve(self, size):
+        return ALIGNMENT
+
+    def allocate(self, size, stream):
+        return 1
+
+    def free(self, address, stream):
+        pass
+
+
+class Replay:
+    def __init__(self, policy, capacity, threshold=0):
+        device = _Imaginary()
+        completions = Completions(device)
+        completions.close()  # host fences are done at once
+        self.stream = device.new_stream()
+        policy = make_policy(policy, capacity, ALIGNMENT, threshold)
+        self.cache = Cache(device, completions, capacity, policy)
+
+    def access(self, keys, sizes):
+        """One batch. `sizes` maps each key to its bytes. Returns the number of hits."""
+        cache, keys = self.cache, list(dict.fromkeys(keys))
+        found = cache.acquire(keys)
+        hits = [entry for entry in found if entry]
+        cache.release(hits, ())
+        if missed := [key for key, entry in zip(keys, found, strict=True) if not entry]:
+            entries = cache.reserve(missed, [(sizes[key], 1, 1) for key in missed], "", self.stream)
+            cache.publish(entries, self.stream.record())
+            cache.release(entries, ())
+        return len(hits)
+
+    def hit_rate(self, keys, sizes):
+        return sum(self.access([key], sizes) for key in keys) / len(keys)
+
+    def occupancy(self):
+        stats = self.cache.stats()
+        return stats["used_bytes"] / stats["capacity_bytes"]
+
+
+def mixed_sizes(rng, count, giants=0.005):
+    """Decoded sizes: log-normal about 0.5 MB, and among them a few camera photos of 25 to 50 MB."""
+    sizes = rng.lognormal(np.log(500_000), 0.8, count)
+    return (
+        np.where(rng.random(count) < giants, rng.uniform(25e6, 50e6, count), sizes)
+        .astype(int)
+        .tolist()
+    )
+
+
+def zipf(rng, keys, count, exponent=0.9):
+    weights = np.arange(1, keys + 1) ** -exponent
+    return rng.choice(keys, count, p=weights / weights.sum()).tolist()
+
+
+def epochs(rng, keys, count):
+    return [key for _ in range(count) for key in rng.permutation(keys).tolist()]

@@ -1,0 +1,137 @@
+"""Host buffers, the staging pool, and transfers through it."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import warmpix
+from tests.support.images import assert_same, jpeg, picture, reference, save
+from tests.support.queued import QueuedDevice
+from warmpix.device import Completions, HostBuffer, Sizing, packing
+from warmpix.device.staging import Slot, StagingPool
+
+DEFAULT = Sizing(1.1, 0.9)
+
+
+def capacities(buffer, sizes):
+    return [buffer.resize(size).size == size and buffer.capacity for size in sizes]
+
+
+def test_a_pageable_buffer_grows_and_shrinks():
+    sizes = [1000, 1001, 990, 989, 5000]
+    assert capacities(HostBuffer(DEFAULT), sizes) == [1000, 1100, 1100, 989, 5000]
+    assert capacities(HostBuffer(Sizing(4, 0)), [10, 11, 1]) == [10, 40, 40]
+    assert capacities(HostBuffer(Sizing(1, 1)), [10, 11, 10]) == [10, 11, 10]
+
+
+def test_a_pinned_buffer_never_shrinks():
+    buffer = HostBuffer(Sizing(2, 0.9), lambda size: np.empty(size, np.uint8), limit=3000)
+    assert capacities(buffer, [1000, 1001, 1, 2001]) == [1000, 2000, 2000, 3000]
+
+
+def test_files_are_read_into_a_buffer_that_follows_the_settings(open_engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMPIX_BUFFER_GROWTH_FACTOR", "3")
+    engine = open_engine("cpu", host_buffer_shrink_threshold=0.5)
+    seen = []
+    for size in (10_000, 11_000, 16_000, 14_000):
+        (tmp_path / "file").write_bytes(jpeg(0).ljust(size, b"\0"))
+        engine.add(tmp_path / "file")
+        seen.append(engine.stats()["file_buffer_bytes"])
+    assert seen == [10_000, 30_000, 30_000, 14_000]
+
+
+@pytest.fixture
+def staging():
+    device = QueuedDevice()
+    with closing(Completions(device)) as completions:
+        yield device, StagingPool(device, completions, DEFAULT, 8192, 1024)
+
+
+def exhaust(device, pool):
+    for _ in range(pool.slot_count):
+        pool.release_after(pool.acquire(1024), device.default_stream)
+
+
+def wait_for_waiters(pool, count):
+    while pool.waits < count:
+        threading.Event().wait(0.002)
+
+
+def test_a_full_pool_blocks_until_the_stream_has_passed_a_slot(staging):
+    device, pool = staging
+    exhaust(device, pool)
+    with ThreadPoolExecutor(1) as thread:
+        waiter = thread.submit(pool.acquire, 10)
+        wait_for_waiters(pool, 1)
+        assert not waiter.done()
+        device.advance(1)
+        assert waiter.result(30).memory.size == 10
+    assert (pool.in_use, pool.capacity) == (4, 4096)
+
+
+def test_a_stalled_stream_does_not_keep_back_the_slots_of_others(staging):
+    device, pool = staging
+    stalled = device.new_stream()
+    device.stall(stalled)
+    pool.release_after(pool.acquire(1), stalled)
+    for _ in range(20):
+        pool.release_after(pool.acquire(1), device.default_stream)
+        device.advance()
+    while pool.in_use > 1:
+        threading.Event().wait(0.002)
+    assert pool.in_use == 1
+
+
+def test_releasing_what_was_not_acquired_does_nothing(staging):
+    _, pool = staging
+    stale = pool.acquire(1)
+    pool.release(stale)
+    pool.acquire(1)
+    for slot in (None, Slot(np.empty(1, np.uint8)), stale):
+        pool.release(slot)
+    assert pool.in_use == 1
+
+
+@pytest.mark.parametrize("error", [warmpix.ClosedError, warmpix.DeviceFaultError])
+def test_shutdown_and_faults_wake_every_waiter(staging, error):
+    device, pool = staging
+    exhaust(device, pool)
+    with ThreadPoolExecutor(3) as threads:
+        waiters = [threads.submit(pool.acquire, 1) for _ in range(3)]
+        wait_for_waiters(pool, 3)
+        (pool.close if error is warmpix.ClosedError else device.fail)()
+        assert all(isinstance(waiter.exception(30), error) for waiter in waiters)
+
+
+def test_transfers_larger_than_the_pinned_budget(open_engine, device):
+    engine = open_engine(device, pinned_budget="1MiB")
+    for data in (save(picture(0, 900, 700), "BMP"), jpeg(0, 900, 700, quality=100)):
+        assert_same(engine.get(data).numpy(), reference(data))
+    assert 0 < engine.stats()["staging_bytes"] <= 1 << 20
+
+
+@pytest.mark.parametrize("native", [False, True])
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 999), st.sampled_from([1, 65_536, 70_001, 900_000])), max_size=8
+    ),
+    st.floats(0, 1),
+    st.floats(0, 1),
+)
+def test_packing(native, layout, first, last):
+    pack = pytest.importorskip("warmpix.device._pack").pack if native else packing.pack_in_python
+    rng = np.random.default_rng(0)
+    whole, offsets, parts = b"", [], []
+    for gap, size in layout:
+        offsets.append(len(whole) + gap)
+        parts.append(rng.bytes(size))
+        whole += bytes(gap) + parts[-1]
+    start, end = sorted(int(share * len(whole)) for share in (first, last))
+    target = bytearray(end - start + 2)
+    pack(memoryview(target)[1:-1], start, offsets, parts, 4)
+    assert bool(target == b"\0" + whole[start:end] + b"\0")

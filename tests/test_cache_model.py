@@ -1,0 +1,174 @@
+"""The real engine over streams that advance in random order, under a Hypothesis state machine."""
+
+import ctypes
+from contextlib import suppress
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+import warmpix
+from tests.support.images import jpeg, picture, reference, save
+from tests.support.mutations import GUARDS, without
+from tests.support.queued import QueuedDevice
+from warmpix.device import Scratch, switch_stream
+
+UNIT = 16 * 16 * 3
+# Bitmaps are uploaded on one stream and JPEGs decoded on another. The last never fits.
+FILES = [save(picture(n, 16, 16 * units), "BMP") for n, units in enumerate([1, 1, 2, 3, 5])]
+FILES += [jpeg(n, 16, 16 * units, optimize=True) for n, units in enumerate([1, 1, 2])]
+PIXELS = [reference(data).tobytes() for data in FILES]
+KEYS = [warmpix.Key.of(data) for data in FILES]
+TRUNCATED = jpeg(9, 16, 16, quality=95)[:-30]
+
+images = st.integers(0, len(FILES) - 1)
+streams = st.integers(0, 2)
+choices = st.integers(0, 5)
+
+
+class CacheMachine(RuleBasedStateMachine):
+    engine = None
+
+    @initialize(
+        seed=st.integers(0, 1 << 16), policy=st.sampled_from(["lru", "lru", "s3fifo", "threshold"])
+    )
+    def open(self, seed, policy):
+        self.device = QueuedDevice(seed)
+        self.engine = warmpix.Engine(self.device, 4 * UNIT, policy, pillow_threads=1)
+        self.streams = [self.device.new_stream() for _ in range(3)]
+        self.kept = []  # (what keeps it alive, address, pixels, the stream it is valid on)
+        self.wrong = []
+
+    def look(self, address, pixels, stream):
+        """Queues a read, which checks what it finds when its turn comes."""
+
+        def check():
+            if ctypes.string_at(address, len(pixels)) != pixels:
+                self.wrong.append(stream.id)
+
+        stream.put(check)
+
+    def use(self, tensor, image, stream, consumer, keep):
+        address, pixels = tensor._address, PIXELS[image]
+        if consumer is not None:
+            tensor = tensor.__dlpack__(stream=self.streams[consumer].ptr)
+            self.look(address, pixels, self.streams[consumer])
+        self.look(address, pixels, stream)
+        if keep:
+            self.kept.append((tensor, address, pixels, stream))
+
+    @rule(image=images)
+    def add(self, image):
+        assert self.engine.add(FILES[image])[0].error is None
+
+    @rule()
+    def add_a_bad_file(self):
+        assert self.engine.add(TRUNCATED)[0].error is not None
+
+    @rule(image=images, stream=streams, consumer=st.none() | streams, keep=st.booleans())
+    def lease(self, image, stream, consumer, keep):
+        stream = self.streams[stream]
+        self.use(self.engine.get(FILES[image], stream=stream), image, stream, consumer, keep)
+
+    @rule(image=images, stream=streams, consumer=st.none() | streams, keep=st.booleans())
+    def copy(self, image, stream, consumer, keep):
+        stream = self.streams[stream]
+        self.use(self.engine.read(FILES[image], stream=stream)[0], image, stream, consumer, keep)
+
+    @rule(image=images, stream=streams)
+    def download(self, image, stream):
+        lease = self.engine.get(FILES[image], stream=self.streams[stream])
+        assert lease.numpy().tobytes() == PIXELS[image]
+
+    @rule(choice=choices, drop=st.booleans())
+    def read_again(self, choice, drop):
+        if self.kept:
+            self.look(*self.kept[choice % len(self.kept)][1:])
+            if drop:
+                del self.kept[choice % len(self.kept)]
+
+    @rule(choice=choices, action=st.sampled_from(["remove", "remove", "remove", "pin", "unpin"]))
+    def manage(self, choice, action):
+        if keys := self.engine.keys():
+            getattr(self.engine, action)(keys[choice % len(keys)])
+
+    @rule()
+    def clear(self):
+        self.engine.clear()
+
+    @rule(home=streams, other=streams, error=st.booleans())
+    def switch(self, home, other, error):
+        home, other = self.streams[home], self.streams[other]
+        with Scratch(self.device, [8], home) as (memory,):
+            home.put(lambda: ctypes.memset(memory, 1, 8))
+            with suppress(LookupError), switch_stream(home, other):
+                self.look(memory, b"\1" * 8, other)
+                if error:
+                    raise LookupError
+
+    @rule(stream=streams)
+    def stall(self, stream):
+        self.device.stall(self.streams[stream])
+
+    @rule(steps=st.sampled_from([1, 3, 10, 1000]))
+    def advance(self, steps):
+        self.device.advance(steps)
+
+    @invariant()
+    def no_read_saw_a_wrong_byte(self):
+        assert not self.wrong
+
+    @invariant()
+    def settled_entries_hold_their_pixels(self):
+        for key, entry in self.engine._core.cache._space.entries.items():
+            if entry.ready is None or entry.ready.done():
+                assert ctypes.string_at(entry.address, entry.nbytes) == PIXELS[KEYS.index(key)]
+
+    @invariant()
+    def every_byte_of_the_blob_has_one_owner(self):
+        space = self.engine._core.cache._space
+        parts = [(entry.address, entry.size) for entry in {*space.entries.values(), *space.held}]
+        parts = sorted([*parts, *space.regions.holes.items()])
+        assert [start + size for start, size in parts[:-1]] == [start for start, _ in parts[1:]]
+        assert sum(size for _, size in parts) == space.capacity
+
+    def teardown(self):
+        if self.engine is None:
+            return
+        self.engine.close()
+        while self.kept:
+            self.look(*self.kept[-1][1:])
+            self.kept.pop()
+        self.device.run_until(lambda: not any(stream.queue for stream in self.device.streams))
+        assert not self.wrong
+        assert not self.device._reserved
+        assert not self.device._allocated
+
+
+def explore(examples):
+    limits = settings(
+        max_examples=examples,
+        stateful_step_count=40,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+    )
+    run_state_machine_as_test(CacheMachine, settings=limits)
+
+
+def test_no_order_of_the_streams_gives_a_wrong_byte():
+    explore(200)
+
+
+# One mutant breaks the bookkeeping too, which finalizers then trip over.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("guard", GUARDS)
+def test_the_machine_notices_a_missing_guard(guard):
+    with without(guard), pytest.raises(AssertionError):
+        explore(3000)

@@ -1,0 +1,276 @@
+"""Each hazard is forced by stalling a stream, and each guard is shown to be what closes it."""
+
+import gc
+from contextlib import closing, suppress
+
+import pytest
+
+from tests.conftest import GPU
+from tests.support.images import assert_same, jpeg, picture, reference, save
+from tests.support.mutations import GUARDS, without
+from tests.support.rigs import all_equal, open_rig
+from warmpix.device import Scratch, switch_stream
+
+SIZE = 64 * 48 * 3
+# Pillow decodes these, so `add` returns while their upload is still queued.
+A, B, C = (save(picture(seed), "BMP") for seed in range(3))
+DOUBLE = save(picture(3, 64, 96), "BMP")
+HAZARDS = {}
+
+
+def hazard(*guards, images=1):
+    """Registers a scenario, for a cache that holds so many `images`."""
+
+    def register(scenario):
+        HAZARDS[scenario.__name__] = scenario, guards, images * SIZE
+        return scenario
+
+    return register
+
+
+def read_behind_a_stall(rig, data):
+    """Queues a read of the image that cannot run yet, and releases its lease."""
+    rig.engine.add(data)
+    rig.finish()
+    with rig.engine.get(data, stream=rig.a) as lease:
+        rig.stall(rig.a)
+        return rig.look_at(lease, rig.a)
+
+
+@hazard("ready-after-write", "read-after-ready")
+def read_before_the_write_lands(rig):
+    rig.stall(rig.pillow_stream)
+    with rig.engine.get(A, stream=rig.a) as lease:
+        seen = rig.look_at(lease, rig.a)
+    rig.finish()
+    assert_same(seen, reference(A))
+
+
+@hazard("consumer-waits")
+def export_before_the_write_lands(rig):
+    rig.stall(rig.pillow_stream)
+    with rig.engine.get(A, stream=rig.a) as lease:
+        lease.__dlpack__(stream=rig.b.ptr)
+        seen = rig.look_at(lease, rig.b)
+    rig.finish()
+    assert_same(seen, reference(A))
+
+
+@hazard("download-wait")
+def download_before_the_write_lands(rig):
+    rig.stall(rig.pillow_stream, brief=True)
+    assert_same(rig.engine.get(A, stream=rig.a).numpy(), reference(A))
+
+
+@hazard("verdict-wait")
+def publish_before_the_verdict(rig):
+    rig.engine.add(jpeg(0))
+    decoder = rig.engine._core.workshop.decoder
+    prepare = decoder.kernels["prepare"]
+
+    def stalled_prepare(stream, *args):
+        prepare(stream, *args)
+        rig.stall(stream, brief=True)
+
+    decoder.kernels["prepare"] = stalled_prepare
+    assert rig.engine.add(jpeg(1)[:-200])[0].error is not None
+
+
+@hazard("hold-keeps-memory")
+def overwrite_while_leased(rig):
+    with rig.engine.get(A, stream=rig.a) as lease:
+        rig.engine.add(B)
+        rig.engine.remove(lease.key)
+        rig.engine.add(C)
+        rig.finish()
+        assert_same(lease.numpy(), reference(A))
+
+
+@hazard("release-records", "reuse-after-readers", "write-after-cache-stream")
+def overwrite_while_still_read(rig):
+    seen = read_behind_a_stall(rig, A)
+    assert rig.engine.add(B)[0].stored
+    rig.finish()
+    assert_same(seen, reference(A))
+
+
+@hazard("reuse-after-readers")
+def decode_over_what_is_still_read(rig):
+    with rig.engine.get(jpeg(0), stream=rig.a) as lease:
+        rig.stall(rig.a, brief=True)
+        seen = rig.look_at(lease, rig.a)
+    assert rig.engine.add(jpeg(1))[0].stored
+    rig.finish()
+    assert_same(seen, reference(jpeg(0)))
+
+
+@hazard("consumer-fenced")
+def overwrite_while_an_exported_tensor_is_read(rig):
+    with rig.engine.get(A, stream=rig.a) as lease:
+        capsule = lease.__dlpack__(stream=rig.b.ptr)
+        rig.stall(rig.b)
+        seen = rig.look_at(lease, rig.b)
+    del capsule
+    assert rig.engine.add(B)[0].stored
+    rig.finish()
+    assert_same(seen, reference(A))
+
+
+@hazard("reuse-after-write")
+def overwrite_by_a_late_write(rig):
+    rig.engine.add(jpeg(0))
+    rig.stall(rig.pillow_stream, brief=True)
+    rig.engine.add(A)
+    (later,) = rig.engine.add(jpeg(1))
+    rig.finish()
+    assert_same(rig.engine.get(later.key).numpy(), reference(jpeg(1)))
+
+
+@hazard("split-keeps-fences", images=2)
+def overwrite_the_rest_of_a_split_hole(rig):
+    seen = read_behind_a_stall(rig, DOUBLE)
+    # Reserved for another stream, so that the second write does not queue behind the first.
+    cache = rig.engine._core.cache
+    entries = cache.reserve(["first half"], [(48, 64, 3)], "", rig.b)
+    assert rig.engine.add(B)[0].stored
+    rig.finish()
+    cache.release(entries, ())
+    assert_same(seen, reference(DOUBLE))
+
+
+@hazard("join-keeps-fences", images=2)
+def overwrite_a_joined_hole(rig):
+    first, second = (rig.engine.add(data)[0].key for data in (A, B))
+    seen = read_behind_a_stall(rig, A)
+    rig.engine.remove(first)
+    rig.engine.remove(second)
+    assert rig.engine.add(DOUBLE)[0].stored
+    rig.finish()
+    assert_same(seen, reference(A))
+
+
+@hazard("staging-release", images=2)
+def host_buffer_reused_while_the_device_reads_it(rig):
+    rig.stall(rig.pillow_stream)
+    rig.engine.add([A, B])
+    rig.finish()
+    assert_same(rig.engine.get(A).numpy(), reference(A))
+
+
+def reuse_freed_memory(rig):
+    with Scratch(rig.device, [SIZE], rig.device.free_stream) as (reused,):
+        rig.fill(reused, SIZE, 2, rig.device.free_stream)
+
+
+@hazard("free-after-users")
+def free_while_a_consumer_reads(rig):
+    (copy,) = rig.engine.read(A, stream=rig.a)
+    copy.use_on(rig.b)
+    rig.stall(rig.b)
+    seen = rig.look_at(copy, rig.b)
+    del copy
+    reuse_freed_memory(rig)
+    rig.finish()
+    assert_same(seen, reference(A))
+
+
+@hazard("free-after-owner")
+def free_while_the_owner_reads(rig):
+    memory = Scratch(rig.device, [SIZE], rig.a)
+    rig.fill(memory.addresses[0], SIZE, 1, rig.a)
+    rig.settle()
+    rig.stall(rig.a)
+    seen = rig.look(memory.addresses[0], SIZE, rig.a)
+    rig.stall(rig.b, brief=True)
+    memory.free([rig.b.record()])
+    reuse_freed_memory(rig)
+    rig.outwait(rig.b)
+    rig.finish()
+    assert all_equal(seen, 1)
+
+
+@hazard("switch-enter")
+def enter_another_stream(rig):
+    with Scratch(rig.device, [SIZE], rig.a) as (memory,):
+        rig.fill(memory, SIZE, 1, rig.a)
+        rig.stall(rig.a)
+        rig.fill(memory, SIZE, 2, rig.a)
+        with switch_stream(rig.a, rig.b):
+            seen = rig.look(memory, SIZE, rig.b)
+    rig.finish()
+    assert all_equal(seen, 2)
+
+
+def leave(rig, error):
+    with Scratch(rig.device, [SIZE], rig.a) as (memory,):
+        rig.fill(memory, SIZE, 1, rig.a)
+        with suppress(LookupError), switch_stream(rig.a, rig.b):
+            rig.stall(rig.b)
+            seen = rig.look(memory, SIZE, rig.b)
+            if error:
+                raise LookupError
+        rig.fill(memory, SIZE, 2, rig.a)
+    rig.finish()
+    assert all_equal(seen, 1)
+
+
+@hazard("switch-leave")
+def leave_another_stream(rig):
+    leave(rig, error=False)
+
+
+@hazard("switch-leave")
+def leave_another_stream_by_an_exception(rig):
+    leave(rig, error=True)
+
+
+def tear_down(rig, end):
+    """cudaFree happens to synchronise too, so the check is made just before it."""
+    engine, rig.engine = rig.engine, None
+    with engine.get(A, stream=rig.a) as lease:
+        rig.stall(rig.a, brief=True)
+        seen = rig.look_at(lease, rig.a)
+    unreserve, seen_by_then = rig.device.unreserve, []
+    rig.device.unreserve = lambda blob: (seen_by_then.append(seen.copy()), unreserve(blob))
+    end(engine)
+    del engine, lease
+    gc.collect()
+    assert len(seen_by_then) == 1
+    assert_same(seen_by_then[0], reference(A))
+
+
+@hazard("close-joins", "close-synchronizes")
+def close_with_a_read_in_flight(rig):
+    tear_down(rig, lambda engine: engine.close())
+
+
+@hazard("close-joins", "close-synchronizes")
+def destroy_with_a_read_in_flight(rig):
+    tear_down(rig, lambda engine: None)
+
+
+def provoke(kind, name):
+    scenario, _, cache_size = HAZARDS[name]
+    with closing(open_rig(kind, cache_size)) as rig:
+        scenario(rig)
+
+
+KINDS = pytest.mark.parametrize("kind", ["queued", GPU])
+MUTANTS = [(name, guard) for name, (_, guards, _) in HAZARDS.items() for guard in guards]
+
+
+@KINDS
+@pytest.mark.parametrize("name", HAZARDS)
+def test_hazard_is_closed(kind, name):
+    provoke(kind, name)
+
+
+@KINDS
+@pytest.mark.parametrize(("name", "guard"), MUTANTS)
+def test_hazard_strikes_without_its_guard(kind, name, guard):
+    with without(guard), pytest.raises(AssertionError):
+        provoke(kind, name)
+
+
+def test_every_guard_has_a_hazard():
+    assert {guard for _, guard in MUTANTS} == set(GUARDS)
