@@ -43,10 +43,11 @@ def kernel_times(files, repeats=9):
                 reasons, shapes, _ = batch.survey(everything, exif=True)
                 sizes = [aligned(height * width * 3) for height, width, _ in shapes]
                 with Scratch(decoder.device, sizes, batch.stream) as targets:
-                    if any(reasons) or (
-                        batch.decode(everything, targets) and any(batch.verdicts())
-                    ):
-                        raise SystemExit("the kernels declined a file")
+                    if not any(reasons):
+                        batch.decode(everything, targets)
+                        reasons = batch.verdicts(batch.stream.record())
+                if any(reasons):
+                    raise SystemExit("the kernels declined a file")
     elapsed = cupy.cuda.get_elapsed_time
     return {name: statistics.median(elapsed(*e) for e in pairs) for name, pairs in events.items()}
 

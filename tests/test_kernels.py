@@ -180,7 +180,12 @@ def test_gpu_digests_equal_blake3(kernels):
 
 def test_a_batch_is_cut_to_the_scratch_budget(open_engine, kernel_device):
     engine = open_engine(kernel_device, scratch_budget="1MiB")
-    check(engine, [jpeg(seed, 160, 120) for seed in range(12)] + [jpeg(99, 700, 500)])
+    device, sizes = engine._core.device, []
+    allocate = device.allocate
+    device.allocate = lambda size, stream: sizes.append(size) or allocate(size, stream)
+    check(engine, [jpeg(seed, 160, 120) for seed in range(30)])
+    assert max(sizes) < (1 << 20) / 3 < sum(sizes) / 4
+    check(engine, [jpeg(99, 700, 500)])  # one that is over the budget alone
     assert engine.stats()["scratch_used_bytes"] == 0
 
 

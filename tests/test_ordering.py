@@ -2,11 +2,12 @@
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -229,3 +230,39 @@ def test_a_process_may_exit_without_closing(name):
     )
     ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def test_ctrl_c_at_any_moment_leaves_the_engine_whole(engine):
+    files = [jpeg(seed, progressive=seed % 2) for seed in range(6)]
+
+    def work():
+        while True:
+            engine.add(files)
+            with engine.get(files[0]) as lease:
+                lease.numpy()
+            engine.clear()
+
+    for delay in np.random.default_rng(0).uniform(0.002, 0.03, 40):
+        timer = threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT])
+        with suppress(KeyboardInterrupt):
+            timer.start()
+            work()
+        timer.join()
+    for data, copy in zip(files, engine.read(files), strict=True):
+        assert_same(copy.numpy(), reference(data))
+    gc.collect()
+    assert engine.stats()["leased_entries"] == 0
+
+
+def test_an_engine_that_is_collected_in_the_middle_of_a_download(monkeypatch):
+    engine = warmpix.Engine("cpu", SIZE)
+    (copy,) = engine.read(A)
+    device, download = engine._core.device, engine._core.transfers.download
+    monkeypatch.setattr(
+        engine._core.transfers, "download", lambda *args: (gc.collect(), download(*args))
+    )
+    engine.cycle = engine
+    del engine
+    assert_same(copy.numpy(), reference(A))
+    while device._reserved:
+        threading.Event().wait(0.005)

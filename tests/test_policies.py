@@ -108,3 +108,11 @@ def test_pin_unpin_remove_and_clear(open_engine, policy):
     stats = engine.stats()
     assert (stats["entries"], stats["pinned_entries"], stats["used_bytes"]) == (0, 0, 0)
     assert stats["free_bytes"] == stats["capacity_bytes"]
+
+
+def test_a_second_try_at_one_file_does_not_end_the_survey(open_engine):
+    engine = open_engine("emulated", 200 * 200 * 3 + 256, cache_policy="largest")
+    damaged = jpeg(0, 100, 100)[:-500] + b"\xff\xd9"  # the kernels give up on it; Pillow does not
+    for _ in range(2):
+        results = [engine.add(data)[0] for data in (damaged, jpeg(1, 200, 200))]
+    assert [result.stored for result in results] == [False, True]

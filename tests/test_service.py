@@ -1,6 +1,7 @@
 """A real uvicorn process, over a socket, on each device."""
 
 import io
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,10 @@ from PIL import Image
 
 from tests.conftest import GPU
 from tests.support.images import assert_same, corpus, exif_with, jpeg, picture, reference, save
+from tests.support.pipeline import expected_batch, transformed
 from tests.support.server import ROOT, Server
 from tests.test_bad_input import BAD
+from warmpix import Transform
 from warmpix.device.select import why_no_gpu
 
 CACHE_BYTES = 4 << 20
@@ -184,6 +187,51 @@ def test_bad_requests(server):
     problem(http.get("/v1/images/%0d%0aX:1"), 404, "not_cached")
     problem(http.get("/nowhere"), 404, "not_found")
     problem(http.get("/v1/decode"), 405, "method_not_allowed")
+    assert http.patch("/v1/images/abc").headers["allow"] == "DELETE, GET, HEAD"
+    problem(http.post("/v1/images/missing", content=b" " * 100_000), 413, "too_large")
+
+
+def test_resize_and_crop(server):
+    data = jpeg(7, 90, 70)
+    for query, spec in (
+        ("resize=32&crop=24", Transform(resize=32, crop=24)),
+        ("resize=20,50&filter=bicubic", Transform(resize=(20, 50), filter="bicubic")),
+        ("crop=80x10", Transform(crop=(80, 10))),
+    ):
+        posted = server.http.post(f"/v1/decode?{query}", content=data)
+        got = server.http.get(f"/v1/images/{posted.headers['x-image-key']}?{query}")
+        for response in (posted, got):
+            assert_same(pixels(response), transformed(data, spec))
+        assert got.headers["x-image-shape"] == ",".join(map(str, pixels(got).shape))
+    reduced = server.http.post("/v1/decode?store_size=35", content=data)
+    assert_same(pixels(reduced), transformed(data, Transform(resize=35)))
+    for query in ("resize=0", "crop=big", "resise=3", "store_size=-1"):
+        problem(server.http.post(f"/v1/decode?{query}", content=data), 400, "invalid_argument")
+
+
+def test_batch(server):
+    http, files = server.http, [jpeg(8), jpeg(9, 50, 90)]
+    keys = [http.post("/v1/decode", content=data).headers["x-image-key"] for data in files]
+    transform = {"resize": 32, "crop": [20, 24], "dtype": "float16", "layout": "NCHW", "std": 0.5}
+    extras = {"boxes": [None, [5, 5, 40, 30]], "flips": [True, False]}
+    got = pixels(http.post("/v1/batch", json={"keys": keys, "transform": transform, **extras}))
+    assert_same(got, expected_batch(files, Transform(**transform), **extras))
+
+    body = {"keys": [keys[0], "0" * 64, keys[1]], "transform": {"crop": 8}}
+    refused = http.post("/v1/batch", json=body)
+    assert (problem(refused, 404, "not_cached")[:8], refused.json()["index"]) == ("source 1", 1)
+    skipped = http.post("/v1/batch", json=body | {"on_error": "skip"})
+    assert skipped.headers["x-skipped"] == "1"
+    assert_same(pixels(skipped), expected_batch(files, Transform(crop=8)))
+    for bad in ({"transform": {"size": 8}}, {"transform": {}}, {"flips": []}, {"keys": [None]}):
+        problem(http.post("/v1/batch", json={"keys": keys} | bad), 400, "invalid_argument")
+    problem(http.post("/v1/batch", json={"paths": ["a.jpg"]}), 403, "forbidden_path")
+
+
+def test_the_schema_has_no_loose_references(server):
+    response = server.http.get("/openapi.json")
+    named = set(re.findall(r"#/components/schemas/([\w-]+)", response.text))
+    assert {"Transform", "Problem"} <= named <= response.json()["components"]["schemas"].keys()
 
 
 def test_real_photos(server):

@@ -1,7 +1,9 @@
 """Decode JPEGs on the GPU to Pillow's exact pixels, and keep them there."""
 
-from warmpix.engine.arrays import Lease, Tensor
-from warmpix.engine.engine import Engine
+import importlib
+from typing import TYPE_CHECKING
+
+from warmpix.arrays import Batch, Lease, Tensor
 from warmpix.errors import (
     ClosedError,
     CorruptImageError,
@@ -9,11 +11,13 @@ from warmpix.errors import (
     DeviceFaultError,
     DeviceUnavailableError,
     EmptyImageError,
+    ForbiddenPathError,
     ForkedError,
     InvalidArgumentError,
     NotAnImageError,
     NotCachedError,
     OutOfMemoryError,
+    ServerError,
     SourceError,
     TooLargeError,
     TruncatedImageError,
@@ -24,10 +28,18 @@ from warmpix.errors import (
 )
 from warmpix.keys import Key
 from warmpix.results import EntryInfo, Result
+from warmpix.transform.items import RandomBoxes
+from warmpix.transform.spec import Transform
+
+if TYPE_CHECKING:
+    from warmpix.client.client import Client
+    from warmpix.engine.engine import Engine
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
+    "Client",
     "ClosedError",
     "CorruptImageError",
     "DeviceError",
@@ -36,6 +48,7 @@ __all__ = [
     "EmptyImageError",
     "Engine",
     "EntryInfo",
+    "ForbiddenPathError",
     "ForkedError",
     "InvalidArgumentError",
     "Key",
@@ -43,13 +56,25 @@ __all__ = [
     "NotAnImageError",
     "NotCachedError",
     "OutOfMemoryError",
+    "RandomBoxes",
     "Result",
+    "ServerError",
     "SourceError",
     "Tensor",
     "TooLargeError",
+    "Transform",
     "TruncatedImageError",
     "UnreadablePathError",
     "UnsupportedImageError",
     "UsageError",
     "WarmpixError",
 ]
+
+# Loaded on first use: a client needs no decoder, and an engine no HTTP.
+_HOMES = {"Client": "warmpix.client.client", "Engine": "warmpix.engine.engine"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'warmpix' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

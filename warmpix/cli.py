@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import TypeVar
@@ -32,6 +33,13 @@ def _serve(args: argparse.Namespace) -> int:
     return 0
 
 
+def _warm(args: argparse.Namespace) -> int:
+    from warmpix.warm import warm
+
+    with warmpix.Client(args.url) as client:
+        return warm(args.folder, client, args.exif, args.store_size)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="warmpix", description=warmpix.__doc__)
     parser.add_argument("--version", action="version", version=warmpix.__version__)
@@ -44,6 +52,18 @@ def _parser() -> argparse.ArgumentParser:
     _add_flags(serve, ServiceSettings)
     _add_flags(serve, EngineSettings)
     serve.set_defaults(run=_serve)
+    warm = commands.add_parser("warm", help="fill a running service from a folder")
+    warm.add_argument("folder", metavar="DIR")
+    url = (
+        os.environ.get("WARMPIX_URL")
+        or f"http://127.0.0.1:{os.environ.get('WARMPIX_PORT') or 8000}"
+    )
+    warm.add_argument("--url", default=url, help=f"http://HOST:PORT or unix:///PATH [{url}]")
+    warm.add_argument("--store-size", type=int, help="scale images down to this shorter side")
+    warm.add_argument(
+        "--no-exif", dest="exif", action="store_false", help="do not turn images upright"
+    )
+    warm.set_defaults(run=_warm)
     return parser
 
 

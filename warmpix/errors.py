@@ -3,12 +3,16 @@
 WarmpixError
   SourceError             one image failed; the rest of its batch is unharmed
     EmptyImageError, NotAnImageError, UnsupportedImageError, TruncatedImageError,
-    CorruptImageError, TooLargeError, UnreadablePathError, NotCachedError
+    CorruptImageError, TooLargeError, UnreadablePathError, ForbiddenPathError, NotCachedError
   UsageError              the caller's mistake
     InvalidArgumentError, ClosedError, ForkedError
   DeviceError             the device failed
     DeviceUnavailableError, OutOfMemoryError, DeviceFaultError
+  ServerError             a client could not reach its server, or not make sense of it
+    SessionExpiredError
 """
+
+from typing import Self
 
 
 class WarmpixError(Exception):
@@ -20,6 +24,12 @@ class SourceError(WarmpixError):
     """One source could not be turned into pixels."""
 
     status = 422
+    index: int | None = None  # the source's place, when a call with several raises
+
+    def at(self, index: int) -> Self:
+        error = type(self)(f"source {index}: {self}")
+        error.index = index
+        return error
 
 
 class EmptyImageError(SourceError):
@@ -53,6 +63,11 @@ class TooLargeError(SourceError):
 class UnreadablePathError(SourceError):
     code = "unreadable_path"
     status = 404
+
+
+class ForbiddenPathError(SourceError):
+    code = "forbidden_path"
+    status = 403
 
 
 class NotCachedError(SourceError, KeyError):
@@ -104,3 +119,22 @@ class DeviceFaultError(DeviceError):
 
     code = "device_fault"
     status = 503
+
+
+class ServerError(WarmpixError, ConnectionError):
+    code = "server_error"
+    status = 502
+
+
+class SessionExpiredError(ServerError):
+    """The server does not know a client's sharing session: it has restarted."""
+
+    code = "session_expired"
+    status = 409
+
+
+def error_from(code: str, detail: str) -> WarmpixError:
+    """The error that a server reported."""
+    kinds = [kind for kind in globals().values() if "code" in getattr(kind, "__dict__", ())]
+    error: WarmpixError = next((kind for kind in kinds if kind.code == code), ServerError)(detail)
+    return error

@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeGuard
 
 from blake3 import blake3
 
 from warmpix.errors import InvalidArgumentError
+from warmpix.transform.spec import check_side
 
 _KEY = re.compile(r"[0-9a-f]{64}")
 
@@ -17,9 +18,15 @@ class Key(str):
     __slots__ = ()
 
     @classmethod
-    def of(cls, data: bytes | bytearray | memoryview, *, exif: bool = True) -> "Key":
+    def of(
+        cls,
+        data: bytes | bytearray | memoryview,
+        *,
+        exif: bool = True,
+        store_size: int | None = None,
+    ) -> "Key":
         """The key that `data` is cached under with these options."""
-        return Options(exif).key(digest_of(data))
+        return Options(exif, store_size).key(digest_of(data))
 
     @classmethod
     def parse(cls, text: object) -> Self:
@@ -29,7 +36,7 @@ class Key(str):
         return cls(text.lower())
 
 
-def looks_like_key(text: object) -> bool:
+def looks_like_key(text: object) -> TypeGuard[str]:
     return isinstance(text, str) and _KEY.fullmatch(text) is not None
 
 
@@ -42,10 +49,16 @@ class Options:
     """All that decides the cached pixels, besides the file."""
 
     exif: bool = True
+    store_size: int | None = None  # scale down, bilinearly, to this shorter side
+
+    def __post_init__(self) -> None:
+        if self.store_size is not None:
+            object.__setattr__(self, "store_size", check_side("store_size", self.store_size))
 
     def key(self, digest: str) -> Key:
         """The file's digest itself for the default options, else a hash of both."""
-        if self.exif:
+        if self.exif and self.store_size is None:
             return Key(digest)
         # BLAKE3's key derivation is a separate domain, so no file can have this as its digest.
-        return Key(blake3(digest.encode(), derive_key_context="warmpix exif=false").hexdigest())
+        context = f"warmpix exif={int(bool(self.exif))} store_size={self.store_size or 0}"
+        return Key(blake3(digest.encode(), derive_key_context=context).hexdigest())

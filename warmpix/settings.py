@@ -7,7 +7,15 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, field_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    DirectoryPath,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from warmpix.errors import InvalidArgumentError
@@ -84,6 +92,7 @@ class EngineSettings(Settings):
     )
     max_file_size: Size = _size("128MiB", "largest encoded file", ge=1, le=GiB)
     max_pixels: int = Field(256_000_000, ge=1, description="most pixels in one image")
+    max_output_size: Size = _size("4GiB", "largest tensor that one batch makes", ge=1)
     max_scans: int = Field(256, ge=4, description="most scans in one JPEG")
 
     @field_validator("device")
@@ -97,5 +106,11 @@ class EngineSettings(Settings):
 class ServiceSettings(Settings):
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    uds: str | None = Field(None, description="listen on this Unix socket instead of a port")
+    root: DirectoryPath | None = Field(None, description="folder whose files requests may name")
+    share: str | None = Field(
+        None, description="Unix socket through which clients on this machine get device tensors"
+    )
+    max_shared_size: Size = _size("2GiB", "most device memory for one sharing client", ge=1)
     max_request_size: Size = _size("1GiB", "largest request body", ge=1)
     max_items: int = Field(4096, ge=1, description="most images or keys in one request")

@@ -24,13 +24,19 @@ class Server:
             stderr=self._log,
         )
         deadline = time.monotonic() + 120
-        while not (found := re.search(r"listening on (http://[\w.:]+)", self.log)):
+        while not (found := re.search(r"listening on (\S+)\n", self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.process.kill()
                 raise RuntimeError(f"the server did not start:\n{self.log}")
             time.sleep(0.05)
         self.url = found[1]
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        path = self.url.removeprefix("unix://") if self.url.startswith("unix") else None
+        self.http = httpx.Client(
+            base_url="http://localhost" if path else self.url,
+            transport=httpx.HTTPTransport(uds=path),
+            timeout=60,
+            trust_env=False,
+        )
 
     @property
     def log(self):

@@ -71,9 +71,16 @@ class Cache:
                     self.stream.wait(fence)  # guard: reuse-after-readers
                 stream.follow(self.stream)  # guard: write-after-cache-stream
         except BaseException:
-            self.release([entry for entry in entries if entry.address], [*former_users.values()])
+            self.abandon(entries, [*former_users.values()])
             raise
         return entries
+
+    def abandon(self, entries: Sequence[Entry], fences: Sequence[Fence]) -> None:
+        """`release` for reserved entries that will not be published."""
+        with self as space:
+            for entry in entries:
+                space.policy.retract(entry.key)
+        self.release([entry for entry in entries if entry.address], fences)
 
     def publish(self, entries: Sequence[Entry], written: Fence) -> None:
         """Makes entries findable. `written` follows their writes. The writer's holds remain."""
@@ -102,12 +109,12 @@ class Cache:
             self._hits += len(hits)
         return found
 
-    def share(self, entry: Entry) -> None:
-        """One more hit and hold on an entry that the caller holds already."""
+    def share(self, entry: Entry, hit: bool = True) -> None:
+        """One more hold on an entry that the caller holds already."""
         with self:
             entry.holds += 1
-            entry.reads += 1
-            self._hits += 1
+            entry.reads += hit
+            self._hits += hit
 
     def order_reads(self, entries: Iterable[Entry], stream: Stream) -> None:
         """Makes held entries valid on `stream`. Settled ones add nothing to it."""

@@ -13,6 +13,9 @@ class Policy:
         """Asked on every miss, before room is looked for."""
         return True
 
+    def retract(self, key: str) -> None:
+        """The last `admit` for this key came to nothing, and is not to count."""
+
     def insert(self, key: str, size: int) -> None:
         """The key was stored, or was named as a victim and had to stay."""
 
@@ -158,11 +161,13 @@ class Largest(Policy):
         if self._surveying:
             heapq.heappush(self._smallest_first, (size, key))
             while self._room < 0:
-                self._room += self._chosen.pop(heapq.heappop(self._smallest_first)[1])
+                self._room += self._chosen.pop(heapq.heappop(self._smallest_first)[1], 0)
         return not self._surveying
 
     def remove(self, key: str) -> None:
         self._room += self._chosen.pop(key, 0)
+
+    retract = remove
 
 
 def make_policy(name: str, capacity: int, alignment: int, threshold: int = 0) -> Policy:

@@ -145,7 +145,7 @@ class Batch:
         costs = found["amounts"] @ layout.SCRATCH_PER_AMOUNT + 3 * pixels
         return reasons, list(zip(heights, widths, itertools.repeat(3))), costs.tolist()
 
-    def decode(self, wanted: Sequence[int], targets: Sequence[int]) -> Fence:
+    def decode(self, wanted: Sequence[int], targets: Sequence[int]) -> None:
         """Queues the decoding of accepted files to `targets`, which must be valid on `stream`.
 
         Does not block. The pixels can be trusted only once `verdicts` has passed them.
@@ -185,12 +185,13 @@ class Batch:
             kernels["write_pixels"](
                 stream, patches, self._frames, jobs, patch_jobs, planes, verdicts, lane.verdicts_at
             )
-        self._fence = stream.record()
-        return self._fence
 
-    def verdicts(self) -> list[str]:
-        """For each file of the last `decode`: why its pixels cannot be trusted, or "". Blocks."""
-        self._fence.synchronize()  # guard: verdict-wait
+    def verdicts(self, written: Fence) -> list[str]:
+        """For each file of the last `decode`: why its pixels cannot be trusted, or "".
+
+        Blocks until `written`, which must follow that `decode` on `stream`.
+        """
+        written.synchronize()  # guard: verdict-wait
         return [layout.REASONS[verdict] for verdict in self._lane.verdicts[: self._count].tolist()]
 
     def free(self) -> None:

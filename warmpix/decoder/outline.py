@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 
 from warmpix.decoder.limits import Limits
-from warmpix.errors import TooLargeError, UnsupportedImageError
+from warmpix.errors import CorruptImageError, TooLargeError, UnsupportedImageError
 
 SIGNATURE = b"\xff\xd8\xff"
 
@@ -78,7 +78,7 @@ class Outline:
 
 
 def outline(data: bytes, limits: Limits) -> Outline:
-    """Raises for a kind of JPEG that cannot be decoded, or one past a limit; never for damage."""
+    """Raises for a frame that cannot be decoded, or past a limit. Other damage ends the walk."""
     result = Outline()
     restart_interval = 0
     found = _MARKER.search(data, 2)
@@ -114,6 +114,8 @@ def _read_frame(result: Outline, code: int, segment: bytes, limits: Limits) -> N
         (identity, sampling >> 4, sampling & 15)
         for identity, sampling in zip(segment[6::3], segment[7::3], strict=False)
     ]
+    if not 2 <= precision <= 16:
+        raise CorruptImageError("the JPEG's frame header is corrupt; was it sent as text?")
     if precision != 8:
         raise UnsupportedImageError(
             f"the JPEG has {precision}-bit samples; only 8-bit is supported"

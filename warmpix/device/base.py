@@ -97,6 +97,7 @@ class Device(ABC):
 
     name: str
     description: str
+    bus_id = ""  # names a GPU alike in every process
     dlpack_id: tuple[int, int]
     has_kernels: bool  # whether `load` works
     pins_memory: bool  # whether `host_memory` is page-locked
@@ -156,6 +157,10 @@ class Device(ABC):
     @abstractmethod
     def export(self, view: "View", **dlpack_options: Any) -> Any:
         """A DLPack capsule that keeps `view` alive. Orders nothing."""
+
+    @abstractmethod
+    def adopt(self, tensor: Any) -> "View | None":
+        """Another library's tensor, if it is writable and C-ordered."""
 
     @abstractmethod
     def memory_stats(self) -> dict[str, int]:

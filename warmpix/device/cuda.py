@@ -57,6 +57,7 @@ class CudaDevice(Device):
         with self.active():
             properties = runtime.getDeviceProperties(index)
             self.description = properties["name"].decode()
+            self.bus_id = runtime.deviceGetPCIBusId(index)
             self.shared_memory_limit = properties["sharedMemPerBlockOptin"]
             super().__init__()
             # CUDA's stream-ordered pool reuses a block on the same stream at once and on another
@@ -158,6 +159,11 @@ class CudaDevice(Device):
         memory = cupy.cuda.UnownedMemory(view.address, size, view, self.index)
         array = cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, 0))
         return array.__dlpack__(stream=-1, **dlpack_options)
+
+    def adopt(self, tensor: Any) -> View | None:
+        array = tensor if isinstance(tensor, cupy.ndarray) else cupy.from_dlpack(tensor)
+        view = View(array.data.ptr, array.shape, array.dtype, array)
+        return view if array.flags.c_contiguous else None
 
     def memory_stats(self) -> dict[str, int]:
         held = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrReservedMemCurrent)

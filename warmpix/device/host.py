@@ -100,6 +100,12 @@ class HostDevice(Device):
             array.flags.writeable = False  # earlier versions of DLPack cannot say so
         return array.__dlpack__(**dlpack_options)
 
+    def adopt(self, tensor: Any) -> View | None:
+        array = tensor if isinstance(tensor, np.ndarray) else np.from_dlpack(tensor)
+        return (
+            View(address_of(array), array.shape, array.dtype, array) if array.flags.carray else None
+        )
+
     def memory_stats(self) -> dict[str, int]:
         used = sum(memory.size for memory in list(self._allocated.values()))
         return {"scratch_bytes": used, "scratch_used_bytes": used, "pinned_bytes": 0}

@@ -47,3 +47,17 @@ def open_device(name: str, scratch_budget: int) -> Device:
     from warmpix.device.cuda import CudaDevice
 
     return CudaDevice(index, scratch_budget)
+
+
+def open_shared_device(bus_id: str) -> Device:
+    """The device that another process knows by `bus_id`."""
+    if not bus_id:
+        return HostDevice()
+    if reason := why_no_gpu():
+        raise DeviceUnavailableError(f"cannot share the server's GPU: {reason}")
+    from cupy.cuda import runtime
+
+    for index in range(runtime.getDeviceCount()):
+        if runtime.deviceGetPCIBusId(index) == bus_id:
+            return open_device(f"cuda:{index}", 0)
+    raise DeviceUnavailableError(f"the server's GPU, {bus_id}, is not visible to this process")

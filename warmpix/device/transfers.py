@@ -19,7 +19,7 @@ from warmpix.device.staging import StagingPool
 
 GATHER = Program(Path(__file__).parent / "kernels", ("gather.cu",))
 
-_SMALL_SLOT = 64 << 10
+_SMALL_SLOT = 128 << 10
 _LARGE_SLOT = 4 << 20  # the bus carries one piece while the host fills the next
 _GATHER_VECTORS = 2048  # as in gather.cu
 

@@ -1,11 +1,14 @@
 """Builds an engine's parts, and takes them down in the right order."""
 
 import os
+import sys
 import threading
 import warnings
 from contextlib import ExitStack
+from traceback import walk_stack
 from typing import Any
 
+from warmpix.arrays import Port
 from warmpix.cache import Cache, make_policy
 from warmpix.decoder.cuda import CudaDecoder
 from warmpix.decoder.limits import Limits
@@ -13,13 +16,15 @@ from warmpix.device import Completions, Device, Sizing, Transfers
 from warmpix.device.base import ALIGNMENT
 from warmpix.engine.fallback import PillowPool
 from warmpix.engine.flights import Flights
-from warmpix.engine.gate import Gate
 from warmpix.engine.group import Workshop
 from warmpix.engine.ingest import Ingest
 from warmpix.engine.requests import Context
-from warmpix.engine.sources import Files
 from warmpix.errors import DeviceUnavailableError
+from warmpix.gate import Gate
 from warmpix.settings import EngineSettings
+from warmpix.sources import Files
+from warmpix.transform.cuda import CudaResampler
+from warmpix.transform.host import HostResampler
 
 _LARGEST_LAUNCH = 8 << 30  # keeps the kernels' offsets within 32 bits
 
@@ -53,13 +58,19 @@ class Core:
             policy = make_policy(settings.cache_policy, size, ALIGNMENT, settings.cache_threshold)
             self.cache = Cache(device, self.completions, size, policy)
             teardown.callback(self.cache.close)
-            self.context = Context(self.cache, self.transfers, self.gate)
+            launch_budget = min(settings.scratch_budget // 3, _LARGEST_LAUNCH)
+            resampler = (
+                CudaResampler(self.transfers, launch_budget)
+                if device.has_kernels
+                else HostResampler()
+            )
+            port = Port(device, self.gate, self.transfers)
+            self.context = Context(self.cache, self.transfers, resampler, port)
             self.flights = Flights(self.cache)
             pillow = PillowPool(self.context, self.flights, limits, settings.pillow_threads)
             teardown.callback(pillow.close)
-            launch_budget = min(settings.scratch_budget // 3, _LARGEST_LAUNCH)
             self.workshop = Workshop(
-                self.cache, self.flights, Files(sizing), decoder, pillow, launch_budget
+                self.cache, self.flights, Files(sizing), decoder, pillow, resampler, launch_budget
             )
             self.ingest = Ingest(self.workshop, limits)
             self.decoder_name = decoder.name if decoder else "pillow"
@@ -95,7 +106,8 @@ class Core:
         """`close` for the garbage collector, which may strike on any thread and cannot raise."""
         if os.getpid() != self.gate.pid or self._teardown is None:
             return
-        if threading.current_thread().name.startswith("warmpix-"):  # it would wait for itself
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
+        if any(name.startswith("warmpix.") for name in callers):  # it could wait for itself
             threading.Thread(target=self.finalize, name="closing warmpix").start()
             return
         try:

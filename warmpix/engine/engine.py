@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+from warmpix.arrays import Batch, Lease, Tensor
 from warmpix.device import Device, open_device
-from warmpix.engine.arrays import Lease, Tensor
+from warmpix.engine.batching import Order, Transforming
 from warmpix.engine.core import Core
 from warmpix.engine.requests import Add, Get, Notify, Read
-from warmpix.engine.sources import Source, as_list
 from warmpix.errors import DeviceFaultError, NotCachedError
+from warmpix.interrupts import Deferred
 from warmpix.keys import Key, Options, looks_like_key
 from warmpix.results import EntryInfo, Result
 from warmpix.settings import EngineSettings
+from warmpix.sources import Source, as_list
+from warmpix.transform.items import Boxes, Flips, Items
+from warmpix.transform.spec import OnError, Transform, check_call
 
 
 class Engine:
@@ -22,6 +26,9 @@ class Engine:
     A source is encoded bytes, a path or a `Key`. A `stream` is one from CuPy or torch, an object
     with `__cuda_stream__`, or a raw handle; the default is the thread's current stream. Settings
     that are not given come from `WARMPIX_*` variables; docs/settings.md lists them.
+
+    `exif=False` leaves images as they are stored, not upright. `store_size` scales larger ones
+    down to that shorter side before they are cached. Each gives an image another key.
     """
 
     def __init__(
@@ -67,12 +74,18 @@ class Engine:
     @contextmanager
     def _call(self) -> Iterator[Core]:
         core = self._core
-        with core.gate, core.device.active():
+        with Deferred(), core.gate, core.device.active():
             if core.device.fault:
                 raise DeviceFaultError(*core.device.fault.args)
             yield core
 
-    def add(self, sources: Source | Iterable[Source], *, exif: bool = True) -> list[Result]:
+    def add(
+        self,
+        sources: Source | Iterable[Source],
+        *,
+        exif: bool = True,
+        store_size: int | None = None,
+    ) -> list[Result]:
         """Decodes and caches what is not cached yet. A bad source gets a result with `error`.
 
         The host blocks until every outcome is known. Later reads are ordered after the writes,
@@ -81,11 +94,18 @@ class Engine:
         listed = as_list(sources)
         with self._call() as core:
             request = Add(core.context, len(listed))
-            core.ingest.run(listed, Options(exif), request)
+            core.ingest.run(listed, Options(exif, store_size), request)
             request.wait()
-            return request.results()
+            return request.reporter()()
 
-    def get(self, source: Source, *, stream: object = None, exif: bool = True) -> Lease:
+    def get(
+        self,
+        source: Source,
+        *,
+        stream: object = None,
+        exif: bool = True,
+        store_size: int | None = None,
+    ) -> Lease:
         """A lease on one image in cache memory, valid on `stream`. Raises if the source is bad.
 
         A hit does not block the host; a miss blocks while it is decoded. Here a str of 64 hex
@@ -95,13 +115,18 @@ class Engine:
             source = Key(source)
         with self._call() as core:
             request = Get(core.context, core.device.stream(stream))
-            core.ingest.run([source], Options(exif), request)
+            core.ingest.run([source], Options(exif, store_size), request)
             request.wait()
             request.raise_first(name_index=False)
             return request.leases.pop()
 
     def read(
-        self, sources: Source | Iterable[Source], *, stream: object = None, exif: bool = True
+        self,
+        sources: Source | Iterable[Source],
+        *,
+        stream: object = None,
+        exif: bool = True,
+        store_size: int | None = None,
     ) -> list[Tensor]:
         """The caller's own copies, valid on `stream`. Raises for the first bad source.
 
@@ -111,11 +136,58 @@ class Engine:
         listed = as_list(sources)
         with self._call() as core:
             request = Read(core.context, len(listed), core.device.stream(stream))
-            core.ingest.run(listed, Options(exif), request)
+            core.ingest.run(listed, Options(exif, store_size), request)
             request.wait()
             tensors, request.tensors = request.tensors, []
             request.raise_first()
             return tensors
+
+    def batch(
+        self,
+        sources: Source | Iterable[Source],
+        transform: Transform | None = None,
+        *,
+        boxes: Boxes = None,
+        flips: Flips = None,
+        out: object = None,
+        on_error: OnError = "raise",
+        stream: object = None,
+        exif: bool = True,
+        store_size: int | None = None,
+    ) -> Batch:
+        """One tensor for a model, valid on `stream`, which must outlive it.
+
+        Hits take three launches and do not block the host; misses block while they are decoded.
+        `boxes` gives each item a (top, left, height, width) to cut out first, and `flips` says
+        whether to mirror it last. With `on_error="skip"`, bad items are left out and listed in
+        the result's `errors`. `out`, a tensor of the batch's shape and type, is filled in place,
+        and is then valid on the thread's current stream as well.
+        """
+        listed = as_list(sources)
+        order = Order(check_call(transform, on_error), Items(len(listed), boxes, flips), out)
+        with self._call() as core:
+            request = Transforming(core.context, self.settings, order, core.device.stream(stream))
+            with request.stream_scope():
+                core.ingest.run(listed, Options(exif, store_size), request)
+                request.wait()
+                batch = request.take_batch()
+            if on_error == "raise":
+                request.raise_first()
+            return batch
+
+    def _transform(self, lease: Lease, transform: Transform) -> Tensor:
+        """For the service: transforms one image that it holds already."""
+        claim = lease._live()
+        with self._call() as core:
+            order = Order(transform, Items(1))
+            request = Transforming(core.context, self.settings, order, claim.stream)
+            core.cache.share(claim.owner, hit=False)
+            request.deliver([0], [claim.owner], lease.cached)
+            request.wait()
+            request.raise_first(name_index=False)
+            image = request.take_batch()
+            image.shape = image.shape[1:]
+            return image
 
     def _submit(
         self,

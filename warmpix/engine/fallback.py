@@ -7,9 +7,11 @@ from warmpix.decoder import pillow
 from warmpix.decoder.limits import Limits
 from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Context, Request
-from warmpix.engine.sources import Item
 from warmpix.errors import SourceError
 from warmpix.keys import Options
+from warmpix.sources import Item
+from warmpix.transform.host import apply_plan
+from warmpix.transform.plan import REDUCTION, reduction_plan
 
 _QUEUED_BYTES = 256 << 20
 
@@ -31,11 +33,14 @@ class PillowPool:
             self._queued += len(data)
 
     def _run(self, request: Request, item: Item, data: bytes, options: Options) -> None:
-        cache, transfers, _ = self._context
+        cache, transfers = self._context[:2]
         stream = self.stream
         try:
             with cache.device.active():
                 image = pillow.decode(data, options.exif, self._limits)
+                if options.store_size:
+                    plan = reduction_plan([(image.height, image.width)], options.store_size)
+                    image = apply_plan(image, plan, 0, REDUCTION)
                 shape, pixels = (image.height, image.width, 3), image.tobytes()
                 del image
                 entries = cache.reserve([item.key], [shape], "pillow", stream)
@@ -43,7 +48,7 @@ class PillowPool:
                     transfers.upload(entries[0].address, len(pixels), [0], [pixels], stream)
                     cache.publish(entries, stream.record())
                 except BaseException:
-                    cache.release(entries, [stream.record()])
+                    cache.abandon(entries, [stream.record()])
                     raise
         except SourceError as error:  # a fresh one, without the frames that hold the file
             self._flights.crash(request, item, type(error)(*error.args))

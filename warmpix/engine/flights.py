@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from warmpix.cache import Cache, Entry
 from warmpix.engine.requests import Request
-from warmpix.engine.sources import Item
 from warmpix.errors import NotCachedError
 from warmpix.keys import Key
+from warmpix.sources import Item
 
 
 class Flights:

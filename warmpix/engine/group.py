@@ -3,15 +3,22 @@
 from collections.abc import Generator
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from warmpix.cache import Cache
 from warmpix.decoder.cuda import Batch, CudaDecoder
 from warmpix.decoder.outline import SIGNATURE
+from warmpix.device import Scratch
+from warmpix.device.base import aligned
 from warmpix.engine.fallback import PillowPool
 from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Request
-from warmpix.engine.sources import Files, Item
 from warmpix.errors import OutOfMemoryError, WarmpixError
 from warmpix.keys import Options, digest_of
+from warmpix.sources import Files, Item
+from warmpix.transform.cuda import CudaResampler
+from warmpix.transform.host import HostResampler
+from warmpix.transform.plan import REDUCTION, Plan, reduction_plan
 
 # Below this, hashing on the host takes less time than asking the GPU, and a hit needs no upload.
 _GPU_HASH_BYTES = 512 << 10
@@ -26,6 +33,7 @@ class Workshop(NamedTuple):
     files: Files
     decoder: CudaDecoder | None
     pillow: PillowPool
+    resampler: CudaResampler | HostResampler
     launch_budget: int  # device memory that one round of kernels may take
 
 
@@ -127,21 +135,40 @@ class Group:
         cache = self._workshop.cache
         places, shapes = map(list, zip(*work, strict=True))
         items = [self._batched[place] for place in places]
+        reduction = None
+        if self._options.store_size:
+            reduction = reduction_plan(shapes, self._options.store_size)
+            shapes = [(height, width, 3) for height, width in reduction.resized.tolist()]
         entries = cache.reserve([item.key for item in items], shapes, "cuda", batch.stream)
         try:
-            written = batch.decode(places, [entry.address for entry in entries])
+            targets = [entry.address for entry in entries]
+            if reduction is None:
+                batch.decode(places, targets)
+            else:
+                self._decode_reduced(batch, places, reduction, targets)
+            written = batch.stream.record()
             yield
-            verdicts = batch.verdicts()
+            verdicts = batch.verdicts(written)
             good = [entry for entry, reason in zip(entries, verdicts, strict=True) if not reason]
             cache.publish(good, written)
         except BaseException:
-            cache.release(entries, [batch.stream.record()])
+            cache.abandon(entries, [batch.stream.record()])
             raise
         if good:
             indices = [self._owned.pop(entry.key).index for entry in good]
             self._workshop.flights.land(self._request, indices, good)
         if len(good) < len(entries):
-            cache.release([e for e, reason in zip(entries, verdicts, strict=True) if reason], ())
+            cache.abandon([e for e, reason in zip(entries, verdicts, strict=True) if reason], ())
             for item, reason in zip(items, verdicts, strict=True):
                 if reason:
                     self._hand_to_pillow(item, reason)
+
+    def _decode_reduced(
+        self, batch: Batch, places: list[int], plan: Plan, targets: list[int]
+    ) -> None:
+        sizes = [aligned(3 * height * width) for height, width in plan.image.tolist()]
+        with Scratch(self._workshop.cache.device, sizes, batch.stream) as whole:
+            batch.decode(places, whole)
+            self._workshop.resampler.run(
+                plan, REDUCTION, np.array(whole), np.array(targets), batch.stream
+            )

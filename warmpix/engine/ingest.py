@@ -1,21 +1,22 @@
 """From a call's sources to held cache entries: serves the hits, and pipelines the rest."""
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 
+from warmpix import interrupts
 from warmpix.decoder.cuda import MAX_FILES
 from warmpix.decoder.limits import Limits
 from warmpix.engine.group import Group, Steps, Workshop
 from warmpix.engine.requests import Request
-from warmpix.engine.sources import Hashed, Item, Source, as_bytes
 from warmpix.errors import SourceError
 from warmpix.keys import Key, Options
+from warmpix.sources import Item, Source
 
 # A call's files go to the GPU in groups, so that it decodes one while the host copies the next.
 _GROUP_BYTES = 16 << 20
-_CALLS_ON_GPU = 3  # more at once would take more scratch, and go no faster
+_GROUPS_IN_FLIGHT = 3
+_CALLS_ON_GPU = 2  # more at once would take more scratch, and go no faster
 
 
 class Ingest:
@@ -32,6 +33,9 @@ class Ingest:
         with self._turns, ExitStack() as cleanup:
             running: list[Steps] = []
             for group in _groups(items):
+                interrupts.allow()
+                while len(running) >= _GROUPS_IN_FLIGHT:
+                    running = _advance(running)
                 steps = Group(self._workshop, request, options).run(group)
                 cleanup.callback(steps.close)
                 running = _advance([steps, *running])
@@ -70,16 +74,7 @@ class Ingest:
         return list(items.values())
 
     def _item_of(self, index: int, source: Source) -> Item:
-        if type(source) is bytes:
-            item = Item(index, len(source), source)
-        elif isinstance(source, Hashed):
-            item = Item(index, len(source.data), source.data)
-            item.digest = source.digest
-        elif isinstance(source, str | os.PathLike):
-            item = self._workshop.files.find(index, os.fsdecode(source))
-        else:
-            data = as_bytes(source, index)
-            item = Item(index, len(data), data)
+        item = self._workshop.files.item_of(index, source)
         if refusal := self._limits.refusal_of_size(item.size):
             raise refusal
         return item

@@ -1,18 +1,21 @@
 """What each kind of call does with its images as they become available."""
 
+import functools
 import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from warmpix import interrupts
+from warmpix.arrays import UINT8, Claim, Lease, Port, Tensor
 from warmpix.cache import Cache, Entry
 from warmpix.device import Scratch, Stream, Transfers
-from warmpix.engine.arrays import UINT8, Claim, Lease, Tensor
-from warmpix.engine.gate import Gate
 from warmpix.errors import SourceError, WarmpixError
 from warmpix.keys import Key
 from warmpix.results import Result
+from warmpix.transform.cuda import CudaResampler
+from warmpix.transform.host import HostResampler
 
 
 class Context(NamedTuple):
@@ -20,12 +23,15 @@ class Context(NamedTuple):
 
     cache: Cache
     transfers: Transfers
-    gate: Gate
+    resampler: CudaResampler | HostResampler
+    port: Port
 
-    def own(self, memory: Scratch) -> Claim:
-        """Hands pooled memory over to a caller."""
-        home = memory.stream
-        return Claim(self.transfers, self.gate, home, lambda other: other.follow(home), memory.free)
+    def lease(self, entry: Entry, cached: bool, stream: Stream) -> Lease:
+        """Takes over one hold on `entry`."""
+        claim = Claim(self.port, stream, entry, functools.partial(self.cache.release, (entry,)))
+        self.cache.order_reads((entry,), stream)
+        claim.written = entry.ready
+        return Lease(claim, entry.address, _result_of(entry, cached))
 
 
 class Request(ABC):
@@ -70,7 +76,8 @@ class Request(ABC):
 
     def wait(self) -> None:
         """Blocks until every source is accounted for. Raises what is not one source's fault."""
-        self._finished.acquire()
+        while not self._finished.acquire(timeout=0.1):
+            interrupts.allow()
         for error in self.errors.values():
             if not isinstance(error, SourceError):
                 raise error
@@ -80,7 +87,8 @@ class Request(ABC):
         if self.errors:
             index = min(self.errors)
             error = self.errors[index]
-            raise type(error)(f"source {index}: {error}" if name_index else str(error))
+            assert isinstance(error, SourceError)
+            raise error.at(index) if name_index else type(error)(*error.args)
 
 
 def _result_of(entry: Entry, cached: bool) -> Result:
@@ -88,27 +96,35 @@ def _result_of(entry: Entry, cached: bool) -> Result:
     return tuple.__new__(Result, fields)  # a third of the cost of calling the class
 
 
-class Add(Request):
+def _results_of(outcomes: list[Any]) -> list[Result]:
+    return [outcome if type(outcome) is Result else _result_of(*outcome) for outcome in outcomes]
+
+
+class Reporting(Request):
+    """Keeps what is needed to give a Result for each source."""
+
     def __init__(self, context: Context, count: int) -> None:
         super().__init__(context, count)
         self._outcomes: list[Any] = [None] * count
 
+    def _note(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
+        outcomes = self._outcomes
+        for index, entry in zip(indices, entries, strict=True):
+            outcomes[index] = entry, cached
+
+    def _refuse(self, index: int, key: Any, error: Any) -> None:
+        super()._refuse(index, key, error)
+        self._outcomes[index] = Result.failure(key, error)
+
+    def reporter(self) -> Callable[[], list[Result]]:
+        """Results are made when asked for, so `stored` allows for what the call itself evicted."""
+        return functools.partial(_results_of, self._outcomes)
+
+
+class Add(Reporting):
     def _use(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
         self._context.cache.release(entries, ())
-        for index, entry in zip(indices, entries, strict=True):
-            self._outcomes[index] = entry, cached
-
-    def _refuse(self, index: int, key: Key | None, error: BaseException) -> None:
-        super()._refuse(index, key, error)
-        self._outcomes[index] = None, key
-
-    def results(self) -> list[Result]:
-        """Made last, so that `stored` allows for what the call itself evicted."""
-        errors: dict[int, Any] = self.errors
-        return [
-            _result_of(entry, detail) if entry else Result.failure(detail, errors[i])
-            for i, (entry, detail) in enumerate(self._outcomes)
-        ]
+        self._note(indices, entries, cached)
 
 
 class Get(Request):
@@ -118,7 +134,7 @@ class Get(Request):
         self.leases: list[Lease] = []  # popped by the caller: a worker may outlive the call
 
     def _use(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
-        self.leases.append(Lease(*self._context, entries[0], cached, self._stream))
+        self.leases.append(self._context.lease(entries[0], cached, self._stream))
 
 
 class Read(Request):
@@ -128,16 +144,18 @@ class Read(Request):
         self.tensors: list[Any] = [None] * count
 
     def _use(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
-        (cache, transfers, _), stream = self._context, self._stream
+        (cache, transfers, _, port), stream = self._context, self._stream
         try:
             sizes = [entry.size for entry in entries]
             memory = Scratch(cache.device, [sum(sizes)], stream)
-            claim = self._context.own(memory)
+            claim = Claim(port, stream, release=memory.free)
             targets = list(itertools.accumulate(sizes[:-1], initial=memory.addresses[0]))
             cache.order_reads(entries, stream)
             transfers.gather(targets, [entry.address for entry in entries], sizes, stream)
         finally:
-            cache.release(entries, [stream.record()])
+            copied = stream.record()
+            cache.release(entries, [copied])
+        claim.written = copied
         for index, target, entry in zip(indices, targets, entries, strict=True):
             self.tensors[index] = Tensor(claim, target, entry.shape, UINT8)
 
@@ -160,7 +178,7 @@ class Notify(Request):
         self._context.cache.release([entry for i, entry in pairs if not self._leases[i]], ())
         for index, entry in pairs:
             lease = (
-                Lease(*self._context, entry, cached, self._stream) if self._leases[index] else None
+                self._context.lease(entry, cached, self._stream) if self._leases[index] else None
             )
             self._callback(index, _result_of(entry, cached), lease)
 

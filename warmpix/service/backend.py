@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from warmpix.engine.arrays import Lease
+from fastapi import Response
+
+from warmpix.arrays import Lease, Tensor
 from warmpix.engine.engine import Engine
-from warmpix.engine.sources import Hashed, Source
 from warmpix.keys import Key, Options, digest_of
 from warmpix.results import Result
 from warmpix.service.batcher import Batcher
-from warmpix.service.formats import Format, encode
+from warmpix.service.formats import Delivery, deliver, describe, image_headers
+from warmpix.service.schemas import BatchBody
+from warmpix.sources import Hashed, Source
+from warmpix.transform.spec import Transform
 
 T = TypeVar("T")
 
@@ -23,35 +27,66 @@ class Backend:
         self.engine = engine
         self._batcher = Batcher(engine)
         self._threads = ThreadPoolExecutor(8, "responder")
+        self._batch_threads = ThreadPoolExecutor(8, "batch")  # apart, as they may wait for Pillow
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
 
     async def decode(
-        self, data: bytes, options: Options, format: Format
-    ) -> tuple[Result, memoryview]:
+        self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
+    ) -> Response:
         """Hits do not queue behind misses."""
         small = len(data) <= _HASH_INLINE_BYTES
         source = Hashed(data, digest_of(data) if small else await self.call(digest_of, data))
         if options.key(source.digest) in self.engine:
-            return await self.call(self._fetch, source, options, format)
-        ((result, lease),) = await self._batcher.submit([source], options, format != "json")
+            return await self.call(self._fetch, source, options, spec, delivery)
+        wants_pixels = delivery.format != "json" or spec is not None
+        ((result, lease),) = await self._batcher.submit([source], options, wants_pixels)
         if result.error is not None:
             raise type(result.error)(*result.error.args) from result.error.__cause__
-        return result, await self.call(_encode, lease, format) if lease else memoryview(b"")
+        return await self.call(self._respond, lease, spec, delivery) if lease else describe(result)
 
-    async def fetch(self, key: Key, format: Format) -> tuple[Result, memoryview]:
-        return await self.call(self._fetch, key, Options(), format)
+    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Response:
+        return await self.call(self._fetch, key, Options(), spec, delivery)
 
-    def _fetch(self, source: Source, options: Options, format: Format) -> tuple[Result, memoryview]:
-        lease = self.engine.get(source, exif=options.exif)
-        height, width, _ = lease.shape
-        stored = lease.key in self.engine
-        result = Result(lease.key, (height, width, 3), lease.cached, lease.decoder, stored)
-        return result, _encode(lease, format)
+    def _fetch(
+        self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
+    ) -> Response:
+        lease = self.engine.get(source, exif=options.exif, store_size=options.store_size)
+        return self._respond(lease, spec, delivery)
+
+    def _respond(self, lease: Lease, spec: Transform | None, delivery: Delivery) -> Response:
+        with lease:
+            image: Tensor = self.engine._transform(lease, spec) if spec else lease
+            height, width, _ = image.shape
+            stored = lease.key in self.engine
+            result = Result(lease.key, (height, width, 3), lease.cached, lease.decoder, stored)
+            if delivery.format == "json":
+                return describe(result)
+            return deliver(image, [result], delivery, image_headers(result))
 
     async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
         return [result for result, _ in await self._batcher.submit(sources, options, False)]
+
+    async def batch(
+        self, sources: Sequence[Source], body: BatchBody, options: Options, delivery: Delivery
+    ) -> Response:
+        def run() -> Response:
+            batch = self.engine.batch(
+                sources,
+                body.transform,
+                boxes=body.boxes,
+                flips=body.flips,
+                on_error=body.on_error,
+                exif=options.exif,
+                store_size=options.store_size,
+            )
+            headers = {"X-Batch-Shape": ",".join(map(str, batch.shape))}
+            if batch.shape[0] < len(sources) and delivery.format != "frame":
+                headers["X-Skipped"] = ",".join(map(str, batch.errors))
+            return deliver(batch, batch.results, delivery, headers)
+
+        return await asyncio.get_running_loop().run_in_executor(self._batch_threads, run)
 
     async def stats(self) -> dict[str, Any]:
         return await self.call(self.engine.stats) | self._batcher.stats()
@@ -59,8 +94,4 @@ class Backend:
     def close(self) -> None:
         self._batcher.close()
         self._threads.shutdown()
-
-
-def _encode(lease: Lease, format: Format) -> memoryview:
-    with lease:
-        return memoryview(b"") if format == "json" else encode(lease, format)
+        self._batch_threads.shutdown()

@@ -12,11 +12,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from warmpix.engine.arrays import Lease
+from warmpix.arrays import Lease
 from warmpix.engine.engine import Engine
-from warmpix.engine.sources import Source
 from warmpix.keys import Options
 from warmpix.results import Result
+from warmpix.sources import Source
 
 Outcome: TypeAlias = tuple[Result, Lease | None]
 

@@ -1,15 +1,21 @@
-"""Device arrays as response bodies. All of this blocks, so it runs on worker threads."""
+"""Results as responses. Making them blocks, so it is done on worker threads."""
 
 import io
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from fastapi import Response
 from PIL import Image
 
-from warmpix.engine.arrays import Tensor
+from warmpix import wire
+from warmpix.arrays import Tensor
 from warmpix.errors import InvalidArgumentError
+from warmpix.results import Result
+from warmpix.service.schemas import ImageResult
+from warmpix.service.sharing import Session
 
-Format: TypeAlias = Literal["npy", "raw", "png", "jpeg", "json"]
+Format: TypeAlias = Literal["npy", "raw", "png", "jpeg", "json", "frame"]
 
 MEDIA_TYPES: dict[Format, str] = {
     "npy": "application/x-npy",
@@ -17,9 +23,57 @@ MEDIA_TYPES: dict[Format, str] = {
     "png": "image/png",
     "jpeg": "image/jpeg",
     "json": "application/json",
+    "frame": "application/x-warmpix-frame",
 }
 
 _LARGEST_JPEG_SIDE = 65500
+
+
+class Delivery(NamedTuple):
+    """How a client wants an array."""
+
+    format: Format
+    session: Session | None = None
+    returned: tuple[int, ...] = ()
+
+
+def image_headers(result: Result) -> dict[str, str]:
+    return {
+        "X-Image-Key": str(result.key),
+        "X-Cache": "HIT" if result.cached else "MISS",
+        "X-Decoder": str(result.decoder),
+        "X-Image-Shape": ",".join(map(str, result.shape or ())),
+    }
+
+
+def describe(result: Result) -> Response:
+    body = ImageResult.of(result).model_dump_json(exclude_none=True)
+    return Response(body, headers=image_headers(result), media_type=MEDIA_TYPES["json"])
+
+
+def frame(results: Sequence[Result]) -> Response:
+    """One with no array."""
+    line = wire.pack_line(results)
+    return Response(
+        line, headers={wire.LINE_LENGTH: str(len(line))}, media_type=MEDIA_TYPES["frame"]
+    )
+
+
+def deliver(
+    tensor: Tensor, results: Sequence[Result], delivery: Delivery, headers: dict[str, str]
+) -> Response:
+    format = delivery.format
+    body: bytes | memoryview
+    if format == "frame":
+        buffer = delivery.session.lend(tensor, delivery.returned) if delivery.session else None
+        line = wire.pack_line(results, shape=tensor.shape, dtype=tensor.dtype.name, buffer=buffer)
+        headers[wire.LINE_LENGTH] = str(len(line))
+        body = line if buffer else _after(line, tensor)
+    elif format in ("npy", "raw"):
+        body = _after(_npy_header(tensor) if format == "npy" else b"", tensor)
+    else:
+        body = _picture(tensor, format)
+    return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
 
 
 def _npy_header(tensor: Tensor) -> bytes:
@@ -29,13 +83,14 @@ def _npy_header(tensor: Tensor) -> bytes:
     return header.getvalue()
 
 
-def encode(tensor: Tensor, format: Format) -> memoryview:
-    if format in ("npy", "raw"):
-        header = _npy_header(tensor) if format == "npy" else b""
-        body = np.empty(len(header) + tensor.nbytes, np.uint8)
-        body.data[: len(header)] = header
-        tensor.numpy(body[len(header) :].view(tensor.dtype).reshape(tensor.shape))
-        return body.data
+def _after(header: bytes, tensor: Tensor) -> memoryview:
+    body = np.empty(len(header) + tensor.nbytes, np.uint8)
+    body.data[: len(header)] = header
+    tensor.numpy(body[len(header) :].view(tensor.dtype).reshape(tensor.shape))
+    return body.data
+
+
+def _picture(tensor: Tensor, format: Format) -> memoryview:
     if format == "jpeg" and max(tensor.shape) > _LARGEST_JPEG_SIDE:
         raise InvalidArgumentError(f"a JPEG's sides are at most {_LARGEST_JPEG_SIDE:,}; use png")
     file = io.BytesIO()

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -24,6 +24,7 @@ class Problem(BaseModel):
     status: int
     code: str
     detail: str
+    index: int | None = Field(default=None, description="the item at fault")
 
     @classmethod
     def new(cls, status: int, code: str, detail: str) -> "Problem":
@@ -32,10 +33,12 @@ class Problem(BaseModel):
 
     @classmethod
     def of(cls, error: WarmpixError) -> "Problem":
-        return cls.new(error.status, error.code, str(error))
+        problem = cls.new(error.status, error.code, str(error))
+        problem.index = getattr(error, "index", None)
+        return problem
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return Response(self.model_dump_json(), self.status, headers, MEDIA_TYPE)
+        return Response(self.model_dump_json(exclude_none=True), self.status, headers, MEDIA_TYPE)
 
 
 def _problem_of(error: Exception) -> Problem:
@@ -54,9 +57,14 @@ def _problem_of(error: Exception) -> Problem:
     return Problem.new(500, "internal_error", "an unexpected error; the server's log has it")
 
 
-def install(app: FastAPI) -> None:
+def install(app: FastAPI, router: APIRouter) -> None:
     async def handle(request: Request, error: Exception) -> Response:
-        return _problem_of(error).response(getattr(error, "headers", None))
+        problem, headers = _problem_of(error), getattr(error, "headers", None)
+        if problem.status == 405:  # Starlette names the methods of the first matching route only
+            routes = [route for route in router.routes if route.matches(request.scope)[0].value]
+            methods = {method for route in routes for method in getattr(route, "methods", ())}
+            headers = {"Allow": ", ".join(sorted(methods))} if methods else headers
+        return problem.response(headers)
 
     for kind in (WarmpixError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, handle)

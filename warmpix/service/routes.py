@@ -1,32 +1,30 @@
 """The routes. docs/api.md describes them."""
 
+import re
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from warmpix import wire
 from warmpix.errors import DeviceFaultError, InvalidArgumentError, NotCachedError
-from warmpix.keys import Key, Options
+from warmpix.keys import Key
 from warmpix.results import Result
+from warmpix.service import openapi
 from warmpix.service.backend import Backend
-from warmpix.service.formats import MEDIA_TYPES, Format
-from warmpix.service.schemas import Health, ImageResult, ImageResults, Keys, MissingKeys
-from warmpix.service.uploads import BodyLimits, read_uploads
-
-
-def _headers(result: Result) -> dict[str, str]:
-    return {
-        "X-Image-Key": str(result.key),
-        "X-Cache": "HIT" if result.cached else "MISS",
-        "X-Decoder": str(result.decoder),
-        "X-Image-Shape": ",".join(map(str, result.shape or ())),
-    }
-
-
-def _image_response(result: Result, body: memoryview, format: Format) -> Response:
-    content = (
-        ImageResult.of(result).model_dump_json(exclude_none=True) if format == "json" else body
-    )
-    return Response(content, headers=_headers(result), media_type=MEDIA_TYPES[format])
+from warmpix.service.formats import MEDIA_TYPES, Delivery, Format, frame, image_headers
+from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, GetQuery
+from warmpix.service.schemas import (
+    BatchBody,
+    Health,
+    ImageResult,
+    ImageResults,
+    Keys,
+    MissingKeys,
+    Selection,
+    SharingInfo,
+)
+from warmpix.service.selection import Selector
+from warmpix.service.sharing import Sharing
 
 
 def _has_current_copy(request: Request, etag: str) -> bool:
@@ -34,72 +32,108 @@ def _has_current_copy(request: Request, etag: str) -> bool:
     return any(tag.strip().removeprefix("W/") in (etag, "*") for tag in tags)
 
 
-def build_router(backend: Backend, limits: BodyLimits) -> APIRouter:
-    router = APIRouter()
+def build_router(backend: Backend, selector: Selector, sharing: Sharing | None) -> APIRouter:
+    router = APIRouter(responses=openapi.PROBLEMS)
     engine = backend.engine
 
-    @router.post("/v1/decode")
-    async def decode(request: Request, format: Format = "npy", exif: bool = True) -> Response:
+    def require_sharing() -> Sharing:
+        if sharing is None:
+            raise InvalidArgumentError("the server was not started with --share")
+        return sharing
+
+    def delivery_for(request: Request, format: Format) -> Delivery:
+        token = request.headers.get(wire.SESSION)
+        if token is None:
+            return Delivery(format)
+        returned = re.findall(r"[0-9]{1,18}", request.headers.get(wire.RETURNED, ""))
+        return Delivery(format, require_sharing().session(token), tuple(map(int, returned)))
+
+    @router.post("/v1/decode", **openapi.DECODE)
+    async def decode(request: Request, query: DecodeQuery) -> Response:
         """Decode one image, sent raw or as a multipart file, and return its pixels."""
-        uploads = await read_uploads(request, limits)
-        if len(uploads) != 1:
-            raise InvalidArgumentError(
-                f"expected one image, got {len(uploads)}; /v1/images takes several"
-            )
-        if refusal := engine.limits.refusal_of_size(uploads[0].size):
-            raise refusal
-        return _image_response(
-            *await backend.decode(uploads[0].take(), Options(exif), format), format
-        )
+        wanted = query.options(), query.transform(), delivery_for(request, query.format)
+        return await backend.decode(await selector.one_file(request), *wanted)
 
-    @router.post("/v1/images", response_model_exclude_none=True)
-    async def add_images(request: Request, exif: bool = True) -> ImageResults:
+    @router.post("/v1/images", **openapi.ADD)
+    async def add_images(request: Request, query: AddQuery) -> Response:
         """Decode and cache images. Each has its own result, in order."""
-        uploads = await read_uploads(request, limits)
-        if not uploads:
-            raise InvalidArgumentError("the request holds no file")
-        refusals = [engine.limits.refusal_of_size(upload.size) for upload in uploads]
-        files = [u.take() for u, refusal in zip(uploads, refusals, strict=True) if not refusal]
-        added = iter(await backend.add(files, Options(exif)))
-        results = [
-            Result.failure(None, refusal) if refusal else next(added) for refusal in refusals
-        ]
-        names = [upload.name for upload in uploads]
-        return ImageResults(images=list(map(ImageResult.of, results, names)))
+        _, sources, names = await selector.select(request, Selection)
+        results = await backend.add(sources, query.options())
+        if query.format == "frame":
+            return frame(results)
+        images = ImageResults(images=list(map(ImageResult.of, results, names)))
+        return Response(images.model_dump_json(exclude_none=True), media_type=MEDIA_TYPES["json"])
 
-    @router.post("/v1/images/missing")
-    async def missing_images(body: Keys) -> MissingKeys:
+    @router.post("/v1/batch", **openapi.BATCH)
+    async def batch(request: Request, query: BatchQuery) -> Response:
+        """One tensor from many images."""
+        delivery = delivery_for(request, query.format)
+        body, sources, _ = await selector.select(request, BatchBody)
+        return await backend.batch(sources, body, query.options(), delivery)
+
+    @router.post("/v1/images/missing", **openapi.MISSING)
+    async def missing_images(request: Request) -> MissingKeys:
         """Which of these keys need uploading."""
-        limits.check_items(len(body.keys))
-        return MissingKeys(missing=list(engine.missing(map(Key.parse, body.keys))))
+        keys = (await selector.json(request, Keys)).keys
+        selector.limits.check_items(len(keys))
+        return MissingKeys(missing=list(engine.missing(map(Key.parse, keys))))
+
+    @router.get("/v1/images")
+    async def list_images() -> Keys:
+        """The key of every cached image."""
+        return Keys(keys=list(await backend.call(engine.keys)))
+
+    @router.delete("/v1/images", status_code=204)
+    async def clear_images() -> None:
+        """Empty the cache."""
+        await backend.call(engine.clear)
 
     @router.head("/v1/images/{key}")
-    @router.get("/v1/images/{key}")
-    async def get_image(request: Request, key: str, format: Format = "npy") -> Response:
-        """A cached image's pixels. HEAD probes for it, and counts no hit or miss."""
-        etag = f'"{key}.{format}"'
+    @router.get("/v1/images/{key}", **openapi.GET)
+    async def get_image(request: Request, key: str, query: GetQuery) -> Response:
+        """A cached image's pixels. HEAD describes the stored image, and counts no hit or miss."""
+        key, spec = key.lower(), query.transform()
+        view = f".{query.resize}.{query.crop}.{query.filter}".replace(",", "x") if spec else ""
+        etag = f'"{key}.{query.format}{view}"'
         unchanged = _has_current_copy(request, etag)
         if unchanged or request.method == "HEAD":
             info = engine.info(key)
-            headers = _headers(Result(info.key, info.shape, True, info.decoder, True))
-            response = Response(None, 304 if unchanged else 200, headers, MEDIA_TYPES[format])
+            headers = image_headers(Result(info.key, info.shape, True, info.decoder, True))
+            headers |= {"X-Reads": str(info.reads), "X-Pinned": str(info.pinned).lower()}
+            response = Response(None, 304 if unchanged else 200, headers, MEDIA_TYPES[query.format])
             del response.headers["content-length"]
         else:
-            response = _image_response(*await backend.fetch(Key(key), format), format)
+            response = await backend.fetch(Key(key), spec, delivery_for(request, query.format))
         response.headers["ETag"] = etag
         return response
 
     @router.delete("/v1/images/{key}", status_code=204)
     async def delete_image(key: str) -> None:
         """Drop an image from the cache."""
-        if not await backend.call(engine.remove, key):
+        if not await backend.call(engine.remove, key.lower()):
             raise NotCachedError.of(key)
+
+    @router.put("/v1/images/{key}/pin", status_code=204)
+    async def pin_image(key: str) -> None:
+        """Exempt an image from eviction."""
+        await backend.call(engine.pin, key.lower())
+
+    @router.delete("/v1/images/{key}/pin", status_code=204)
+    async def unpin_image(key: str) -> None:
+        """Let an image be evicted again."""
+        await backend.call(engine.unpin, key.lower())
+
+    @router.get("/v1/sharing")
+    async def sharing_info() -> SharingInfo:
+        """Where a client on this machine connects to get device tensors."""
+        return SharingInfo(socket=require_sharing().path)
 
     @router.get("/v1/stats")
     async def stats() -> dict[str, Any]:
         """Live counters and memory use."""
-        return await backend.stats()
+        return await backend.stats() | (sharing.stats() if sharing else {})
 
+    @router.head("/healthz", include_in_schema=False)
     @router.get("/healthz")
     async def health() -> Health:
         """Fails once the GPU has failed for good, so that a supervisor restarts the process."""

@@ -1,15 +1,17 @@
 """The JSON that the routes take and give."""
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from warmpix.results import Result
 from warmpix.service.problems import Problem
+from warmpix.transform.items import RandomBoxes
+from warmpix.transform.spec import OnError, Transform
 
 
 class ImageResult(BaseModel):
     """Either `error`, or the rest."""
 
-    name: str | None = Field(default=None, description="the upload's file name")
+    name: str | None = Field(default=None, description="the upload's file name, or the path")
     key: str | None = None
     shape: tuple[int, int, int] | None = Field(default=None, description="height, width, 3")
     cached: bool | None = Field(
@@ -28,6 +30,28 @@ class ImageResult(BaseModel):
 
 class ImageResults(BaseModel):
     images: list[ImageResult]
+
+
+class Selection(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    keys: list[str | None] | None = Field(
+        default=None, description="null stands for the next uploaded file"
+    )
+    paths: list[str] | None = Field(default=None, description="files under the server's root")
+
+
+class BatchBody(Selection):
+    transform: Transform = Transform()
+    boxes: list[tuple[int, int, int, int] | None] | RandomBoxes | None = Field(
+        default=None, description="for each item: top, left, height, width"
+    )
+    flips: list[bool] | None = None
+    on_error: OnError = "raise"
+
+
+class SharingInfo(BaseModel):
+    socket: str
 
 
 class Keys(BaseModel):

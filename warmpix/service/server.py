@@ -1,48 +1,51 @@
 """Runs the application on uvicorn."""
 
 import logging
+import os
 import signal
 import socket
 
 import uvicorn
 
 from warmpix.engine.engine import Engine
-from warmpix.errors import InvalidArgumentError
 from warmpix.service.app import create_app
+from warmpix.service.sockets import BACKLOG, bind_port, listen_on_path
 from warmpix.settings import EngineSettings, ServiceSettings
 
 log = logging.getLogger("warmpix")
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
-    )
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except OSError as error:
-        listener.close()
-        raise InvalidArgumentError(
-            f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
-        ) from None
-    return listener
+_DRAIN_SECONDS = 8  # a container is killed ten seconds after SIGTERM
+
+
+def _url_of(listener: socket.socket) -> str:
+    if listener.family == socket.AF_UNIX:
+        return f"unix://{os.path.abspath(listener.getsockname())}"
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
     """Returns after SIGINT or SIGTERM, once requests have drained and the engine has closed."""
-    with _bind(settings.host, settings.port) as listener, Engine(**dict(engine_settings)) as engine:
-        server = uvicorn.Server(
-            uvicorn.Config(create_app(engine, settings), log_config=None, access_log=False)
+    bound = (
+        listen_on_path(settings.uds) if settings.uds else bind_port(settings.host, settings.port)
+    )
+    with bound as listener, Engine(**dict(engine_settings)) as engine:
+        config = uvicorn.Config(
+            create_app(engine, settings),
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
         )
+        server = uvicorn.Server(config)
         # uvicorn raises the signal again once it has stopped, which would skip the engine's close.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
-        listener.listen(2048)
-        host, port = listener.getsockname()[:2]
+        listener.listen(BACKLOG)
         log.info("%s", engine.description)
         log.info(
             "cache of %d MiB, %s", engine_settings.cache_size >> 20, engine_settings.cache_policy
         )
-        log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        log.info("listening on %s", _url_of(listener))
         server.run([listener])

@@ -1,7 +1,8 @@
 """Request bodies as lists of files, read into memory within the limits."""
 
+import dataclasses
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
@@ -16,6 +17,17 @@ class BodyLimits:
     request_size: int
     items: int
 
+    @property
+    def json_size(self) -> int:
+        """Room for a long path for each item. JSON is parsed on the event loop."""
+        return 4096 + 1024 * self.items
+
+    def check_json(self, size: int) -> None:
+        if size > self.json_size:
+            raise TooLargeError(
+                f"the JSON is larger than max_items allows, {self.json_size:,} bytes"
+            )
+
     def check_items(self, count: int) -> None:
         if count > self.items:
             raise TooLargeError(f"the request has more items than max_items, {self.items:,}")
@@ -23,8 +35,9 @@ class BodyLimits:
 
 @dataclass
 class Upload:
+    field: str | None = None  # None for a body that is not multipart
     name: str | None = None
-    pieces: list[bytes] = field(default_factory=list)
+    pieces: list[bytes] = dataclasses.field(default_factory=list)
     size: int = 0  # goes on counting when the file is too large to keep
 
     def take(self) -> bytes:
@@ -49,13 +62,13 @@ async def _chunks(request: Request, limit: int, setting: str) -> AsyncIterator[b
         yield chunk
 
 
-async def read_uploads(request: Request, limits: BodyLimits) -> list[Upload]:
-    """The files of a multipart body. Any other body is one file."""
+async def read_parts(request: Request, limits: BodyLimits) -> list[Upload]:
+    """The parts of a multipart body. Any other body is one part."""
     kind, options = media_type_of(request)
     if kind != "multipart/form-data" or not options.get(b"boundary"):
         limit = min((limits.file_size, "max_file_size"), (limits.request_size, "max_request_size"))
         pieces = [chunk async for chunk in _chunks(request, *limit) if chunk]
-        return [Upload(None, pieces, sum(map(len, pieces)))]
+        return [Upload(None, None, pieces, sum(map(len, pieces)))]
     try:
         form = _Form(options[b"boundary"], limits)
         async for chunk in _chunks(request, limits.request_size, "max_request_size"):
@@ -64,8 +77,7 @@ async def read_uploads(request: Request, limits: BodyLimits) -> list[Upload]:
         raise InvalidArgumentError(f"the multipart body is malformed: {error}") from None
     if not form.ended:
         raise InvalidArgumentError("the multipart body ends before its closing boundary")
-    # Plain fields beside files are not images. Without any file, they are all there is to try.
-    return [part for part in form.parts if part.name is not None] or form.parts
+    return form.parts
 
 
 class _Form:
@@ -90,13 +102,17 @@ class _Form:
         )
 
     def _begin(self) -> None:
-        self.parts.append(Upload())
-        self._limits.check_items(len(self.parts))
+        self.parts.append(Upload(""))
+        self._limits.check_items(len(self.parts) - 1)  # one may be the JSON
 
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":
-            name = parse_options_header(bytes(self._value))[1].get(b"filename")
-            self.parts[-1].name = None if name is None else name.decode(errors="replace")
+            options = parse_options_header(bytes(self._value))[1]
+            texts = {key: value.decode(errors="replace") for key, value in options.items()}
+            self.parts[-1].field, self.parts[-1].name = (
+                texts.get(b"name", ""),
+                texts.get(b"filename"),
+            )
         self._header.clear()
         self._value.clear()
 

@@ -167,9 +167,11 @@ struct HeaderWalk {
     // A block takes two bits or more, so a tiny file cannot claim room for a huge picture.
     const u32 size = scan.end - scan.begin;
     if (size < ceil_div(scan.blocks, 4)) return false;
-    // Besides two tokens a block, each token takes two bits or more.
+    // Besides two tokens a block, each token takes two bits or more. The bits that pad an
+    // interval make at most eight, and a run's are padded to whole quads.
     const u32 runs = ceil_div(scan.end, RUN_BYTES) - scan.begin / RUN_BYTES;
-    scan.quads = (u32)min((u64)scan.blocks * 16, (u64)size + scan.blocks / 2) + runs + SPARE_QUADS;
+    scan.quads = (u32)min((u64)scan.blocks * 16, (u64)size + scan.blocks / 2) + runs + SPARE_QUADS +
+                 2 * (scan.blocks / scan.interval);
     total.tiles += ceil_div(runs, TILE_RUNS), total.blocks += scan.blocks;
     total.quads += scan.quads, total.tables += scan.tables;
     most_tables = max(most_tables, scan.tables);

@@ -24,13 +24,31 @@ class Hashed(NamedTuple):
     digest: str
 
 
-Source: TypeAlias = bytes | bytearray | memoryview | str | os.PathLike[str] | Key | Hashed
+class Vetted(NamedTuple):
+    """A path that must still lead to the very file that the caller has checked."""
+
+    path: str
+    status: os.stat_result
+    name: str  # for messages
+
+
+class Refused(NamedTuple):
+    """Keeps the place of a source that the caller has found bad already."""
+
+    error: SourceError
+
+
+Source: TypeAlias = (
+    bytes | bytearray | memoryview | str | os.PathLike[str] | Key | Hashed | Vetted | Refused
+)
 Stamp: TypeAlias = tuple[int, int, int]  # a file's size, mtime and inode
 
 
 def as_list(sources: Source | Iterable[Source]) -> list[Source]:
     """A lone source counts as a list of one."""
-    if isinstance(sources, bytes | bytearray | memoryview | str | os.PathLike | Hashed):
+    if isinstance(
+        sources, bytes | bytearray | memoryview | str | os.PathLike | Hashed | Vetted | Refused
+    ):
         return [sources]
     return list(sources)
 
@@ -51,8 +69,9 @@ def as_bytes(source: Any, index: int) -> bytes:
 class Item:
     """A source that may have to be decoded."""
 
-    __slots__ = ("data", "digest", "index", "key", "path", "size", "stamp")
+    __slots__ = ("data", "digest", "index", "key", "name", "path", "size", "stamp")
     key: Key
+    name: str
     stamp: Stamp
 
     def __init__(self, index: int, size: int, data: bytes | memoryview) -> None:
@@ -67,10 +86,24 @@ def _stamp_of(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
-def _unreadable(path: str, error: Exception) -> UnreadablePathError:
+def unreadable(path: str, error: Exception) -> UnreadablePathError:
     hint = "; to name a cached image, wrap its key in warmpix.Key" if looks_like_key(path) else ""
     reason = getattr(error, "strerror", None) or error
     return UnreadablePathError(f"cannot read {path!r}: {reason}{hint}")
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # it could have become a pipe since it was found
+
+
+def read_into(item: Item, buffer: memoryview) -> None:
+    try:
+        with open(item.path, "rb", opener=_open_without_waiting) as file:
+            whole = file.readinto(buffer) == item.size
+            if not whole or _stamp_of(os.fstat(file.fileno())) != item.stamp:
+                raise OSError("it changed while it was being read")
+    except OSError as error:
+        raise unreadable(item.name, error) from None
 
 
 class Files:
@@ -86,16 +119,36 @@ class Files:
     def buffer_bytes(self) -> int:
         return sum(buffer.capacity for buffer in list(self._idle))
 
-    def find(self, index: int, path: str) -> Item:
+    def item_of(self, index: int, source: Source) -> Item:
+        """For any source but a Key."""
+        if type(source) is bytes:
+            item = Item(index, len(source), source)
+        elif isinstance(source, Hashed):
+            item = Item(index, len(source.data), source.data)
+            item.digest = source.digest
+        elif isinstance(source, str | os.PathLike | Vetted):
+            item = self._find(index, source)
+        elif isinstance(source, Refused):
+            raise source.error
+        else:
+            data = as_bytes(source, index)
+            item = Item(index, len(data), data)
+        return item
+
+    def _find(self, index: int, source: str | os.PathLike[str] | Vetted) -> Item:
         """An unread item. It has its digest if the file is unchanged since it was last read."""
-        try:
-            status = os.stat(path)
-        except (OSError, ValueError) as error:
-            raise _unreadable(path, error) from None
+        if isinstance(source, Vetted):
+            path, status, name = source
+        else:
+            path = name = os.fsdecode(source)
+            try:
+                status = os.stat(path)
+            except (OSError, ValueError) as error:
+                raise unreadable(name, error) from None
         if not stat.S_ISREG(status.st_mode):
-            raise UnreadablePathError(f"cannot read {path!r}: it is not a regular file")
+            raise UnreadablePathError(f"cannot read {name!r}: it is not a regular file")
         item = Item(index, status.st_size, b"")
-        item.path, item.stamp = path, _stamp_of(status)
+        item.path, item.name, item.stamp = path, name, _stamp_of(status)
         known = self._digests.get(path)
         if known is not None and known[0] == item.stamp:
             item.digest = known[1]
@@ -125,12 +178,9 @@ class Files:
                 # What is decoded is hashed afresh, so a key never names other bytes' pixels.
                 item.data, item.digest, room = room[: item.size], "", room[item.size :]
                 try:
-                    with open(item.path, "rb") as file:
-                        whole = file.readinto(item.data) == item.size
-                        if not whole or _stamp_of(os.fstat(file.fileno())) != item.stamp:
-                            raise OSError("it changed while it was being read")
-                except OSError as error:
-                    failed[item] = _unreadable(item.path, error)
+                    read_into(item, item.data)
+                except SourceError as error:
+                    failed[item] = error.with_traceback(None)
             yield failed
         finally:
             for item in paths:

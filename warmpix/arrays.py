@@ -1,24 +1,35 @@
 """Device arrays that other libraries can take without a copy, and what keeps them valid."""
 
+import functools
 import math
 import os
 import sys
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.cache import Cache, Entry
-from warmpix.device import Fence, Stream, Transfers
-from warmpix.device.base import View
-from warmpix.engine.gate import Gate
-from warmpix.errors import ClosedError, DeviceError, InvalidArgumentError
+from warmpix.device import Device, Fence, Stream, Transfers
+from warmpix.device.base import View, address_of
+from warmpix.errors import ClosedError, DeviceError, InvalidArgumentError, WarmpixError
+from warmpix.gate import Gate
+from warmpix.interrupts import Deferred
 from warmpix.keys import Key
+from warmpix.results import Result
 
 UINT8 = np.dtype(np.uint8)
 _NO_ORDERING = -1  # DLPack's stream value for "the consumer will see to it"
+
+
+class Port(NamedTuple):
+    """Where arrays come from: an engine, or a client, which has no staging pool."""
+
+    device: Device
+    gate: Gate
+    transfers: Transfers | None
 
 
 class Claim:
@@ -28,37 +39,37 @@ class Claim:
     each and hands them to `release`.
     """
 
-    __slots__ = ("_order", "_release", "gate", "stream", "streams", "transfers")
+    __slots__ = ("_release", "owner", "port", "stream", "streams", "written")
 
     def __init__(
         self,
-        transfers: Transfers,
-        gate: Gate,
+        port: Port,
         stream: Stream,
-        order: Callable[[Stream], None],
-        release: Callable[[list[Fence]], None],
+        owner: Any = None,
+        release: Callable[[list[Fence]], None] | None = None,
     ) -> None:
-        """`order` makes the memory valid on a further stream."""
-        self.transfers, self.gate, self.stream = transfers, gate, stream
+        self.port, self.stream = port, stream
         self.streams: dict[Hashable, Stream] = {stream.id: stream}
-        self._order, self._release = order, release
+        self.written: Fence | None = None  # what a further stream must wait for
+        self.owner, self._release = owner, release
 
     def use_on(self, stream: Stream) -> None:
-        self._order(stream)  # guard: consumer-waits
+        if self.written is not None and stream.id not in self.streams:
+            stream.wait(self.written)  # guard: consumer-waits
         self.streams[stream.id] = stream  # guard: consumer-fenced
 
     def __del__(self) -> None:
-        if sys.is_finalizing() or os.getpid() != self.gate.pid:
+        if self._release is None or sys.is_finalizing() or os.getpid() != self.port.gate.pid:
             return
         try:
-            with self.transfers.device.active():
+            with Deferred(), self.port.device.active():
                 self._release([stream.record() for stream in self.streams.values()])
         except DeviceError as error:
             warnings.warn(f"device memory was not released: {error}", RuntimeWarning, stacklevel=1)
 
 
 class Tensor:
-    """A C-ordered array on the engine's device that belongs to the caller.
+    """A C-ordered array on a device, which belongs to the caller.
 
     It is valid on the stream of the call that made it. DLPack makes it valid on the consumer's
     stream as well, without blocking the host. Its memory is reused only after this object and all
@@ -83,13 +94,13 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        return self._live().transfers.device.name
+        return self._live().port.device.name
 
     def _live(self) -> Claim:
         claim = self._claim
         if claim is None:
             raise ClosedError("the lease was released; call Engine.get again")
-        claim.gate.check_process()
+        claim.port.gate.check_process()
         return claim
 
     def _view(self, claim: Claim) -> View:
@@ -102,19 +113,26 @@ class Tensor:
         told of; torch's `record_stream` does nothing for foreign memory. Does not block.
         """
         claim = self._live()
-        with claim.transfers.device.active():
-            claim.use_on(claim.transfers.device.stream(stream))
+        with claim.port.device.active():
+            claim.use_on(claim.port.device.stream(stream))
 
     def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """A copy in host memory. Blocks until the array's stream has reached this point."""
         claim = self._live()
-        with claim.gate, claim.transfers.device.active():
+        device, gate, transfers = claim.port
+        with Deferred(), device.active():
             array = np.empty(self.shape, self.dtype) if out is None else out
             if (array.shape, array.dtype) != (self.shape, self.dtype) or not array.flags.carray:
                 raise InvalidArgumentError(
                     f"out must be writable, C-ordered {self.dtype} {self.shape}"
                 )
-            claim.transfers.download(array, self._address, claim.stream)
+            if transfers is not None:
+                with suppress(*(() if self._read_only else (ClosedError,))), gate:
+                    transfers.download(array, self._address, claim.stream)
+                    return array
+            # The caller's own array outlives its engine, and so the staging pool.
+            device.copy(address_of(array), self._address, array.nbytes, claim.stream)
+            claim.stream.record().synchronize()
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -123,12 +141,12 @@ class Tensor:
         return self.numpy().astype(dtype or self.dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._live().transfers.device.dlpack_id
+        return self._live().port.device.dlpack_id
 
     def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
         """Valid on the consumer's `stream`. Does not block."""
         claim = self._live()
-        device = claim.transfers.device
+        device = claim.port.device
         if options.get("copy") or options.get("dl_device") not in (None, device.dlpack_id):
             raise BufferError(f"the array is exported in place, on {device.name}; copy it after")
         with device.active():
@@ -144,7 +162,7 @@ class Tensor:
         here on the memory is held until this object is gone, even past a lease's `release`.
         """
         claim = self._live()
-        device = claim.transfers.device
+        device = claim.port.device
         if device.name == "cpu":
             raise AttributeError("the array is in host memory")
         with device.active():
@@ -164,36 +182,69 @@ class Lease(Tensor):
     __slots__ = ("cached", "decoder", "key")
     _read_only = True
 
-    def __init__(
-        self,
-        cache: Cache,
-        transfers: Transfers,
-        gate: Gate,
-        entry: Entry,
-        cached: bool,
-        stream: Stream,
-    ) -> None:
-        """Takes over one hold on `entry`."""
-        entries = (entry,)
-        claim = Claim(
-            transfers,
-            gate,
-            stream,
-            lambda consumer: cache.order_reads(entries, consumer),
-            lambda fences: cache.release(entries, fences),
-        )
-        super().__init__(claim, entry.address, entry.shape, UINT8)
-        self.key = Key(entry.key)
-        self.decoder = entry.decoder
-        self.cached = cached
-        cache.order_reads(entries, stream)
+    def __init__(self, claim: Claim, address: int, result: Result) -> None:
+        super().__init__(claim, address, result.shape or (), UINT8)
+        self.key = Key(result.key)
+        self.decoder = str(result.decoder)
+        self.cached = result.cached
 
     def release(self) -> None:
         """Ends the lease. Reads that are already queued stay safe. Does not block."""
-        self._claim = None
+        with Deferred():  # the claim's finalizer could not pass a Ctrl-C on
+            self._claim = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.release()
+
+
+class Batch(Tensor):
+    """The tensor that `batch` makes: one row for each source that was not skipped, in order."""
+
+    __slots__ = ("_results",)
+
+    def __init__(
+        self,
+        claim: Claim,
+        address: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        results: Callable[[], list[Result]],
+    ) -> None:
+        super().__init__(claim, address, shape, dtype)
+        self._results = functools.cache(results)
+
+    @property
+    def results(self) -> list[Result]:
+        """For every source, what `add` would report."""
+        return self._results()
+
+    @property
+    def indices(self) -> list[int]:
+        """For each row, the place of its source."""
+        return [index for index, result in enumerate(self.results) if result.error is None]
+
+    @property
+    def errors(self) -> dict[int, WarmpixError]:
+        """Why sources were skipped, by their places."""
+        return {i: result.error for i, result in enumerate(self.results) if result.error}
+
+
+def view_of_output(out: Any, device: Device) -> View:
+    """A caller's tensor, checked to be writable, C-ordered and on `device`."""
+    try:
+        if tuple(out.__dlpack_device__()) != device.dlpack_id:
+            raise InvalidArgumentError(f"out is not on {device.name}")
+        array = device.adopt(out)
+    except (AttributeError, BufferError, RuntimeError, TypeError) as error:
+        raise InvalidArgumentError(f"out cannot be taken through DLPack: {error}") from None
+    if array is None:
+        raise InvalidArgumentError("out must be writable and C-ordered")
+    return array
+
+
+def check_output(out: View, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if (out.shape, out.dtype) != (shape, dtype):
+        raise InvalidArgumentError(f"out is {out.dtype} {out.shape}; the batch is {dtype} {shape}")

@@ -9,7 +9,8 @@ from warmpix.errors import ClosedError, ForkedError
 class Gate:
     """Calls run inside `with gate`. `shut` turns new ones away."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: str = "engine") -> None:
+        self._owner = owner
         self.pid = os.getpid()
         self.closed = False
         self._inside = 0
@@ -19,14 +20,14 @@ class Gate:
     def check_process(self) -> None:
         if os.getpid() != self.pid:
             raise ForkedError(
-                "the engine belongs to the parent of this forked process, and neither CUDA nor "
-                "threads survive a fork; make the engine in the child, started with 'spawn'"
+                f"the {self._owner} belongs to the parent of this forked process, and neither "
+                "CUDA nor threads survive a fork; make a new one in a child started with 'spawn'"
             )
 
     def check(self) -> None:
         self.check_process()
         if self.closed:
-            raise ClosedError("the engine is closed")
+            raise ClosedError(f"the {self._owner} is closed")
 
     def __enter__(self) -> None:
         self.check_process()  # first: a fork may have copied the lock while it was taken

@@ -1,0 +1,126 @@
+"""warmpix.torch.ImageLoader."""
+
+import tempfile
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import warmpix
+from tests.conftest import GPU
+from tests.support.images import assert_same, jpeg
+from tests.support.pipeline import expected_batch
+from tests.support.server import Server
+
+torch = pytest.importorskip("torch")
+
+from warmpix.torch import IMAGENET, ImageLoader  # noqa: E402
+
+SMALL = warmpix.Transform(resize=20, crop=16)
+FILES = [jpeg(seed, 40 + seed, 50) for seed in range(11)]
+
+
+@pytest.fixture
+def paths(tmp_path):
+    listed = [tmp_path / ("cat" if n < 4 else "dog") / f"{n:02}.JPG" for n in range(len(FILES))]
+    for path, data in zip(listed, FILES, strict=True):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    return listed
+
+
+def epoch(loader):
+    images, labels = zip(*loader, strict=True)
+    return torch.cat(images).cpu().numpy(), torch.cat(labels).tolist()
+
+
+def numbered(paths, engine, **options):
+    return ImageLoader(paths, engine, 4, SMALL, labels=range(len(paths)), **options)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("name", ["cpu", GPU])
+def test_an_image_folder(paths, tmp_path, name, remote):
+    with ExitStack() as stack:
+        if remote:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            server = stack.enter_context(Server("--device", name, "--share", f"{folder}/share"))
+        engine = warmpix.Client(server.url, share=True) if remote else warmpix.Engine(name, "1MiB")
+        loader = ImageLoader(tmp_path, stack.enter_context(engine), 4)
+        assert (loader.classes, len(loader)) == (["cat", "dog"], 3)
+        for _ in range(2):
+            images, labels = epoch(loader)
+            assert_same(images, expected_batch(FILES, IMAGENET))
+            assert labels == [0] * 4 + [1] * 7
+        assert engine.stats()["decodes"] == len(FILES)
+        assert {str(tensor.device) for tensor in next(iter(loader))} == {name}
+
+
+def test_shuffled_labels_stay_with_their_images_in_a_cache_that_is_too_small(
+    paths, open_engine, device
+):
+    loader = numbered(paths, open_engine(device, 30_000), shuffle=True)
+    orders = []
+    for _ in range(3):
+        images, labels = epoch(loader)
+        assert_same(images, expected_batch(FILES, SMALL)[labels])
+        assert sorted(labels) == list(range(11))
+        orders.append(tuple(labels))
+    assert len(set(orders)) == 3
+
+
+def test_seed_and_epoch_decide_everything(paths, open_engine):
+    engine, options = (
+        open_engine("cpu"),
+        {"shuffle": True, "random_crop": True, "random_flip": True},
+    )
+    loader = numbered(paths, engine, seed=1, **options)
+    first, second = epoch(loader), epoch(loader)
+    resumed = numbered(paths, engine, seed=1, prefetch=0, **options)
+    resumed.set_epoch(1)
+    assert_same(epoch(resumed)[0], second[0])
+    assert first[0].shape == (11, 16, 16, 3)
+    assert epoch(numbered(paths, engine, seed=2, **options))[1] != first[1]
+    crops = [images[np.argsort(labels)] for images, labels in (first, second)]
+    assert all((a != b).any() for a, b in zip(*crops, strict=True))
+
+
+def test_flips(paths, open_engine):
+    images, _ = epoch(numbered(paths, open_engine("cpu"), random_flip=True))
+    flips = (images != expected_batch(FILES, SMALL)).any(axis=(1, 2, 3))
+    assert 0 < flips.sum() < 11
+    assert_same(images, expected_batch(FILES, SMALL, flips=flips))
+
+
+def test_each_rank_keeps_its_own_images(paths, open_engine):
+    shards = []
+    for rank in range(3):
+        loader = numbered(paths, open_engine("cpu"), shuffle=True, rank=rank, world_size=3)
+        seen = [sorted(epoch(loader)[1]) for _ in range(3)]
+        assert seen == [seen[0]] * 3
+        assert len(seen[0]) == 4
+        shards += set(seen[0])
+    assert sorted(shards) == list(range(11))
+
+
+def test_drop_last_and_leaving_early(paths, open_engine):
+    engine = open_engine("cpu")
+    loader = numbered(paths, engine, drop_last=True)
+    next(iter(loader))
+    assert (len(loader), epoch(loader)[1]) == (2, list(range(8)))
+    assert engine.stats()["scratch_used_bytes"] == 0
+
+
+def test_bad_files(paths, open_engine):
+    paths[5].write_bytes(b"junk")
+    with pytest.raises(warmpix.NotAnImageError, match=r"05\.JPG"):
+        epoch(numbered(paths, open_engine("cpu")))
+    loader = numbered(paths, open_engine("cpu"), on_error="skip")
+    with pytest.warns(UserWarning, match=r"05\.JPG"):
+        images, labels = epoch(loader)
+    assert (labels, list(loader.errors)) == ([0, 1, 2, 3, 4, 6, 7, 8, 9, 10], [paths[5]])
+    assert_same(images, expected_batch(FILES, SMALL)[labels])
+    for data in (paths, paths[0].parent, paths[0].parent / "absent", []):
+        with pytest.raises(warmpix.InvalidArgumentError):
+            ImageLoader(data, open_engine("cpu"))

@@ -1,0 +1,129 @@
+"""Shared memory between processes, and what happens when either of them is killed."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+import warmpix
+from tests.conftest import GPU
+from tests.support.images import assert_same, jpeg
+from tests.support.pipeline import expected_batch
+from tests.support.rigs import open_rig
+from tests.support.server import ROOT, Server
+
+SPEC = warmpix.Transform(resize=(64, 64))
+FILES = [jpeg(seed) for seed in range(8)]
+EXPECTED = expected_batch(FILES, SPEC)
+SLOW = jpeg(9, 3000, 2000, progressive=True)
+
+BUSY_CLIENT = """
+import sys, warmpix
+from tests.test_sharing import FILES, SLOW, SPEC
+client = warmpix.Client(sys.argv[1], share=True)
+kept = client.batch(FILES, SPEC)
+print(flush=True)
+client.batch([*FILES, *(SLOW + bytes([n]) for n in range(16))], SPEC)
+"""
+
+
+@pytest.fixture(params=["cpu", GPU])
+def start(request):
+    """Starts a server, each time on the same sockets."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--uds", f"{folder}/http", "--share", f"{folder}/share", "--pillow-threads", 1]
+        flags += ["--device", request.param, "--cache-size", "8MiB", "--max-shared-size", "16MiB"]
+        yield lambda: Server(*flags)
+
+
+def wait_until(server, condition):
+    deadline = time.monotonic() + 60
+    while not condition(stats := server.stats()):
+        assert time.monotonic() < deadline, stats
+        time.sleep(0.005)
+
+
+def in_mid_batch(stats):
+    return stats["misses"] > stats["decodes"]
+
+
+def test_buffers_are_a_clients_own_and_are_reused_only_when_let_go(start):
+    with start() as server, warmpix.Client(server.url, share=True) as client:
+        assert client.device == server.stats()["device"]
+        kept = client.batch(FILES, SPEC)
+        with warmpix.Client(server.url, share=True) as other:
+            for turn in range(20):
+                for someone in (client, other):
+                    order = FILES[turn % 8 :] + FILES[: turn % 8]
+                    assert_same(someone.batch(order, SPEC).numpy(), expected_batch(order, SPEC))
+            assert server.stats()["shared_bytes"] <= 12 << 20
+        assert_same(kept.numpy(), EXPECTED)
+        wait_until(server, lambda stats: stats["sharing_clients"] == 1)
+
+
+def test_a_client_cannot_take_more_than_its_share(start):
+    with start() as server, warmpix.Client(server.url, share=True) as client:
+        for side in (64, 500, 700, 800):  # smaller buffers make way for larger ones
+            assert client.batch(FILES, warmpix.Transform(resize=(side, side))).shape[1] == side
+        kept = client.batch(FILES, warmpix.Transform(resize=(800, 800)))
+        with pytest.raises(warmpix.OutOfMemoryError, match="max_shared_size"):
+            client.batch(FILES, SPEC)
+        del kept
+        assert_same(client.batch(FILES, SPEC).numpy(), EXPECTED)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("start", ["cuda:0"], indirect=True)
+def test_a_buffer_is_not_refilled_while_a_stream_still_reads_it(start):
+    with (
+        start() as server,
+        warmpix.Client(server.url, share=True) as client,
+        closing(open_rig("cuda:0", 1024)) as rig,
+    ):
+        spare = [client.batch(FILES, SPEC) for _ in range(2)]  # mapping may synchronise
+        del spare
+        batch = client.batch(FILES, SPEC, stream=rig.a)
+        rig.stall(rig.a)
+        seen = rig.look_at(batch, rig.a)
+        del batch
+        others = [client.batch(FILES[::-1], SPEC) for _ in range(2)]
+        rig.finish()
+        assert_same(seen, EXPECTED)
+        assert_same(others[1].numpy(), EXPECTED[::-1])
+
+
+def test_a_client_that_is_killed_in_mid_batch_leaves_nothing_behind(start):
+    with start() as server:
+        command = [sys.executable, "-c", BUSY_CLIENT, server.url]
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as victim:
+            victim.stdout.readline()
+            wait_until(server, in_mid_batch)
+            assert server.stats()["shared_bytes"] > 0
+            victim.kill()
+        gone = ("sharing_clients", "shared_bytes", "leased_entries", "scratch_used_bytes")
+        wait_until(server, lambda stats: not in_mid_batch(stats) and not any(map(stats.get, gone)))
+        with warmpix.Client(server.url, share=True) as client:
+            assert_same(client.batch(FILES, SPEC).numpy(), EXPECTED)
+        assert "Traceback" not in server.log
+
+
+def test_a_server_that_is_killed_in_mid_batch_gives_an_error_and_then_a_reconnect(start):
+    with start() as server, ThreadPoolExecutor(1) as thread:
+        busy, idle = (warmpix.Client(server.url, share=True) for _ in range(2))
+        kept = busy.batch(FILES, SPEC)
+        key = idle.batch(FILES, SPEC).results[0].key
+        call = thread.submit(busy.batch, [*FILES, *(SLOW + bytes([n]) for n in range(16))], SPEC)
+        wait_until(server, in_mid_batch)
+        server.process.kill()
+        assert isinstance(call.exception(), warmpix.ServerError)
+    assert_same(kept.numpy(), EXPECTED)
+    with start(), busy, idle:
+        with pytest.raises(warmpix.NotCachedError):
+            idle.get(key)
+        for client in (busy, idle):
+            assert_same(client.batch(FILES[::-1], SPEC).numpy(), EXPECTED[::-1])
+    assert_same(kept.numpy(), EXPECTED)

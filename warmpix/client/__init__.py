@@ -1,0 +1,1 @@
+"""The engine's methods over HTTP and shared memory. Imports no server code."""

@@ -1,0 +1,240 @@
+"""An engine that lives in another process."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, Self
+
+from warmpix.arrays import Batch, Claim, Lease, Tensor, check_output, view_of_output
+from warmpix.client.connection import Connection
+from warmpix.client.receiver import Received, Receiver
+from warmpix.client.uploader import Uploader
+from warmpix.device import switch_stream
+from warmpix.errors import NotCachedError, SourceError
+from warmpix.gate import Gate
+from warmpix.keys import Key, Options, looks_like_key
+from warmpix.results import EntryInfo, Result
+from warmpix.sources import Source, as_list
+from warmpix.transform.items import Boxes, Flips, Items
+from warmpix.transform.spec import OnError, Transform, check_call
+
+_FILES_PER_REQUEST = 256
+_BYTES_PER_REQUEST = 64 << 20
+
+
+def _parameters(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(options).items() if value is not None}
+
+
+def _image_path(key: str) -> str:
+    if not looks_like_key(key):
+        raise NotCachedError.of(str(key))
+    return f"/v1/images/{key}"
+
+
+class Client:
+    """The methods of `Engine`, on a server at http://host:port or unix:///path. Thread-safe.
+
+    Paths are read here, and only files that the server lacks are uploaded. Every call blocks until
+    its result is complete, so that it is valid on any stream. Results are in host memory and need
+    no CUDA. With `share`, they are on the server's device instead, in memory that both map; name
+    the stream that will read them, or take them through DLPack. `share` is True, or the path of
+    the server's --share socket as it is seen from here.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        share: bool | str | os.PathLike[str] = False,
+        timeout: float | None = 120,
+    ) -> None:
+        self._gate = Gate("client")
+        self._connection = Connection(url, timeout)
+        self._uploader = Uploader(self._connection)
+        share = share if isinstance(share, bool) else os.fspath(share)
+        self._receiver = Receiver(self._connection, self._gate, share)
+
+    @property
+    def device(self) -> str:
+        """Where results are: `cpu`, or `cuda:N` as this process numbers it."""
+        return self._receiver.device.name
+
+    def _request(self, method: str, path: str) -> Any:
+        with self._gate:
+            return self._connection.request(method, path)
+
+    def add(
+        self,
+        sources: Source | Iterable[Source],
+        *,
+        exif: bool = True,
+        store_size: int | None = None,
+    ) -> list[Result]:
+        options = Options(exif, store_size)
+
+        def send(content: dict[str, Any]) -> tuple[None, list[Result]]:
+            return None, self._connection.frame(
+                "POST", "/v1/images", _parameters(options), **content
+            ).results
+
+        with self._gate:
+            return [
+                result
+                for part in self._parts(as_list(sources), options)
+                for result in self._uploader.exchange(part, {}, send)[1]
+            ]
+
+    def _parts(self, sources: list[Source], options: Options) -> Iterator[list[Any]]:
+        part: list[Any] = []
+        size = 0
+        for index, source in enumerate(sources):
+            part.append(self._uploader.resolve(index, source, options))
+            size += getattr(part[-1], "size", 0)
+            if len(part) == _FILES_PER_REQUEST or size >= _BYTES_PER_REQUEST:
+                yield part
+                part, size = [], 0
+        if part:
+            yield part
+
+    def get(
+        self,
+        source: Source,
+        *,
+        stream: object = None,
+        exif: bool = True,
+        store_size: int | None = None,
+    ) -> Lease:
+        """As `Engine.get`, but the lease is on a copy."""
+        got = self._fetch(
+            0, Key(source) if looks_like_key(source) else source, stream, Options(exif, store_size)
+        )
+        return Lease(got.claim, got.address, got.results[0])
+
+    def read(
+        self,
+        sources: Source | Iterable[Source],
+        *,
+        stream: object = None,
+        exif: bool = True,
+        store_size: int | None = None,
+    ) -> list[Tensor]:
+        """One request for each image; `batch` takes one for all."""
+        tensors = []
+        for index, source in enumerate(as_list(sources)):
+            try:
+                tensors.append(
+                    Tensor(*self._fetch(index, source, stream, Options(exif, store_size))[:4])
+                )
+            except SourceError as error:
+                raise error.at(index) from None
+        return tensors
+
+    def _fetch(self, index: int, source: Source, stream: object, options: Options) -> Received:
+        with self._gate:
+            if isinstance(source, Key):
+                return self._receiver.receive(stream, "GET", _image_path(source), {})
+            item = self._uploader.item_of(index, source, options)
+            if not self._uploader.missing([item.key]):
+                with suppress(NotCachedError):
+                    return self._receiver.receive(stream, "GET", _image_path(item.key), {})
+            data = self._uploader.data_of(item)
+            return self._receiver.receive(
+                stream, "POST", "/v1/decode", _parameters(options), content=data
+            )
+
+    def batch(
+        self,
+        sources: Source | Iterable[Source],
+        transform: Transform | None = None,
+        *,
+        boxes: Boxes = None,
+        flips: Flips = None,
+        out: object = None,
+        on_error: OnError = "raise",
+        stream: object = None,
+        exif: bool = True,
+        store_size: int | None = None,
+    ) -> Batch:
+        listed, options = as_list(sources), Options(exif, store_size)
+        spec = check_call(transform, on_error)
+        body = {"transform": dataclasses.asdict(spec), "on_error": "skip"}
+        body |= Items(len(listed), boxes, flips).as_json()
+
+        def send(content: dict[str, Any]) -> tuple[Received, list[Result]]:
+            got = self._receiver.receive(
+                stream, "POST", "/v1/batch", _parameters(options), **content
+            )
+            return got, got.results
+
+        with self._gate:
+            resolved = [self._uploader.resolve(*pair, options) for pair in enumerate(listed)]
+            got, results = self._uploader.exchange(resolved, body, send)
+        batch = Batch(*got[:4], lambda: results)
+        for index, error in batch.errors.items():
+            if not isinstance(error, SourceError):
+                raise error
+            if on_error == "raise":
+                raise error.at(index)
+        return batch if out is None else _copy_into(out, batch, len(listed))
+
+    def __contains__(self, key: object) -> bool:
+        return looks_like_key(key) and not self.missing([key])
+
+    def missing(self, keys: Iterable[str]) -> list[Key]:
+        with self._gate:
+            return self._uploader.missing(list(keys))
+
+    def info(self, key: str) -> EntryInfo:
+        headers = self._request("HEAD", _image_path(key)).headers
+        height, width, _ = map(int, headers["x-image-shape"].split(","))
+        reads, pinned = int(headers["x-reads"]), headers["x-pinned"] == "true"
+        return EntryInfo(Key(key), (height, width, 3), headers["x-decoder"], reads, pinned)
+
+    def keys(self) -> list[Key]:
+        return list(map(Key, self._request("GET", "/v1/images").json()["keys"]))
+
+    def pin(self, key: str) -> None:
+        self._request("PUT", f"{_image_path(key)}/pin")
+
+    def unpin(self, key: str) -> None:
+        self._request("DELETE", f"{_image_path(key)}/pin")
+
+    def remove(self, key: str) -> bool:
+        try:
+            self._request("DELETE", _image_path(key))
+        except NotCachedError:
+            return False
+        return True
+
+    def clear(self) -> None:
+        self._request("DELETE", "/v1/images")
+
+    def stats(self) -> dict[str, Any]:
+        return dict(self._request("GET", "/v1/stats").json())
+
+    def close(self) -> None:
+        """Waits for running calls. Tensors stay valid."""
+        self._gate.shut()
+        self._gate.wait_until_empty()
+        self._receiver.close()
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _copy_into(out: object, batch: Batch, count: int) -> Batch:
+    port, stream = batch._live().port, batch._live().stream
+    with port.device.active():
+        view = view_of_output(out, port.device)
+        check_output(view, (count, *batch.shape[1:]), batch.dtype)
+        with switch_stream(port.device.stream(None), stream):
+            port.device.copy(view.address, batch._address, batch.nbytes, stream)
+        claim = Claim(port, stream, view)
+        claim.written = stream.record()
+    return Batch(claim, view.address, batch.shape, batch.dtype, batch._results)

@@ -1,0 +1,114 @@
+"""The client's end of a sharing session; service/sharing.py has the other."""
+
+import json
+import os
+import socket
+import threading
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from warmpix import wire
+from warmpix.arrays import Claim, Port
+from warmpix.device import Device, Fence, Stream
+from warmpix.device.select import open_shared_device
+from warmpix.device.shared import SharedMemory, shared_memory
+from warmpix.errors import DeviceError, ServerError, SessionExpiredError
+from warmpix.gate import Gate
+
+_UNFINISHED_BUFFERS = 4  # beyond these, the host waits for the GPU rather than take more memory
+_TIMEOUT = 30
+
+
+class _Mapping:
+    """Stays mapped while its session or any tensor refers to it."""
+
+    def __init__(self, device: Device, memory: SharedMemory) -> None:
+        self.address = memory.address
+        self.readers: list[Fence] = []
+        weakref.finalize(self, _unmap, device, memory, self.readers, os.getpid()).atexit = False
+
+
+def _unmap(device: Device, memory: SharedMemory, readers: list[Fence], pid: int) -> None:
+    if os.getpid() == pid:
+        with suppress(DeviceError), device.active():
+            for fence in readers:
+                fence.synchronize()
+            memory.close()
+
+
+class Session:
+    def __init__(self, path: str, gate: Gate, device: Device | None) -> None:
+        """`device` is the one that an earlier session used, if any."""
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        weakref.finalize(self, self._socket.close)
+        self._socket.settimeout(_TIMEOUT)
+        try:
+            self._socket.connect(path)
+            greeting = json.loads(self._socket.recv(4096))
+        except (OSError, ValueError) as error:
+            raise ServerError(
+                f"cannot share memory through {path}: {error}. The server must run on this "
+                "machine; if its socket is mounted elsewhere here, pass that path as `share`"
+            ) from error
+        self._token = greeting["session"]
+        if device is None or device.bus_id != greeting["device"]:
+            device = open_shared_device(greeting["device"])
+        self.port = Port(device, gate, None)
+        self._lock = threading.Lock()
+        self._mappings: dict[int, _Mapping] = {}
+        self._released: deque[tuple[int, _Mapping]] = deque()  # finalizers append to it
+
+    def take_returnable(self) -> list[int]:
+        """The buffers whose tensors are gone and whose readers are done."""
+        numbers = []
+        with self._lock, self.port.device.active():
+            for left in range(len(self._released), 0, -1):
+                number, mapping = self._released.popleft()
+                if left > _UNFINISHED_BUFFERS:
+                    for fence in mapping.readers:
+                        fence.synchronize()
+                if all(fence.done() for fence in mapping.readers):
+                    numbers.append(number)
+                else:
+                    self._released.append((number, mapping))
+        return numbers
+
+    def keep_returnable(self, numbers: list[int]) -> None:
+        """Undoes `take_returnable`, for a request that failed before the server took them back."""
+        self._released.extend((number, self._mappings[number]) for number in numbers)
+
+    def headers(self, returned: list[int]) -> dict[str, str]:
+        return {wire.SESSION: self._token, wire.RETURNED: ",".join(map(str, returned))}
+
+    def claim(self, buffer: dict[str, Any], stream: Stream) -> tuple[Claim, int]:
+        """For a buffer that the server has filled. Its contents are valid on every stream."""
+        number, released = buffer["number"], self._released
+        with self._lock:
+            for dropped in buffer["dropped"]:
+                self._mappings.pop(dropped, None)
+            if number not in self._mappings:
+                self._mappings[number] = self._map(number, buffer["size"])
+            mapping = self._mappings[number]
+
+        def release(fences: list[Fence]) -> None:
+            mapping.readers[:] = fences
+            released.append((number, mapping))
+
+        return Claim(self.port, stream, mapping, release), mapping.address
+
+    def _map(self, number: int, size: int) -> _Mapping:
+        try:
+            self._socket.send(number.to_bytes(8))
+            answer, (descriptor,), _, _ = socket.recv_fds(self._socket, 8, 1)
+        except (OSError, ValueError) as error:
+            raise SessionExpiredError(
+                f"the server has closed its sharing socket: {error}"
+            ) from error
+        try:
+            if int.from_bytes(answer) != number:  # an interrupted call left its answer unread
+                raise SessionExpiredError("the sharing socket is out of step")
+            return _Mapping(self.port.device, shared_memory(self.port.device, size, descriptor))
+        finally:
+            os.close(descriptor)

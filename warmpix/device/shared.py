@@ -1,0 +1,106 @@
+"""Memory that another process can map, passed as a file descriptor.
+
+It lives until every process has let go, so neither side's death can pull it from under the
+other. CUDA's older IPC handles lack that, and also expose the whole allocation around them.
+"""
+
+import fcntl
+import mmap
+import os
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from warmpix.device.base import Device, address_of
+from warmpix.errors import DeviceError, OutOfMemoryError
+
+GRANULE = 2 << 20  # sizes are multiples of this, which suits every GPU so far
+
+
+class SharedMemory(ABC):
+    """Zeroed when new. Make and close it inside `with device.active()`."""
+
+    address: int
+    size: int
+
+    @abstractmethod
+    def export(self) -> int:
+        """A new descriptor, which the caller closes."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Unmaps it here. No queued work may still use it."""
+
+
+class _HostMemory(SharedMemory):
+    def __init__(self, size: int, descriptor: int | None) -> None:
+        if descriptor is None:
+            self._descriptor = os.memfd_create("warmpix", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            os.ftruncate(self._descriptor, size)
+            # A peer that shrank it would crash this process at its next write.
+            fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        else:
+            self._descriptor = os.dup(descriptor)
+        self._map = mmap.mmap(self._descriptor, size)
+        self.address, self.size = address_of(np.frombuffer(self._map, np.uint8)), size
+
+    def export(self) -> int:
+        return os.dup(self._descriptor)
+
+    def close(self) -> None:
+        self._map.close()
+        os.close(self._descriptor)
+
+
+class _CudaMemory(SharedMemory):
+    def __init__(self, device: Device, size: int, descriptor: int | None) -> None:
+        from cuda.bindings import driver
+
+        self._driver, self.size = driver, size
+        self._kind = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+        properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.requestedHandleTypes = self._kind
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (properties.location, access.location):
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = device.dlpack_id[1]
+        with ExitStack() as undo:
+            if descriptor is None:
+                self._handle = self._call("cuMemCreate", size, properties, 0)
+            else:
+                self._handle = self._call("cuMemImportFromShareableHandle", descriptor, self._kind)
+            undo.callback(self._call, "cuMemRelease", self._handle)
+            self.address = int(self._call("cuMemAddressReserve", size, 0, 0, 0))
+            undo.callback(self._call, "cuMemAddressFree", self.address, size)
+            self._call("cuMemMap", self.address, size, 0, self._handle, 0)
+            undo.callback(self._call, "cuMemUnmap", self.address, size)
+            self._call("cuMemSetAccess", self.address, size, [access], 1)
+            if descriptor is None:  # it may hold pixels that were another client's
+                stream = device.stream(None)
+                self._call("cuMemsetD8Async", self.address, 0, size, stream.ptr)
+                stream.record().synchronize()
+            self._undo = undo.pop_all()
+
+    def _call(self, name: str, *args: Any) -> Any:
+        status, *values = getattr(self._driver, name)(*args)
+        if status == self._driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OutOfMemoryError(f"the GPU has no room for {self.size:,} bytes of shared memory")
+        if status != self._driver.CUresult.CUDA_SUCCESS:
+            raise DeviceError(f"sharing GPU memory failed in {name}: {status!r}")
+        return values[0] if values else None
+
+    def export(self) -> int:
+        return int(self._call("cuMemExportToShareableHandle", self._handle, self._kind, 0))
+
+    def close(self) -> None:
+        self._undo.close()
+
+
+def shared_memory(device: Device, size: int, descriptor: int | None = None) -> SharedMemory:
+    """New memory, or with `descriptor` another process's."""
+    if device.name == "cpu":
+        return _HostMemory(size, descriptor)
+    return _CudaMemory(device, size, descriptor)

@@ -1,0 +1,136 @@
+"""The request behind `Engine.batch`: images are transformed into place as they become available."""
+
+import math
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warmpix.arrays import Batch, Claim, check_output, view_of_output
+from warmpix.cache import Entry
+from warmpix.device import Scratch, Stream, switch_stream
+from warmpix.engine.requests import Context, Reporting
+from warmpix.errors import InvalidArgumentError, TooLargeError
+from warmpix.settings import EngineSettings
+from warmpix.transform.items import Items
+from warmpix.transform.plan import Plan, make_plan
+from warmpix.transform.spec import Transform
+
+
+class Order(NamedTuple):
+    spec: Transform
+    items: Items
+    out: object = None
+
+
+class Transforming(Reporting):
+    def __init__(
+        self, context: Context, settings: EngineSettings, order: Order, stream: Stream
+    ) -> None:
+        self._count = len(order.items.flips)
+        super().__init__(context, self._count)
+        self._settings, self._order, self._stream = settings, order, stream
+        self._output = threading.Lock()
+        self._size: tuple[int, int] | None = None
+        self._claim: Claim | None = None
+        self._address = 0
+        self._out = None if order.out is None else view_of_output(order.out, context.cache.device)
+        if size := order.spec.output_size:
+            self._open(size)
+
+    def stream_scope(self) -> Any:
+        """A caller's tensor belongs to their current stream, which need not be the call's."""
+        if self._out is None:
+            return nullcontext()
+        return switch_stream(self._context.cache.device.stream(None), self._stream)
+
+    def _open(self, size: tuple[int, int]) -> None:
+        spec, stream = self._order.spec, self._stream
+        shape = spec.shape_of(self._count, *size)
+        self._item_bytes = math.prod(shape[1:]) * spec.values.itemsize
+        total = self._count * self._item_bytes
+        if self._out is not None:
+            check_output(self._out, shape, spec.values.dtype)
+            self._address = self._out.address
+            self._claim = Claim(self._context.port, stream, self._out)
+        elif total > self._settings.max_output_size:
+            raise TooLargeError(
+                f"the output would take {total:,} bytes; "
+                f"max_output_size is {self._settings.max_output_size:,}"
+            )
+        else:
+            memory = Scratch(self._context.cache.device, [max(total, 1)], stream)
+            self._address = memory.addresses[0]
+            self._claim = Claim(self._context.port, stream, release=memory.free)
+        self._size = size
+
+    def _use(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
+        cache, stream = self._context.cache, self._stream
+        try:
+            places = np.array(indices)
+            sizes = np.array([entry.shape for entry in entries])[:, :2]
+            items = self._order.items
+            plan = make_plan(
+                self._order.spec, sizes, items.boxes_of(places, sizes), items.flips[places]
+            )
+            self._note(indices, entries, cached)
+            fits = self._within_limits(plan, indices, entries)
+            if not fits.any():
+                return
+            sources = np.array([entry.address for entry in entries])
+            if not fits.all():
+                plan, places, sources = plan.part(fits), places[fits], sources[fits]
+            self._check_sizes(plan, places)
+            cache.order_reads(entries, stream)
+            targets = self._address + places * self._item_bytes
+            self._context.resampler.run(plan, self._order.spec, sources, targets, stream)
+        finally:
+            cache.release(entries, [stream.record()])
+
+    def _within_limits(self, plan: Plan, indices: Sequence[int], entries: Sequence[Entry]) -> Any:
+        """A sliver of an image grows huge when its shorter side is scaled up."""
+        limit = self._settings.max_pixels
+        fits = np.maximum(plan.resized.prod(axis=1), plan.box.prod(axis=1)) <= limit
+        for row in np.flatnonzero(~fits).tolist():
+            sizes = [f"{w}x{h}" for h, w in (plan.box[row], plan.resized[row])]
+            error = TooLargeError(f"resizing {sizes[0]} to {sizes[1]} passes max_pixels, {limit:,}")
+            self._refuse(indices[row], entries[row].key, error)
+        return fits
+
+    def _check_sizes(self, plan: Plan, places: Any) -> None:
+        with self._output:
+            if self._size is None:
+                self._open(tuple(plan.window[0].tolist()))
+        if self._order.spec.output_size is None:
+            for row in np.flatnonzero((plan.window != self._size).any(axis=1)):
+                raise InvalidArgumentError(
+                    f"source {places[row]} comes out as {tuple(plan.window[row].tolist())} and "
+                    f"another as {self._size}; give the Transform a crop or an exact resize"
+                )
+
+    def take_batch(self) -> Batch:
+        """Call once, after `wait`. Closes the gaps that bad items left."""
+        if self._size is None:
+            self._size, self._claim = (0, 0), Claim(self._context.port, self._stream)
+        claim, self._claim = self._claim, None  # a worker may keep this request for a moment more
+        assert claim is not None
+        kept = self._count - len(self.errors)
+        if self.errors and kept > (first := min(self.errors)):
+            self._close_gaps(first, kept)
+        claim.written = self._stream.record()
+        spec = self._order.spec
+        shape = spec.shape_of(kept, *self._size)
+        return Batch(claim, self._address, shape, spec.values.dtype, self.reporter())
+
+    def _close_gaps(self, first: int, kept: int) -> None:
+        device, stream, size = self._context.cache.device, self._stream, self._item_bytes
+        gaps = sorted(self.errors)
+        with Scratch(device, [(kept - first) * size], stream) as (packed,):
+            at = packed
+            for gap, next_gap in zip(gaps, [*gaps[1:], self._count], strict=True):
+                if length := (next_gap - gap - 1) * size:
+                    device.copy(at, self._address + (gap + 1) * size, length, stream)
+                    at += length
+            device.copy(self._address + first * size, packed, at - packed, stream)

@@ -1,0 +1,55 @@
+"""Holds Ctrl-C back until a point where no lock is taken and no hold is half made.
+
+Python raises KeyboardInterrupt between any two instructions, and no arrangement of try and
+finally survives that. Notebooks and debuggers go on with the same engine afterwards.
+"""
+
+import _signal  # type: ignore[import-not-found]  # signal's wrappers cost ten times as much
+import threading
+from types import FrameType
+from typing import Any
+
+_former: Any = None  # the handler that is being stood in for
+_pending = False
+
+
+def _note(number: int, frame: FrameType | None) -> None:
+    global _pending
+    if _pending:  # pressed again: the call may be waiting for a GPU that will never answer
+        _former(number, frame)
+    _pending = True
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def allow() -> None:
+    """Delivers a Ctrl-C that is being held back."""
+    global _pending
+    if _pending and _on_main_thread():
+        _pending = False
+        _former(_signal.SIGINT, None)
+
+
+class Deferred:
+    """Within this scope, a first Ctrl-C takes effect only at `allow` or at the end."""
+
+    __slots__ = ("_installed",)
+
+    def __enter__(self) -> None:
+        global _former
+        handler = _signal.getsignal(_signal.SIGINT)
+        self._installed = handler is not _note and callable(handler) and _on_main_thread()
+        if self._installed:
+            _former = handler
+            _signal.signal(_signal.SIGINT, _note)
+
+    def __exit__(self, *error: object) -> None:
+        global _pending
+        if self._installed:
+            pending, _pending = _pending, False
+            _signal.signal(_signal.SIGINT, _former)
+            if pending or _pending:
+                _pending = False
+                _former(_signal.SIGINT, None)

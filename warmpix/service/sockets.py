@@ -1,0 +1,50 @@
+"""Listening sockets, with errors that say what to change."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from warmpix.errors import InvalidArgumentError
+
+BACKLOG = 2048
+
+
+def bind_port(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise InvalidArgumentError(
+            f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
+        ) from None
+    return listener
+
+
+@contextlib.contextmanager
+def listen_on_path(path: str, kind: int = socket.SOCK_STREAM) -> Iterator[socket.socket]:
+    """Replaces a socket that a killed server left, but neither a live one nor any other file."""
+    with (
+        socket.socket(socket.AF_UNIX, kind) as probe,
+        socket.socket(socket.AF_UNIX, kind) as listener,
+    ):
+        try:
+            if Path(path).is_socket():
+                with contextlib.suppress(ConnectionRefusedError):
+                    probe.connect(path)
+                    raise OSError("another server is listening there")
+                os.unlink(path)
+            listener.bind(path)
+        except OSError as error:
+            raise InvalidArgumentError(
+                f"cannot listen on {path}: {error.strerror or error}"
+            ) from None
+        try:
+            listener.listen(BACKLOG)
+            yield listener
+        finally:
+            Path(path).unlink(missing_ok=True)

@@ -1,0 +1,213 @@
+"""A PyTorch loader. Only this module needs torch."""
+
+import dataclasses
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from warmpix.arrays import Batch
+from warmpix.errors import InvalidArgumentError, WarmpixError
+from warmpix.folders import images_under
+from warmpix.keys import Key
+from warmpix.transform.items import RandomBoxes
+from warmpix.transform.spec import OnError, Transform, check_call
+
+if TYPE_CHECKING:
+    from warmpix import Client, Engine
+
+Path: TypeAlias = str | os.PathLike[str]
+
+IMAGENET = Transform(
+    resize=256,
+    crop=224,
+    mean=(0.485, 0.456, 0.406),
+    std=(0.229, 0.224, 0.225),
+    dtype="float32",
+    layout="NCHW",
+)
+
+
+class _Step(NamedTuple):
+    samples: NDArray[np.int64]
+    seeds: NDArray[np.int64]
+    flips: NDArray[np.bool_]
+
+
+def _read_tree(root: Path) -> tuple[list[str], list[tuple[Path, int]]]:
+    """Classes are the folders directly under `root`, numbered in sorted order."""
+    try:
+        classes = sorted(e.name for e in os.scandir(root) if e.is_dir() and e.name[0] != ".")
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot list {os.fspath(root)!r}: {error.strerror}") from None
+    samples: list[tuple[Path, int]] = [
+        (path, label)
+        for label, name in enumerate(classes)
+        for path in images_under(os.path.join(root, name))
+    ]
+    if not samples:
+        raise InvalidArgumentError(f"{os.fspath(root)!r} holds no class folders with images")
+    return classes, samples
+
+
+class ImageLoader:
+    """Yields (images, labels) on the engine's device, valid on the current torch stream.
+
+    `data` is an ImageFolder tree, a list of (path, label), or paths with `labels` beside them.
+    Batches are made ahead on a thread and a side stream; the host blocks only if that falls behind.
+    Each pass is a new epoch, and depends only on `seed`, the rank and the epoch's number. A file
+    is not looked at again while its image stays cached.
+
+    random_crop: cut a box as RandomResizedCrop does, within `scale` and `ratio`, and resize it
+        straight to the transform's output size.
+    rank, world_size: torch.distributed's by default. A rank keeps the same images in every epoch,
+        so its cache needs only those. A shard that is one short repeats an image.
+    on_error: "skip" leaves bad files out with a warning, and lists them in `errors`.
+    """
+
+    def __init__(
+        self,
+        data: Path | Sequence[Any],
+        engine: "Engine | Client",
+        batch_size: int = 256,
+        transform: Transform = IMAGENET,
+        *,
+        labels: Sequence[Any] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        random_crop: bool = False,
+        scale: tuple[float, float] = RandomBoxes.scale,
+        ratio: tuple[float, float] = RandomBoxes.ratio,
+        random_flip: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        prefetch: int = 2,
+        on_error: OnError = "raise",
+        exif: bool = True,
+        store_size: int | None = None,
+    ) -> None:
+        self.classes: list[str] = []
+        if isinstance(data, str | os.PathLike):
+            self.classes, data = _read_tree(data)
+        elif labels is not None:
+            if len(labels) != len(data):
+                raise InvalidArgumentError(f"there are {len(labels)} labels for {len(data)} paths")
+            data = list(zip(data, np.asarray(labels).tolist(), strict=True))
+        if any(isinstance(sample, str | os.PathLike) for sample in data):
+            raise InvalidArgumentError("give (path, label) pairs, or `labels` beside the paths")
+        self.samples = list(data)
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        self.errors: dict[Path, WarmpixError] = {}
+        self.epoch = 0
+
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if joined else 1
+        if rank is None:
+            rank = torch.distributed.get_rank() if joined else 0
+        if not 0 <= rank < world_size <= len(self.samples):
+            raise InvalidArgumentError(
+                f"rank {rank} of {world_size} has none of {len(self.samples)} images"
+            )
+        if batch_size < 1 or prefetch < 0 or seed < 0:
+            raise InvalidArgumentError(
+                "batch_size must be above 0, and prefetch and seed not below"
+            )
+        everything = np.arange(len(self.samples))
+        if shuffle:
+            np.random.default_rng(seed).shuffle(everything)
+        self._shard = np.resize(everything[rank::world_size], -(-len(everything) // world_size))
+
+        transform = check_call(transform, on_error)
+        self._boxes = RandomBoxes((), scale, ratio) if random_crop else None
+        if random_crop:
+            if transform.output_size is None:
+                raise InvalidArgumentError(
+                    "random_crop needs a transform with a crop or an exact resize"
+                )
+            transform = dataclasses.replace(transform, resize=transform.output_size, crop=None)
+        self._engine, self._transform, self.batch_size = engine, transform, batch_size
+        self._shuffle, self._entropy, self._random_flip = shuffle, (seed, rank), random_flip
+        self._drop_last, self._prefetch, self._on_error = drop_last, prefetch, on_error
+        self._options: dict[str, Any] = {"exif": exif, "store_size": store_size}
+        self._labels = torch.as_tensor([label for _, label in self.samples])
+        self._keys: dict[int, Key] = {}
+        self._device = torch.device(engine.device)
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self._shard), self.batch_size)
+        return whole + bool(rest and not self._drop_last)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Numbers the next pass, as when resuming."""
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        rng = np.random.default_rng([*self._entropy, self.epoch, 1])
+        self.epoch += 1
+        order = rng.permutation(self._shard) if self._shuffle else self._shard
+        flips = (rng.random(len(order)) < 0.5) & self._random_flip
+        return self._run(_Step(order, rng.integers(1 << 63, size=len(order)), flips))
+
+    def _run(self, epoch: _Step) -> Iterator[tuple[Any, Any]]:
+        labels = self._labels[epoch.samples]
+        if self._stream is not None:  # from pinned memory, or the copy would wait for the model
+            labels = labels.pin_memory().to(self._device, non_blocking=True)
+        parts = [slice(n * self.batch_size, (n + 1) * self.batch_size) for n in range(len(self))]
+        thread = ThreadPoolExecutor(1, "loader")
+        ahead: deque[Future[Batch]] = deque()
+        try:
+            for number, part in enumerate(parts):
+                for coming in parts[number + len(ahead) : number + self._prefetch + 1]:
+                    ahead.append(thread.submit(self._load, _Step._make(c[coming] for c in epoch)))
+                batch, targets = ahead.popleft().result(), labels[part]
+                if batch.shape[0] < len(targets):
+                    self._report(batch, epoch.samples[part])
+                    targets = targets[batch.indices]
+                if len(targets):
+                    yield torch.from_dlpack(batch), targets
+        finally:
+            thread.shutdown(cancel_futures=True)
+
+    def _load(self, step: _Step) -> Batch:
+        """Keys spare a stat for each file, which would contend with the model for the GIL."""
+        samples = step.samples.tolist()
+        keys = [key for sample in samples if (key := self._keys.get(sample))]
+        if len(keys) == len(samples) and not self._engine.missing(keys):
+            batch = self._batch(keys, step)
+            if batch.shape[0] == len(samples):
+                return batch
+        batch = self._batch([self.samples[sample][0] for sample in samples], step)
+        for sample, result in zip(samples, batch.results, strict=True):
+            if result.key and not result.error:
+                self._keys[sample] = result.key
+        return batch
+
+    def _batch(self, sources: Sequence[Any], step: _Step) -> Batch:
+        boxes = self._boxes and dataclasses.replace(self._boxes, seeds=step.seeds.tolist())
+        return self._engine.batch(
+            sources,
+            self._transform,
+            boxes=boxes,
+            flips=step.flips,
+            on_error="skip",
+            stream=self._stream,
+            **self._options,
+        )
+
+    def _report(self, batch: Batch, samples: NDArray[np.int64]) -> None:
+        for index, error in batch.errors.items():
+            path = self.samples[samples[index]][0]
+            if self._on_error == "raise":
+                raise type(error)(f"{os.fspath(path)!r}: {error}")
+            if path not in self.errors:
+                warnings.warn(f"skipping {os.fspath(path)!r}: {error}", stacklevel=3)
+            self.errors[path] = error

@@ -1,0 +1,1 @@
+"""Crop, resize, flip and normalise, to the same bytes as torchvision's Pillow pipeline."""

@@ -1,0 +1,126 @@
+"""What differs between the items of a batch: a crop box and a flip."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.errors import InvalidArgumentError
+
+Ints: TypeAlias = NDArray[np.int64]
+
+_TRIES = 10
+_FARTHEST = 1 << 20  # from the origin, for the edges of a box
+
+
+def _uniform(seeds: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
+    """`count` numbers in [0, 1) for each seed, by SplitMix64."""
+    x = seeds[:, None] + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
+    return np.asarray(((x ^ x >> np.uint64(31)) >> np.uint64(11)) * 2.0**-53)
+
+
+@dataclass(frozen=True)
+class RandomBoxes:
+    """Boxes drawn as by torchvision's RandomResizedCrop, once each image's size is known.
+
+    An item's box depends only on its seed and its image's size. `scale` bounds the share of the
+    area, and `ratio` the width over the height.
+    """
+
+    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid"}
+
+    seeds: Sequence[int]
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in (("scale", self.scale), ("ratio", self.ratio)):
+            if not 1e-6 <= low <= high <= 1e6:
+                raise InvalidArgumentError(f"{name} must be (low, high), both above 0")
+        object.__setattr__(self, "seeds", [int(seed) % (1 << 64) for seed in self.seeds])
+
+    def draw(self, sizes: Any, indices: Any = slice(None)) -> Ints:
+        """(top, left, height, width) for the items at `indices`, given their (height, width)."""
+        sizes = np.asarray(sizes, np.int64)
+        draws = _uniform(np.array(self.seeds, np.uint64)[indices], 2 * _TRIES + 2)
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        area = sizes.prod(axis=1, keepdims=True) * (least + (most - least) * draws[:, :_TRIES])
+        ratio = narrowest * (widest / narrowest) ** draws[:, _TRIES:-2]
+        tries = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
+        fits = ((tries > 0) & (tries <= sizes[:, None])).all(axis=2)
+        drawn = tries[np.arange(len(sizes)), fits.argmax(axis=1)]
+        corner = (draws[:, -2:] * (sizes - drawn + 1)).astype(np.int64)
+        # When no try fits: the centre, as large as the bounds on the ratio allow.
+        largest = np.rint(sizes[:, ::-1] * (1 / narrowest, widest)).astype(np.int64).clip(1, sizes)
+        centred = np.hstack([(sizes - largest) // 2, largest])
+        return np.where(fits.any(axis=1, keepdims=True), np.hstack([corner, drawn]), centred)
+
+
+Boxes: TypeAlias = Sequence[Sequence[int] | None] | NDArray[Any] | RandomBoxes | None
+Flips: TypeAlias = Sequence[bool] | NDArray[Any] | None
+
+
+def _check_count(name: str, given: int, count: int) -> None:
+    if given != count:
+        raise InvalidArgumentError(f"{name} has {given} entries for {count} sources")
+
+
+def _listed_boxes(boxes: Any) -> Ints:
+    """None, the whole image, becomes a row of zeros."""
+    boxes = boxes.tolist() if hasattr(boxes, "tolist") else boxes
+    rows = np.zeros((len(boxes), 4), np.int64)
+    for index, box in enumerate(boxes):
+        try:
+            if box is None:
+                continue
+            top, left, height, width = rows[index] = box
+            whole = rows[index].tolist() == list(box)
+            if (
+                whole
+                and min(height, width) > 0
+                and max(map(abs, (top, left, height, width))) <= _FARTHEST
+            ):
+                continue
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise InvalidArgumentError(
+            f"box {index} is {box!r}; expected (top, left, height, width) in whole pixels, "
+            f"not empty, and each at most {_FARTHEST:,}"
+        )
+    return rows
+
+
+class Items:
+    """A call's boxes and flips, checked."""
+
+    def __init__(self, count: int, boxes: Boxes = None, flips: Flips = None) -> None:
+        self.boxes = (
+            boxes if boxes is None or isinstance(boxes, RandomBoxes) else _listed_boxes(boxes)
+        )
+        self.flips = np.zeros(count, bool) if flips is None else np.array(flips, bool).reshape(-1)
+        _check_count("flips", len(self.flips), count)
+        if self.boxes is not None:
+            listed = self.boxes.seeds if isinstance(self.boxes, RandomBoxes) else self.boxes
+            _check_count("boxes", len(listed), count)
+
+    def as_json(self) -> dict[str, Any]:
+        """As /v1/batch takes them."""
+        boxes: Any = self.boxes
+        if isinstance(boxes, RandomBoxes):
+            boxes = vars(boxes)
+        elif boxes is not None:
+            boxes = [box if box[2] else None for box in boxes.tolist()]
+        return {"boxes": boxes, "flips": self.flips.tolist()}
+
+    def boxes_of(self, indices: Ints, sizes: Ints) -> Ints:
+        if isinstance(self.boxes, RandomBoxes):
+            return self.boxes.draw(sizes, indices)
+        whole = np.hstack([np.zeros_like(sizes), sizes])
+        if self.boxes is None:
+            return whole
+        given = self.boxes[indices]
+        return np.where(given[:, 2:3] > 0, given, whole)
