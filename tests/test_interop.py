@@ -116,6 +116,18 @@ def test_a_tensor_outlives_eviction_removal_and_close(user, protocol, method):
     assert_same(user.to_host(array), reference(A))
 
 
+def test_a_lease_in_a_cycle_with_its_stream_and_its_closed_engine(user):
+    stream = type(user)().stream
+    with warmpix.Engine("cuda:0", SIZE) as engine:
+        cycle = [stream, engine, engine.get(A, stream=stream), engine.read(B, stream=stream)]
+        device = engine._core.device
+    cycle.append(cycle)
+    syncs = device.host_syncs
+    del cycle, engine, stream
+    gc.collect()
+    assert device.host_syncs > syncs  # the blob was freed
+
+
 def test_ways_to_name_a_stream(rig, user):
     handle = rig.device.stream(user.stream).ptr
 

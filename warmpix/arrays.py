@@ -23,6 +23,10 @@ from warmpix.results import Result
 UINT8 = np.dtype(np.uint8)
 _NO_ORDERING = -1  # DLPack's stream value for "the consumer will see to it"
 
+# When a cycle is collected, CuPy's streams and events in it may be destroyed before a claim's
+# finalizer runs. So what that finalizer uses is kept reachable from here, by the claim's id.
+_needed_to_release: dict[int, object] = {}
+
 
 class Port(NamedTuple):
     """Where arrays come from: an engine, or a client, which has no staging pool."""
@@ -52,6 +56,8 @@ class Claim:
         self.streams: dict[Hashable, Stream] = {stream.id: stream}
         self.written: Fence | None = None  # what a further stream must wait for
         self.owner, self._release = owner, release
+        if release is not None:
+            _needed_to_release[id(self)] = port, self.streams, owner, release
 
     def use_on(self, stream: Stream) -> None:
         if self.written is not None and stream.id not in self.streams:
@@ -66,6 +72,8 @@ class Claim:
                 self._release([stream.record() for stream in self.streams.values()])
         except DeviceError as error:
             warnings.warn(f"device memory was not released: {error}", RuntimeWarning, stacklevel=1)
+        finally:
+            del _needed_to_release[id(self)]
 
 
 class Tensor:

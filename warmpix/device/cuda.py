@@ -1,5 +1,7 @@
 """A CUDA GPU, through CuPy."""
 
+import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from types import TracebackType
@@ -23,6 +25,19 @@ _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 _OUT_OF_MEMORY = 2
 # Statuses after which the context refuses all work: ECC and NVLink errors, and kernel traps.
 _FATAL = frozenset({214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 999})
+
+
+# Pools are reused, not destroyed: tensors may be freed into one long after its engine has closed.
+_spare_pools: defaultdict[int, list[int]] = defaultdict(list)
+
+
+def _take_pool(index: int) -> int:
+    try:
+        return _spare_pools[index].pop()
+    except IndexError:
+        pinned_kind, no_handle, on_device = 1, 0, 1
+        properties = runtime.MemPoolProps(pinned_kind, no_handle, on_device, index)
+        return int(runtime.memPoolCreate(properties))
 
 
 class _Active:
@@ -62,10 +77,8 @@ class CudaDevice(Device):
             super().__init__()
             # CUDA's stream-ordered pool reuses a block on the same stream at once and on another
             # once its free has passed, coalesces, and gives back what exceeds the threshold.
-            pinned_kind, no_handle, on_device = 1, 0, 1
-            self._pool = runtime.memPoolCreate(
-                runtime.MemPoolProps(pinned_kind, no_handle, on_device, index)
-            )
+            self._pool = _take_pool(index)
+            weakref.finalize(self, _spare_pools[index].append, self._pool)
             for attribute, value in (
                 (runtime.cudaMemPoolAttrReleaseThreshold, scratch_budget),
                 # Or it could make one caller's stream wait for another's, to save memory.
@@ -172,6 +185,7 @@ class CudaDevice(Device):
         return {"scratch_bytes": held, "scratch_used_bytes": used, "pinned_bytes": pinned}
 
     def close(self) -> None:
-        runtime.memPoolDestroy(self._pool)
+        runtime.memPoolSetAttribute(self._pool, runtime.cudaMemPoolAttrReleaseThreshold, 0)
+        runtime.memPoolTrimTo(self._pool, 0)
         self._pinned.free_all_blocks()
         self._pinned = None
