@@ -7,7 +7,7 @@ TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 BUILD_INPUTS := pyproject.toml setup.py warmpix/device/_pack.c
 comma := ,
 
-.PHONY: run test lint
+.PHONY: run test lint pynvjpeg
 
 run: $(VENV)/.run$(CUDA)
 	$(VENV)/bin/warmpix serve $(ARGS)
@@ -20,6 +20,14 @@ lint: $(VENV)/.test$(TEST_CUDA)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+# pynvjpeg has no wheel, and its build names neither its needs nor where CUDA is.
+pynvjpeg: | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e ".[cuda13,nvjpeg13]" "cuda-toolkit[crt,cccl]==13.*" setuptools wheel
+	cuda=$$(echo $(abspath $(VENV))/lib/python*/site-packages/nvidia/cu13) && \
+	ln -sf libnvjpeg.so.13 $$cuda/lib/libnvjpeg.so && ln -sf libcudart.so.13 $$cuda/lib/libcudart.so && \
+	CPATH=$$cuda/include LIBRARY_PATH=$$cuda/lib LDFLAGS="-Wl,-rpath,$$cuda/lib" \
+	$(VENV)/bin/python -m pip install -q --no-build-isolation --no-cache-dir -e ".[pynvjpeg]"
+
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -28,5 +36,5 @@ $(VENV)/.run$(CUDA): $(BUILD_INPUTS) | $(VENV)/bin/python
 	touch $@
 
 $(VENV)/.test$(TEST_CUDA): $(BUILD_INPUTS) | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install -q -e ".[test,lint$(if $(TEST_CUDA),$(comma)$(TEST_CUDA))]"
+	$(VENV)/bin/python -m pip install -q -e ".[test,lint$(if $(TEST_CUDA),$(comma)$(TEST_CUDA)$(comma)$(subst cuda,nvjpeg,$(TEST_CUDA)))]"
 	touch $@

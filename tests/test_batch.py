@@ -1,6 +1,9 @@
 """`Engine.batch` against Pillow and torchvision."""
 
 import itertools
+import os
+import signal
+import threading
 from contextlib import closing
 
 import numpy as np
@@ -11,6 +14,7 @@ from tests.support.images import assert_same, corpus, jpeg, picture, reference_i
 from tests.support.pipeline import MEAN, STD, expected_batch, transformed
 from tests.support.rigs import open_rig
 from warmpix import RandomBoxes, Transform
+from warmpix.decoder import pillow
 
 FILTERS = ["nearest", "bilinear", "bicubic"]
 SIZES = [(64, 48), (48, 64), (1, 1), (3, 410), (333, 5), (40, 170), (201, 199), (31, 33)]
@@ -156,6 +160,23 @@ def test_a_torch_tensor_is_filled_in_the_order_of_its_own_stream():
         clone = out.clone()
         rig.finish()
         assert_same(clone.cpu().numpy(), expected_batch(FILES, SMALL))
+
+
+def test_nothing_is_written_after_an_interrupted_call(open_engine, monkeypatch):
+    engine, out = open_engine("cpu"), np.zeros((1, 16, 16, 3), np.uint8)
+    decode, go_on = pillow.decode, threading.Event()
+
+    def interrupt_and_then_decode(*args):
+        os.kill(os.getpid(), signal.SIGINT)
+        go_on.wait()
+        return decode(*args)
+
+    monkeypatch.setattr(pillow, "decode", interrupt_and_then_decode)
+    with pytest.raises(KeyboardInterrupt):
+        engine.batch(FILES[:1], SMALL, out=out)
+    go_on.set()
+    engine.close()
+    assert not out.any()
 
 
 def test_a_batch_outlives_its_engine(engine):

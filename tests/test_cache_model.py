@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 import warmpix
 from tests.support.images import jpeg, picture, reference, save
 from tests.support.mutations import GUARDS, without
-from tests.support.queued import QueuedDevice
+from tests.support.queued import QueuedDevice, open_engine_on
 from warmpix.device import Scratch, switch_stream
 
 UNIT = 16 * 16 * 3
@@ -30,6 +30,7 @@ TRUNCATED = jpeg(9, 16, 16, quality=95)[:-30]
 
 images = st.integers(0, len(FILES) - 1)
 streams = st.integers(0, 2)
+consumers = st.none() | streams
 choices = st.integers(0, 5)
 
 
@@ -37,11 +38,15 @@ class CacheMachine(RuleBasedStateMachine):
     engine = None
 
     @initialize(
-        seed=st.integers(0, 1 << 16), policy=st.sampled_from(["lru", "lru", "s3fifo", "threshold"])
+        seed=st.integers(0, 1 << 16),
+        policy=st.sampled_from(["lru", "lru", "s3fifo", "threshold"]),
+        decoder=st.sampled_from(["cuda", "nvjpeg"]),
     )
-    def open(self, seed, policy):
+    def open(self, seed, policy, decoder):
         self.device = QueuedDevice(seed)
-        self.engine = warmpix.Engine(self.device, 4 * UNIT, policy, pillow_threads=1)
+        self.engine = open_engine_on(
+            self.device, 4 * UNIT, policy, decoder=decoder, pillow_threads=1
+        )
         self.streams = [self.device.new_stream() for _ in range(3)]
         self.kept = []  # (what keeps it alive, address, pixels, the stream it is valid on)
         self.wrong = []
@@ -72,15 +77,18 @@ class CacheMachine(RuleBasedStateMachine):
     def add_a_bad_file(self):
         assert self.engine.add(TRUNCATED)[0].error is not None
 
-    @rule(image=images, stream=streams, consumer=st.none() | streams, keep=st.booleans())
+    @rule(image=images, stream=streams, consumer=consumers, keep=st.booleans())
     def lease(self, image, stream, consumer, keep):
         stream = self.streams[stream]
         self.use(self.engine.get(FILES[image], stream=stream), image, stream, consumer, keep)
 
-    @rule(image=images, stream=streams, consumer=st.none() | streams, keep=st.booleans())
-    def copy(self, image, stream, consumer, keep):
-        stream = self.streams[stream]
-        self.use(self.engine.read(FILES[image], stream=stream)[0], image, stream, consumer, keep)
+    @rule(image=images, stream=streams, consumer=consumers, keep=st.booleans(), batch=st.booleans())
+    def copy(self, image, stream, consumer, keep, batch):
+        stream, data = self.streams[stream], FILES[image]
+        if batch:
+            self.use(self.engine.batch(data, stream=stream), image, stream, consumer, keep)
+        else:
+            self.use(self.engine.read(data, stream=stream)[0], image, stream, consumer, keep)
 
     @rule(image=images, stream=streams)
     def download(self, image, stream):

@@ -179,3 +179,14 @@ def test_no_server_and_no_sharing(servers, tmp_path):
         warmpix.Client(f"unix://{tmp_path}/none").stats()
     with pytest.raises(warmpix.InvalidArgumentError, match="--share"):
         warmpix.Client(servers["tcp"].url, share=True)
+
+
+def test_add_keeps_within_a_servers_lower_limits():
+    files = [jpeg(seed) for seed in range(9)]
+    with (
+        Server("--device", "cpu", "--max-items", 4, "--max-request-size", "100KB") as server,
+        warmpix.Client(server.url) as client,
+    ):
+        *good, huge = client.add([*files, bytes(200_000)])
+        assert client.missing([result.key for result in good] + ["short"]) == ["short"]
+    assert "max_request_size" in str(huge.error)

@@ -18,11 +18,11 @@ DOUBLE = save(picture(3, 64, 96), "BMP")
 HAZARDS = {}
 
 
-def hazard(*guards, images=1):
+def hazard(*guards, images=1, **settings):
     """Registers a scenario, for a cache that holds so many `images`."""
 
     def register(scenario):
-        HAZARDS[scenario.__name__] = scenario, guards, images * SIZE
+        HAZARDS[scenario.__name__] = scenario, guards, {"cache_size": images * SIZE, **settings}
         return scenario
 
     return register
@@ -102,6 +102,39 @@ def decode_over_what_is_still_read(rig):
     assert rig.engine.add(jpeg(1))[0].stored
     rig.finish()
     assert_same(seen, reference(jpeg(0)))
+
+
+@hazard("nvjpeg-idle", decoder="nvjpeg")
+def jpeg_engines_write_over_what_is_still_read(rig):
+    rig.engine.add(jpeg(2, subsampling=0))  # nvJPEG's set-up may synchronise the device
+    expected = rig.engine.get(jpeg(0, subsampling=0)).numpy()
+    with rig.engine.get(jpeg(0, subsampling=0), stream=rig.a) as lease:
+        rig.stall(rig.a, brief=True)
+        seen = rig.look_at(lease, rig.a)
+    assert rig.engine.add(jpeg(1, subsampling=0))[0][3:5] == ("nvjpeg", True)
+    rig.finish()
+    assert_same(seen, expected)
+
+
+@hazard("batch-after-ready", "batch-written")
+def batch_before_the_write_lands(rig):
+    rig.stall(rig.pillow_stream)
+    batch = rig.engine.batch(C, stream=rig.a)
+    batch.use_on(rig.b)
+    seen = rig.look_at(batch, rig.b)
+    rig.finish()
+    assert_same(seen[0], reference(C))
+
+
+@hazard("batch-fenced")
+def overwrite_while_a_batch_is_made(rig):
+    rig.engine.add(A)
+    rig.finish()
+    rig.stall(rig.a)
+    batch = rig.engine.batch(A, stream=rig.a)
+    assert rig.engine.add(B)[0].stored
+    rig.finish()
+    assert_same(batch.numpy()[0], reference(A))
 
 
 @hazard("consumer-fenced")
@@ -250,8 +283,8 @@ def destroy_with_a_read_in_flight(rig):
 
 
 def provoke(kind, name):
-    scenario, _, cache_size = HAZARDS[name]
-    with closing(open_rig(kind, cache_size)) as rig:
+    scenario, _, settings = HAZARDS[name]
+    with closing(open_rig(kind, **settings)) as rig:
         scenario(rig)
 
 

@@ -87,7 +87,9 @@ def test_scans_that_span_many_thread_blocks(kernels, restart):
 def test_streams_that_resynchronise_badly(kernels, optimize):
     flat = Image.new("RGB", (2000, 1500), (200, 30, 90))
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8))
-    check(kernels, [save(image, quality=100, optimize=optimize) for image in (flat, noise)])
+    squares = Image.fromarray((np.indices((600, 2000)).sum(0) % 2 * 255).astype(np.uint8))
+    files = [save(image, quality=100, optimize=optimize) for image in (flat, noise)]
+    check(kernels, [*files, save(squares.convert("RGB"), quality=90, optimize=optimize)])
 
 
 def test_extreme_shapes(kernels):

@@ -96,7 +96,9 @@ def test_flips(paths, open_engine):
 def test_each_rank_keeps_its_own_images(paths, open_engine):
     shards = []
     for rank in range(3):
-        loader = numbered(paths, open_engine("cpu"), shuffle=True, rank=rank, world_size=3)
+        loader = numbered(
+            paths, open_engine("cpu"), shuffle=True, seed=rank, rank=rank, world_size=3
+        )
         seen = [sorted(epoch(loader)[1]) for _ in range(3)]
         assert seen == [seen[0]] * 3
         assert len(seen[0]) == 4

@@ -70,10 +70,12 @@ def test_a_client_cannot_take_more_than_its_share(start):
         for side in (64, 500, 700, 800):  # smaller buffers make way for larger ones
             assert client.batch(FILES, warmpix.Transform(resize=(side, side))).shape[1] == side
         kept = client.batch(FILES, warmpix.Transform(resize=(800, 800)))
-        with pytest.raises(warmpix.OutOfMemoryError, match="max_shared_size"):
-            client.batch(FILES, SPEC)
+        for _ in range(2):
+            with pytest.raises(warmpix.OutOfMemoryError, match="max_shared_size"):
+                client.batch(FILES, SPEC)
         del kept
         assert_same(client.batch(FILES, SPEC).numpy(), EXPECTED)
+        assert len(client.read(FILES * 3)) == 24  # more images than the limit has buffers
 
 
 @pytest.mark.gpu

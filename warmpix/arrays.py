@@ -5,9 +5,11 @@ import math
 import os
 import sys
 import warnings
+import weakref
+from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,10 +25,6 @@ from warmpix.results import Result
 UINT8 = np.dtype(np.uint8)
 _NO_ORDERING = -1  # DLPack's stream value for "the consumer will see to it"
 
-# When a cycle is collected, CuPy's streams and events in it may be destroyed before a claim's
-# finalizer runs. So what that finalizer uses is kept reachable from here, by the claim's id.
-_needed_to_release: dict[int, object] = {}
-
 
 class Port(NamedTuple):
     """Where arrays come from: an engine, or a client, which has no staging pool."""
@@ -36,6 +34,32 @@ class Port(NamedTuple):
     transfers: Transfers | None
 
 
+class _Release(weakref.ref["Claim"]):
+    """What is to be done when a claim is gone.
+
+    It is kept apart from the claim, in `due`, for two reasons. When a cycle is collected, CuPy's
+    streams in it may be destroyed before the claim's finalizer runs. And Ctrl-C can cut that
+    finalizer short; the release then turns up in `missed`, and is run when the next claim is made.
+    """
+
+    __slots__ = ("port", "release", "streams")
+    port: Port
+    release: Callable[[list[Fence]], None]
+    streams: dict[Hashable, Stream]
+    due: ClassVar[dict[int, "_Release"]] = {}
+    missed: ClassVar[deque["_Release"]] = deque()
+
+    def run(self) -> None:
+        if sys.is_finalizing() or os.getpid() != self.port.gate.pid:
+            return
+        try:
+            with Deferred(), self.port.device.active():
+                if self.due.pop(id(self), None) is not None:
+                    self.release([stream.record() for stream in self.streams.values()])
+        except DeviceError as error:
+            warnings.warn(f"device memory was not released: {error}", RuntimeWarning, stacklevel=1)
+
+
 class Claim:
     """Keeps memory valid for as long as anything refers to this object, exported tensors too.
 
@@ -43,7 +67,7 @@ class Claim:
     each and hands them to `release`.
     """
 
-    __slots__ = ("_release", "owner", "port", "stream", "streams", "written")
+    __slots__ = ("__weakref__", "_release", "owner", "port", "stream", "streams", "written")
 
     def __init__(
         self,
@@ -52,12 +76,17 @@ class Claim:
         owner: Any = None,
         release: Callable[[list[Fence]], None] | None = None,
     ) -> None:
-        self.port, self.stream = port, stream
+        self._release = None
+        self.port, self.stream, self.owner = port, stream, owner
         self.streams: dict[Hashable, Stream] = {stream.id: stream}
         self.written: Fence | None = None  # what a further stream must wait for
-        self.owner, self._release = owner, release
         if release is not None:
-            _needed_to_release[id(self)] = port, self.streams, owner, release
+            due = self._release = _Release(self, _Release.missed.append)
+            due.port, due.streams, due.release = port, self.streams, release
+            _Release.due[id(due)] = due
+        while _Release.missed:
+            with suppress(IndexError):  # another thread took it
+                _Release.missed.pop().run()
 
     def use_on(self, stream: Stream) -> None:
         if self.written is not None and stream.id not in self.streams:
@@ -65,15 +94,9 @@ class Claim:
         self.streams[stream.id] = stream  # guard: consumer-fenced
 
     def __del__(self) -> None:
-        if self._release is None or sys.is_finalizing() or os.getpid() != self.port.gate.pid:
-            return
-        try:
-            with Deferred(), self.port.device.active():
-                self._release([stream.record() for stream in self.streams.values()])
-        except DeviceError as error:
-            warnings.warn(f"device memory was not released: {error}", RuntimeWarning, stacklevel=1)
-        finally:
-            del _needed_to_release[id(self)]
+        due, self._release = self._release, None
+        if due is not None:
+            due.run()
 
 
 class Tensor:

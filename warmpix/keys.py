@@ -1,6 +1,7 @@
 """How an image is named."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self, TypeGuard
 
@@ -54,6 +55,9 @@ class Options:
     def __post_init__(self) -> None:
         if self.store_size is not None:
             object.__setattr__(self, "store_size", check_side("store_size", self.store_size))
+
+    def keys(self, digests: Iterable[str]) -> list[Key]:
+        return list(map(Key if self.exif and self.store_size is None else self.key, digests))
 
     def key(self, digest: str) -> Key:
         """The file's digest itself for the default options, else a hash of both."""

@@ -71,8 +71,8 @@ class Settings(BaseSettings):
 
 class EngineSettings(Settings):
     device: str = Field("auto", description="auto, cpu or cuda:N")
-    decoder: Literal["auto", "cuda", "pillow"] = Field(
-        "auto", description="auto (cuda on a GPU, else pillow), cuda or pillow"
+    decoder: Literal["auto", "cuda", "nvjpeg", "pynvjpeg", "pillow"] = Field(
+        "auto", description="auto (cuda on a GPU, else pillow), cuda, nvjpeg, pynvjpeg or pillow"
     )
     cache_size: Size = _size("4GiB", "size of the cache blob")
     cache_policy: Literal["lru", "s3fifo", "threshold", "largest"] = Field(

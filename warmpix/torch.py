@@ -4,7 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -73,7 +73,7 @@ class ImageLoader:
 
     def __init__(
         self,
-        data: Path | Sequence[Any],
+        data: Path | Iterable[Any],
         engine: "Engine | Client",
         batch_size: int = 256,
         transform: Transform = IMAGENET,
@@ -96,13 +96,13 @@ class ImageLoader:
         self.classes: list[str] = []
         if isinstance(data, str | os.PathLike):
             self.classes, data = _read_tree(data)
-        elif labels is not None:
-            if len(labels) != len(data):
-                raise InvalidArgumentError(f"there are {len(labels)} labels for {len(data)} paths")
-            data = list(zip(data, np.asarray(labels).tolist(), strict=True))
-        if any(isinstance(sample, str | os.PathLike) for sample in data):
-            raise InvalidArgumentError("give (path, label) pairs, or `labels` beside the paths")
         self.samples = list(data)
+        if labels is not None:
+            if len(labels) != len(self.samples):
+                raise InvalidArgumentError(f"{len(labels)} labels for {len(self.samples)} paths")
+            self.samples = list(zip(self.samples, np.asarray(labels).tolist(), strict=True))
+        if any(isinstance(sample, str | bytes | os.PathLike) for sample in self.samples):
+            raise InvalidArgumentError("give (path, label) pairs, or `labels` beside the paths")
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         self.errors: dict[Path, WarmpixError] = {}
         self.epoch = 0
@@ -121,8 +121,8 @@ class ImageLoader:
                 "batch_size must be above 0, and prefetch and seed not below"
             )
         everything = np.arange(len(self.samples))
-        if shuffle:
-            np.random.default_rng(seed).shuffle(everything)
+        if shuffle:  # not by `seed`: shards must not overlap where each rank has its own
+            np.random.default_rng(0).shuffle(everything)
         self._shard = np.resize(everything[rank::world_size], -(-len(everything) // world_size))
 
         transform = check_call(transform, on_error)
@@ -137,7 +137,10 @@ class ImageLoader:
         self._shuffle, self._entropy, self._random_flip = shuffle, (seed, rank), random_flip
         self._drop_last, self._prefetch, self._on_error = drop_last, prefetch, on_error
         self._options: dict[str, Any] = {"exif": exif, "store_size": store_size}
-        self._labels = torch.as_tensor([label for _, label in self.samples])
+        numbers = np.array([label for _, label in self.samples])
+        if numbers.dtype.kind not in "biuf":
+            raise InvalidArgumentError(f"labels must be numbers, not {self.samples[0][1]!r:.80}")
+        self._labels = torch.as_tensor(numbers.tolist())
         self._keys: dict[int, Key] = {}
         self._device = torch.device(engine.device)
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
@@ -207,7 +210,7 @@ class ImageLoader:
         for index, error in batch.errors.items():
             path = self.samples[samples[index]][0]
             if self._on_error == "raise":
-                raise type(error)(f"{os.fspath(path)!r}: {error}")
+                raise type(error)(f"{os.fspath(path)!r:.300}: {error}")
             if path not in self.errors:
-                warnings.warn(f"skipping {os.fspath(path)!r}: {error}", stacklevel=3)
+                warnings.warn(f"skipping {os.fspath(path)!r:.300}: {error}", stacklevel=3)
             self.errors[path] = error

@@ -14,7 +14,7 @@ from warmpix.results import Result
 
 LINE_LENGTH = "X-Frame-Line"
 SESSION = "X-Share-Session"
-RETURNED = "X-Share-Returned"  # buffers that the client has finished with, as 1,2,3
+RETURNED = "X-Share-Returned"  # loans that the client has finished with, as 1,2,3
 REQUEST_FIELD = "request"  # the multipart field that holds the JSON
 
 

@@ -15,6 +15,7 @@ import warmpix
 from tests.support.emulated import EmulatedDevice
 from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
 from tests.support.jpeg_writer import write_jpeg
+from tests.support.pipeline import expected_batch
 
 BATCH = 100
 
@@ -91,6 +92,8 @@ def run(engine, count, seed):
         results = engine.add([*files[:half], *good, *files[half:]])
         for pixels in expected:
             assert_same(engine.get(results.pop(half).key).numpy(), pixels)
+        spec = warmpix.Transform(resize=first % 50 + 1, crop=9, filter="bicubic")
+        assert_same(engine.batch(good, spec).numpy(), expected_batch(good, spec))
         outcomes.update(check_mutant(engine, *pair) for pair in zip(files, results, strict=True))
     return outcomes
 

@@ -19,6 +19,7 @@ PACKAGE = Path(warmpix.__file__).parent
 REPLACEMENTS = {
     "staging-release": "self.release(slot)",
     "split-keeps-fences": "self._link(start + size, rest, NO_FENCES)",
+    "batch-fenced": "cache.release(entries, ())",
     "hold-keeps-memory": "if True:",
 }
 

@@ -9,9 +9,13 @@ import functools
 import random
 import threading
 from collections import deque
+from unittest import mock
 
+import warmpix
 from tests.support.emulated import EmulatedDevice
+from tests.support.images import reference
 from warmpix.device import Fence, Stream
+from warmpix.device.base import address_of
 from warmpix.errors import DeviceFaultError
 
 POISON = 0xDD
@@ -47,6 +51,33 @@ class QueuedStream(Stream):
 
     def wait(self, fence):
         self.put(ready=lambda: fence.passed)
+
+
+class HastyEngines:
+    """Stands in for libnvjpeg, and like its hardware writes at once, whatever is queued."""
+
+    hardware = True
+
+    def new_state(self):
+        return self
+
+    def decode(self, files, targets, widths, stream):
+        if any(b"refuse me" in bytes(data) for data in files):
+            return False
+        for data, target, width in zip(files, targets, widths, strict=True):
+            pixels = reference(bytes(data), exif=False)
+            assert pixels.shape[1] == width
+            ctypes.memmove(target, pixels.tobytes(), pixels.nbytes)
+        return True
+
+    def close(self):
+        pass
+
+
+def open_engine_on(device, *args, **settings):
+    """An engine on a device without a GPU, where the decoder may be nvjpeg."""
+    with mock.patch("warmpix.decoder.libnvjpeg.Library", HastyEngines):
+        return warmpix.Engine(device, *args, **settings)
 
 
 class QueuedDevice(EmulatedDevice):
@@ -120,5 +151,22 @@ class QueuedDevice(EmulatedDevice):
             )
 
         kernels = {name: queued(kernel) for name, kernel in super().load(program).items()}
-        # Plain copies instead: with a guard removed, a stale table would send the kernel astray.
+        # These read addresses from tables. With a guard removed a table may be stale, which must
+        # give wrong bytes and not a crash: so plain copies stand in, as for an empty Transform.
+        if "second_pass" in kernels:
+            return dict.fromkeys(kernels, lambda *args: None) | {"second_pass": self._copy_items}
         return kernels | {"gather": None}
+
+    def _copy_items(self, stream, tiles, table, count, *rest):
+        def copy():
+            assert count == 1
+            item = (ctypes.c_int64 * 26).from_address(table)
+            size, source, target = 3 * item[0] * item[10], item[20], item[21]
+            if all(self._is_memory(address, size) for address in (source, target)):
+                ctypes.memmove(target, source, size)
+
+        stream.put(copy)
+
+    def _is_memory(self, address, size):
+        arrays = [*self._everything, *self._reserved.values(), *self._allocated.values()]
+        return any(0 <= address - address_of(a) <= a.size - size <= a.size for a in arrays)

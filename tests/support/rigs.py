@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import warmpix
-from tests.support.queued import QueuedDevice
+from tests.support.queued import QueuedDevice, open_engine_on
 from warmpix.device import open_device
 from warmpix.device.base import address_of
 
@@ -25,7 +25,8 @@ class Rig:
     def __init__(self, device, cache_size, **settings):
         self.device = device
         self._arena, self._used = device.host_memory(4 << 20), 0
-        self.engine = warmpix.Engine(device, cache_size, pillow_threads=1, **settings)
+        opener = open_engine_on if isinstance(device, QueuedDevice) else warmpix.Engine
+        self.engine = opener(device, cache_size, pillow_threads=1, **settings)
         self.a, self.b = device.new_stream(), device.new_stream()
         self.pillow_stream = self.engine._core.workshop.pillow.stream
         self._stall_ends = []

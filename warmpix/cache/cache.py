@@ -5,6 +5,7 @@ A writer calls `reserve`, queues its writes, and calls `publish`. A reader calls
 Any thread may call any method, and only `close` blocks on the device.
 """
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -56,7 +57,7 @@ class Cache:
 
         One that the policy refuses, or for which there is no room, gets pooled memory instead.
         """
-        entries = [Entry(key, shape, decoder) for key, shape in zip(keys, shapes, strict=True)]
+        entries = list(map(Entry, keys, shapes, itertools.repeat(decoder)))
         with self as space:
             admit = space.policy.admit
             former_users = space.place([e for e in entries if admit(e.key, e.nbytes)])

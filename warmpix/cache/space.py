@@ -5,6 +5,7 @@ that is named as a victim while held is dropped from the policy, and rejoins it 
 no held entry is looked at twice, however many there are.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
@@ -40,11 +41,12 @@ class Space:
         they tend to leave together, and a batch then costs few operations on the holes.
         """
         regions = self.regions
-        ordinary = sum(entry.size for entry in entries if entry.size <= self._slack)
+        sizes = [entry.size for entry in entries]
+        ordinary = sum([size for size in sizes if size <= self._slack])
         if self.policy.evicts and ordinary > regions.free_bytes:
             self._evict(self._victims(ordinary - regions.free_bytes))
         former_users = NO_FENCES
-        remaining = sum(entry.size for entry in entries)
+        remaining = sum(sizes)
         first = 0
         while first < len(entries):
             size = entries[first].size
@@ -53,9 +55,11 @@ class Space:
                 first, remaining = first + 1, remaining - size
                 continue
             address, end, last = start, start + regions.holes[start], first
-            while last < len(entries) and address + entries[last].size <= end:
-                entries[last].address = address
-                address += entries[last].size
+            for entry in itertools.islice(entries, first, None):
+                if address + entry.size > end:
+                    break
+                entry.address = address
+                address += entry.size
                 last += 1
             self.held.update(entries[first:last])
             first, remaining = last, remaining - (address - start)

@@ -11,7 +11,7 @@ from warmpix.client.connection import Connection
 from warmpix.client.receiver import Received, Receiver
 from warmpix.client.uploader import Uploader
 from warmpix.device import switch_stream
-from warmpix.errors import NotCachedError, SourceError
+from warmpix.errors import NotCachedError, SourceError, TooLargeError
 from warmpix.gate import Gate
 from warmpix.keys import Key, Options, looks_like_key
 from warmpix.results import EntryInfo, Result
@@ -79,12 +79,16 @@ class Client:
                 "POST", "/v1/images", _parameters(options), **content
             ).results
 
+        def add_part(part: list[Any]) -> list[Result]:
+            try:
+                return self._uploader.exchange(part, {}, send)[1]
+            except TooLargeError as error:  # the server's limits are below our request size
+                if len(part) == 1:
+                    return [Result.failure(None, error)]
+            return add_part(part[: len(part) // 2]) + add_part(part[len(part) // 2 :])
+
         with self._gate:
-            return [
-                result
-                for part in self._parts(as_list(sources), options)
-                for result in self._uploader.exchange(part, {}, send)[1]
-            ]
+            return [r for part in self._parts(as_list(sources), options) for r in add_part(part)]
 
     def _parts(self, sources: list[Source], options: Options) -> Iterator[list[Any]]:
         part: list[Any] = []
@@ -121,12 +125,10 @@ class Client:
         store_size: int | None = None,
     ) -> list[Tensor]:
         """One request for each image; `batch` takes one for all."""
-        tensors = []
+        tensors, options = [], Options(exif, store_size)
         for index, source in enumerate(as_list(sources)):
             try:
-                tensors.append(
-                    Tensor(*self._fetch(index, source, stream, Options(exif, store_size))[:4])
-                )
+                tensors.append(self._receiver.own(self._fetch(index, source, stream, options)))
             except SourceError as error:
                 raise error.at(index) from None
         return tensors
@@ -177,7 +179,7 @@ class Client:
                 raise error
             if on_error == "raise":
                 raise error.at(index)
-        return batch if out is None else _copy_into(out, batch, len(listed))
+        return batch if out is None or not batch.nbytes else _copy_into(out, batch, len(listed))
 
     def __contains__(self, key: object) -> bool:
         return looks_like_key(key) and not self.missing([key])

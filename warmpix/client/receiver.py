@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmpix.arrays import Claim, Port
+from warmpix.arrays import Claim, Port, Tensor
 from warmpix.client.connection import Connection
 from warmpix.client.session import Session
-from warmpix.device import Device
+from warmpix.device import Device, Scratch
 from warmpix.device.base import address_of
 from warmpix.device.host import HostDevice
-from warmpix.errors import ServerError, SessionExpiredError, WarmpixError
+from warmpix.errors import OutOfMemoryError, SessionExpiredError, SourceError, UsageError
 from warmpix.gate import Gate
 from warmpix.results import Result
 
@@ -64,16 +64,25 @@ class Receiver:
             with device.active():
                 claim, address = session.claim(frame.fields["buffer"], adopted)
         except BaseException as error:
-            if (
-                isinstance(error, WarmpixError)
-                and error.status < 500
-                and not isinstance(error, ServerError)
-            ):
+            if isinstance(error, SourceError | UsageError | OutOfMemoryError):
                 session.keep_returnable(returned)
             elif self._session is session:
                 self._session = None  # there is no knowing which buffers the server counts as lent
             raise
         return _received(claim, address, frame.fields, frame.results)
+
+    def own(self, got: Received) -> Tensor:
+        """Moves a result out of shared memory, which comes in too large a unit for small images."""
+        lent = Tensor(*got[:4])
+        if not self._share:
+            return lent
+        port, stream = got.claim.port, got.claim.stream
+        with port.device.active():
+            memory = Scratch(port.device, [lent.nbytes], stream)
+            claim = Claim(port, stream, release=memory.free)
+            port.device.copy(memory.addresses[0], got.address, lent.nbytes, stream)
+            stream.record().synchronize()
+        return Tensor(claim, memory.addresses[0], got.shape, got.dtype)
 
     def close(self) -> None:
         self._session = None

@@ -58,26 +58,26 @@ class Session:
         self.port = Port(device, gate, None)
         self._lock = threading.Lock()
         self._mappings: dict[int, _Mapping] = {}
-        self._released: deque[tuple[int, _Mapping]] = deque()  # finalizers append to it
+        self._released: deque[tuple[int, list[Fence]]] = deque()  # finalizers append to it
 
     def take_returnable(self) -> list[int]:
-        """The buffers whose tensors are gone and whose readers are done."""
-        numbers = []
+        """The loans whose tensors are gone and whose readers are done."""
+        loans = []
         with self._lock, self.port.device.active():
             for left in range(len(self._released), 0, -1):
-                number, mapping = self._released.popleft()
+                loan, readers = self._released.popleft()
                 if left > _UNFINISHED_BUFFERS:
-                    for fence in mapping.readers:
+                    for fence in readers:
                         fence.synchronize()
-                if all(fence.done() for fence in mapping.readers):
-                    numbers.append(number)
+                if all(fence.done() for fence in readers):
+                    loans.append(loan)
                 else:
-                    self._released.append((number, mapping))
-        return numbers
+                    self._released.append((loan, readers))
+        return loans
 
-    def keep_returnable(self, numbers: list[int]) -> None:
-        """Undoes `take_returnable`, for a request that failed before the server took them back."""
-        self._released.extend((number, self._mappings[number]) for number in numbers)
+    def keep_returnable(self, loans: list[int]) -> None:
+        """Undoes `take_returnable`, for a request that failed."""
+        self._released.extend((loan, []) for loan in loans)
 
     def headers(self, returned: list[int]) -> dict[str, str]:
         return {wire.SESSION: self._token, wire.RETURNED: ",".join(map(str, returned))}
@@ -94,9 +94,9 @@ class Session:
 
         def release(fences: list[Fence]) -> None:
             mapping.readers[:] = fences
-            released.append((number, mapping))
+            released.append((buffer["loan"], fences))
 
-        return Claim(self.port, stream, mapping, release), mapping.address
+        return Claim(self.port, stream, release=release), mapping.address
 
     def _map(self, number: int, size: int) -> _Mapping:
         try:

@@ -7,29 +7,35 @@ from typing import Any, TypeVar
 from warmpix import wire
 from warmpix.client.connection import Connection
 from warmpix.device import Sizing
-from warmpix.errors import NotCachedError, SourceError
+from warmpix.errors import NotCachedError, SourceError, TooLargeError
 from warmpix.keys import Key, Options, digest_of, looks_like_key
 from warmpix.results import Result
 from warmpix.sources import Files, Item, Source, read_into
 
 T = TypeVar("T")
 
-_KEYS_PER_PROBE = 1024
-
 
 class Uploader:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._files = Files(Sizing(1, 1))
+        self._keys_per_probe = 1024  # lowered if the server takes fewer
 
     def missing(self, keys: Sequence[str]) -> list[Key]:
-        absent: list[str] = []
-        for first in range(0, len(keys), _KEYS_PER_PROBE):
-            body = {"keys": keys[first : first + _KEYS_PER_PROBE]}
-            absent += self._connection.request("POST", "/v1/images/missing", json=body).json()[
-                "missing"
-            ]
-        return list(map(Key, absent))
+        asked = list(filter(looks_like_key, keys))
+        present = set(asked)
+        while asked:
+            body = {"keys": asked[: self._keys_per_probe]}
+            try:
+                answer = self._connection.request("POST", "/v1/images/missing", json=body)
+            except TooLargeError:
+                if len(body["keys"]) == 1:
+                    raise
+                self._keys_per_probe = len(body["keys"]) // 2
+                continue
+            present.difference_update(answer.json()["missing"])
+            del asked[: len(body["keys"])]
+        return [Key(key) for key in keys if key not in present]
 
     def item_of(self, index: int, source: Source, options: Options) -> Item:
         """With its key. Raises a SourceError for a path that cannot be read."""

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from warmpix.device import Program
 
 PROGRAM = Program(
@@ -11,7 +9,7 @@ PROGRAM = Program(
     (
         *("frame.cuh", "blake3.cu"),
         *("markers.cu", "metadata.cuh", "standard_tables.cuh", "headers.cu"),
-        *("huffman.cuh", "prepare.cu", "runs.cuh", "prefix.cuh", "entropy.cu"),
+        *("huffman.cuh", "prepare.cu", "runs.cuh", "prefix.cuh", "memo.cuh", "entropy.cu"),
         *("idct.cu", "upsample.cuh", "colour.cu"),
     ),
 )
@@ -35,6 +33,7 @@ REASONS = (
     "progressive",
     "other_coding",
     "odd_header",
+    "too_large",
     "bad_code",
     "short_scan",
     "bad_restart",
@@ -42,20 +41,16 @@ REASONS = (
     "slow_to_sync",
 )
 
-# Amounts: tiles, groups, patches, tables, blocks, quads.
-SUMMARY = np.dtype(
-    [
-        ("verdict", "u4"),
-        ("width", "u4"),
-        ("height", "u4"),
-        ("orientation", "u4"),
-        ("most_tables", "u4"),
-        ("amounts", "u4", 6),
-    ]
-)
-JOB = np.dtype([("pixels", "u8"), ("file", "u4"), ("orientation", "u4"), ("first", "u4", 6)])
+DIGEST_WORDS = 8
+JOB_WORDS = 10  # the pixels' address in two, file, orientation, amounts
+SUMMARY_WORDS = 13
+COST_UNIT = 1024
 
-# Scratch bytes for one of each amount, give or take the small arrays.
-SCRATCH_PER_AMOUNT = np.array(
-    [TILE_RUNS * 24, 2, 2, LOOKUP_BYTES + CODEBOOK_BYTES, 72, 8], np.int64
-)
+
+class Column:
+    """Of a Summary. It starts with verdict, height, width, orientation and cost."""
+
+    ORIENTATION = 3
+    PLAIN = 5
+    MOST_TABLES = 6
+    AMOUNTS = 7  # tiles, groups, patches, tables, blocks, quads

@@ -39,6 +39,7 @@ class Outline:
     height: int = 0
     components: list[tuple[int, int, int]] = field(default_factory=list)  # id, h, v
     scans: list[Scan] = field(default_factory=list)
+    adobe_rgb: bool = False
     ended: bool = False  # by an end-of-image marker
 
     @property
@@ -48,6 +49,11 @@ class Outline:
     @property
     def lossless(self) -> bool:
         return self.process & 3 == 3
+
+    def is_usual_ycbcr(self) -> bool:
+        """4:4:4, 4:2:2, 4:4:0 or 4:2:0, with nothing that hints at another colour space."""
+        usual = [[(1, h, v), (2, 1, 1), (3, 1, 1)] for h in (1, 2) for v in (1, 2)]
+        return self.components in usual and not self.adobe_rgb
 
     def has_every_scan(self) -> bool:
         """Whether the scans, if whole, give every coefficient at full precision."""
@@ -96,6 +102,8 @@ def outline(data: bytes, limits: Limits) -> Outline:
         found = _MARKER.search(data, at + length)
         if code in _FRAMES and len(segment) >= 6 and not result.scans:
             _read_frame(result, code, segment, limits)
+        elif code == 0xEE and segment.startswith(b"Adobe"):
+            result.adobe_rgb = segment[11:12] == b"\0"
         elif code == 0xDD:
             restart_interval = int.from_bytes(segment[:2])
         elif code == 0xDA:

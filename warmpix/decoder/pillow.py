@@ -36,9 +36,8 @@ def decode(data: bytes, exif: bool, limits: Limits) -> Image.Image:
         image = (
             _load_jpeg(data, limits) if data.startswith(SIGNATURE) else _load_other(data, limits)
         )
-        transpose = _TRANSPOSES.get(_orientation(image)) if exif else None
-        if transpose is not None:
-            image = image.transpose(transpose)
+        if exif:
+            image = upright(image, _orientation(image))
         return image if image.mode == "RGB" else image.convert("RGB")
     except (SourceError, MemoryError):
         raise
@@ -46,6 +45,10 @@ def decode(data: bytes, exif: bool, limits: Limits) -> Image.Image:
         if "truncated" in str(error).lower():
             raise TruncatedImageError(f"the file is truncated: {error}") from None
         raise CorruptImageError(f"the image is corrupt: {error}") from None
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_TRANSPOSES[orientation]) if orientation in _TRANSPOSES else image
 
 
 def jpeg_orientation(data: bytes) -> int:

@@ -23,5 +23,5 @@ class Program:
         """Each kernel's name, and the threads per block that it declares."""
         source = self.source()
         constants = dict(re.findall(r"^constexpr u32 (\w+) = (\d+);", source, re.MULTILINE))
-        declared = re.findall(r"^KERNEL\((\w+)\)\s+(\w+)\(", source, re.MULTILINE)
+        declared = re.findall(r"^KERNEL\((\w+)(?:, \d+)?\)\s+(\w+)\(", source, re.MULTILINE)
         return {name: int(constants[threads]) for threads, name in declared}

@@ -59,5 +59,5 @@ def open_shared_device(bus_id: str) -> Device:
 
     for index in range(runtime.getDeviceCount()):
         if runtime.deviceGetPCIBusId(index) == bus_id:
-            return open_device(f"cuda:{index}", 0)
+            return open_device(f"cuda:{index}", 64 << 20)
     raise DeviceUnavailableError(f"the server's GPU, {bus_id}, is not visible to this process")

@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from warmpix.settings import EngineSettings
 from warmpix.transform.items import Items
 from warmpix.transform.plan import Plan, make_plan
 from warmpix.transform.spec import Transform
+
+_LONGEST_SIDE = 1 << 20  # the weights of one side are worked out by one thread block
 
 
 class Order(NamedTuple):
@@ -33,6 +35,7 @@ class Transforming(Reporting):
         super().__init__(context, self._count)
         self._settings, self._order, self._stream = settings, order, stream
         self._output = threading.Lock()
+        self._over = False
         self._size: tuple[int, int] | None = None
         self._claim: Claim | None = None
         self._address = 0
@@ -40,11 +43,19 @@ class Transforming(Reporting):
         if size := order.spec.output_size:
             self._open(size)
 
-    def stream_scope(self) -> Any:
-        """A caller's tensor belongs to their current stream, which need not be the call's."""
-        if self._out is None:
-            return nullcontext()
-        return switch_stream(self._context.cache.device.stream(None), self._stream)
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """The output is written only in this scope, even if workers report after an interrupt.
+
+        A caller's tensor belongs to their current stream, which need not be the call's.
+        """
+        home = self._stream if self._out is None else self._context.cache.device.stream(None)
+        with switch_stream(home, self._stream):
+            try:
+                yield
+            finally:
+                with self._output:
+                    self._over = True
 
     def _open(self, size: tuple[int, int]) -> None:
         spec, stream = self._order.spec, self._stream
@@ -82,27 +93,32 @@ class Transforming(Reporting):
             sources = np.array([entry.address for entry in entries])
             if not fits.all():
                 plan, places, sources = plan.part(fits), places[fits], sources[fits]
-            self._check_sizes(plan, places)
-            cache.order_reads(entries, stream)
-            targets = self._address + places * self._item_bytes
-            self._context.resampler.run(plan, self._order.spec, sources, targets, stream)
+            cache.order_reads(entries, stream)  # guard: batch-after-ready
+            with self._output:
+                if not self._over:
+                    self._check_sizes(plan, places)
+                    targets = self._address + places * self._item_bytes
+                    self._context.resampler.run(plan, self._order.spec, sources, targets, stream)
         finally:
-            cache.release(entries, [stream.record()])
+            cache.release(entries, [stream.record()])  # guard: batch-fenced
 
     def _within_limits(self, plan: Plan, indices: Sequence[int], entries: Sequence[Entry]) -> Any:
         """A sliver of an image grows huge when its shorter side is scaled up."""
         limit = self._settings.max_pixels
         fits = np.maximum(plan.resized.prod(axis=1), plan.box.prod(axis=1)) <= limit
+        fits &= plan.resized.max(axis=1) <= _LONGEST_SIDE
         for row in np.flatnonzero(~fits).tolist():
             sizes = [f"{w}x{h}" for h, w in (plan.box[row], plan.resized[row])]
-            error = TooLargeError(f"resizing {sizes[0]} to {sizes[1]} passes max_pixels, {limit:,}")
+            error = TooLargeError(
+                f"resizing {sizes[0]} to {sizes[1]} passes max_pixels, {limit:,}, "
+                f"or a side of {_LONGEST_SIDE:,}"
+            )
             self._refuse(indices[row], entries[row].key, error)
         return fits
 
     def _check_sizes(self, plan: Plan, places: Any) -> None:
-        with self._output:
-            if self._size is None:
-                self._open(tuple(plan.window[0].tolist()))
+        if self._size is None:
+            self._open(tuple(plan.window[0].tolist()))
         if self._order.spec.output_size is None:
             for row in np.flatnonzero((plan.window != self._size).any(axis=1)):
                 raise InvalidArgumentError(
@@ -119,7 +135,7 @@ class Transforming(Reporting):
         kept = self._count - len(self.errors)
         if self.errors and kept > (first := min(self.errors)):
             self._close_gaps(first, kept)
-        claim.written = self._stream.record()
+        claim.written = self._stream.record()  # guard: batch-written
         spec = self._order.spec
         shape = spec.shape_of(kept, *self._size)
         return Batch(claim, self._address, shape, spec.values.dtype, self.reporter())

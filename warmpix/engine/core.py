@@ -12,6 +12,8 @@ from warmpix.arrays import Port
 from warmpix.cache import Cache, make_policy
 from warmpix.decoder.cuda import CudaDecoder
 from warmpix.decoder.limits import Limits
+from warmpix.decoder.nvjpeg import NvjpegDecoder
+from warmpix.decoder.pynvjpeg import PynvjpegDecoder
 from warmpix.device import Completions, Device, Sizing, Transfers
 from warmpix.device.base import ALIGNMENT
 from warmpix.engine.fallback import PillowPool
@@ -42,17 +44,20 @@ class Core:
         sizing = Sizing(settings.buffer_growth_factor, settings.host_buffer_shrink_threshold)
         with device.active(), ExitStack() as teardown:
             teardown.callback(device.close)
-            if settings.decoder == "cuda" and not device.has_kernels:
+            name = self.decoder_name = settings.decoder
+            if name == "auto":
+                name = self.decoder_name = "cuda" if device.has_kernels else "pillow"
+            if name != "pillow" and not device.has_kernels:
                 raise DeviceUnavailableError(
-                    f"decoder 'cuda' needs a GPU, but the device is {device.description}"
+                    f"decoder {name!r} needs a GPU, but the device is {device.description}"
                 )
             self.completions = Completions(device)
             teardown.callback(self.completions.close)
             self.transfers = Transfers(device, self.completions, sizing, settings.pinned_budget)
             teardown.callback(self.transfers.close)
             decoder = None
-            if device.has_kernels and settings.decoder != "pillow":
-                decoder = CudaDecoder(self.transfers, limits)
+            if name in ("cuda", "nvjpeg"):
+                decoder = (CudaDecoder if name == "cuda" else NvjpegDecoder)(self.transfers, limits)
                 teardown.callback(decoder.close)
             size = settings.cache_size
             policy = make_policy(settings.cache_policy, size, ALIGNMENT, settings.cache_threshold)
@@ -67,13 +72,15 @@ class Core:
             port = Port(device, self.gate, self.transfers)
             self.context = Context(self.cache, self.transfers, resampler, port)
             self.flights = Flights(self.cache)
-            pillow = PillowPool(self.context, self.flights, limits, settings.pillow_threads)
+            first_choice = PynvjpegDecoder() if name == "pynvjpeg" else None
+            pillow = PillowPool(
+                self.context, self.flights, limits, settings.pillow_threads, first_choice
+            )
             teardown.callback(pillow.close)
             self.workshop = Workshop(
                 self.cache, self.flights, Files(sizing), decoder, pillow, resampler, launch_budget
             )
             self.ingest = Ingest(self.workshop, limits)
-            self.decoder_name = decoder.name if decoder else "pillow"
             self._teardown: ExitStack | None = teardown.pop_all()
 
     def stats(self) -> dict[str, Any]:

@@ -158,16 +158,16 @@ class Engine:
         """One tensor for a model, valid on `stream`, which must outlive it.
 
         Hits take three launches and do not block the host; misses block while they are decoded.
-        `boxes` gives each item a (top, left, height, width) to cut out first, and `flips` says
-        whether to mirror it last. With `on_error="skip"`, bad items are left out and listed in
-        the result's `errors`. `out`, a tensor of the batch's shape and type, is filled in place,
-        and is then valid on the thread's current stream as well.
+        `boxes` gives each item a (top, left, height, width) to cut out first, in pixels of the
+        image as it is cached, and `flips` says whether to mirror it last. With `on_error="skip"`,
+        bad items are left out and listed in the result's `errors`. `out`, a tensor of the batch's
+        shape and type, is filled in place, and is then valid on the thread's current stream too.
         """
         listed = as_list(sources)
         order = Order(check_call(transform, on_error), Items(len(listed), boxes, flips), out)
         with self._call() as core:
             request = Transforming(core.context, self.settings, order, core.device.stream(stream))
-            with request.stream_scope():
+            with request.writing():
                 core.ingest.run(listed, Options(exif, store_size), request)
                 request.wait()
                 batch = request.take_batch()

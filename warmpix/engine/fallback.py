@@ -1,10 +1,13 @@
-"""Pillow on a pool of threads, with its results uploaded into the cache."""
+"""Decoders that give host pixels, on a pool of threads, with their results uploaded."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from PIL import Image
+
 from warmpix.decoder import pillow
 from warmpix.decoder.limits import Limits
+from warmpix.decoder.pynvjpeg import PynvjpegDecoder
 from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Context, Request
 from warmpix.errors import SourceError
@@ -17,8 +20,16 @@ _QUEUED_BYTES = 256 << 20
 
 
 class PillowPool:
-    def __init__(self, context: Context, flights: Flights, limits: Limits, threads: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        flights: Flights,
+        limits: Limits,
+        threads: int,
+        first_choice: PynvjpegDecoder | None = None,
+    ) -> None:
         self._context, self._flights, self._limits = context, flights, limits
+        self._first_choice = first_choice
         self._threads = ThreadPoolExecutor(threads, "warmpix-pillow")
         self.stream = context.cache.device.new_stream()
         self._queued = 0
@@ -32,18 +43,25 @@ class PillowPool:
             self._threads.submit(self._run, request, item, data, options)
             self._queued += len(data)
 
+    def _decode(self, data: bytes, exif: bool) -> tuple[Image.Image, str]:
+        if self._first_choice:
+            if image := self._first_choice.decode(data, exif, self._limits):
+                return image, self._first_choice.name
+            self._flights.count_fallback("pynvjpeg_declined")
+        return pillow.decode(data, exif, self._limits), "pillow"
+
     def _run(self, request: Request, item: Item, data: bytes, options: Options) -> None:
         cache, transfers = self._context[:2]
         stream = self.stream
         try:
             with cache.device.active():
-                image = pillow.decode(data, options.exif, self._limits)
+                image, decoder = self._decode(data, options.exif)
                 if options.store_size:
                     plan = reduction_plan([(image.height, image.width)], options.store_size)
                     image = apply_plan(image, plan, 0, REDUCTION)
                 shape, pixels = (image.height, image.width, 3), image.tobytes()
                 del image
-                entries = cache.reserve([item.key], [shape], "pillow", stream)
+                entries = cache.reserve([item.key], [shape], decoder, stream)
                 try:
                     transfers.upload(entries[0].address, len(pixels), [0], [pixels], stream)
                     cache.publish(entries, stream.record())

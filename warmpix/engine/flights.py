@@ -48,13 +48,21 @@ class Flights:
             self._counts["misses"] += 1
         request.fail(index, key, NotCachedError.of(key))
 
-    def claim(self, request: Request, items: Sequence[Item], owned: dict[str, Item]) -> list[int]:
+    def claim(
+        self, request: Request, items: Sequence[Item], keys: Sequence[Key], owned: dict[str, Item]
+    ) -> list[int]:
         """Delivers hits and joins flights. The rest are added to `owned`, and their places in
         `items` returned."""
         mine = []
         waiting = self._waiting
         with self._lock:  # around the look-up too, or a flight could land unseen in between
-            found = self._cache.acquire([item.key for item in items])
+            found = self._cache.acquire(keys)
+            fresh: dict[str, tuple[()]] = dict.fromkeys(keys, ())
+            if not any(found) and len(fresh) == len(keys) and waiting.keys().isdisjoint(fresh):
+                owned.update(zip(keys, items, strict=True))
+                waiting.update(fresh)
+                self._counts["misses"] += len(keys)
+                return list(range(len(keys)))
             for place, (item, entry) in enumerate(zip(items, found, strict=True)):
                 if entry is not None:
                     continue

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from warmpix.cache import Cache
-from warmpix.decoder.cuda import Batch, CudaDecoder
+from warmpix.decoder.cuda import Batch, CudaDecoder, Round
 from warmpix.decoder.outline import SIGNATURE
 from warmpix.device import Scratch
 from warmpix.device.base import aligned
@@ -24,7 +24,6 @@ from warmpix.transform.plan import REDUCTION, Plan, reduction_plan
 _GPU_HASH_BYTES = 512 << 10
 
 Steps: TypeAlias = Generator[None, None, None]  # yields wherever it would next wait for the GPU
-_Work: TypeAlias = list[tuple[int, tuple[int, int, int]]]  # places in the batch, with shapes
 
 
 class Workshop(NamedTuple):
@@ -50,7 +49,8 @@ class Group:
         self._unclaimed = items
         try:
             with cache.device.active(), files.read(items) as unreadable:
-                self._unclaimed = [item for item in items if item not in unreadable]
+                if unreadable:
+                    self._unclaimed = [item for item in items if item not in unreadable]
                 for item, refusal in unreadable.items():
                     flights.refuse(self._request, item.index, refusal)
                 yield from self._decode()
@@ -68,7 +68,7 @@ class Group:
 
     def _decode(self) -> Steps:
         decoder, items = self._workshop.decoder, self._unclaimed
-        unhashed = sum(item.size for item in items if not item.digest)
+        unhashed = sum([item.size for item in items if not item.digest])
         hash_on_gpu = decoder is not None and unhashed >= _GPU_HASH_BYTES
         if not hash_on_gpu:
             mine = self._claim([item.digest or digest_of(item.data) for item in items])
@@ -81,19 +81,25 @@ class Group:
         if decoder is None or not items:
             return
         self._batched = items
-        with decoder.open([item.data for item in items], hash_on_gpu) as batch:
+        files = [item.data for item in items]
+        with decoder.open(files, hash_on_gpu, self._options.exif) as batch:
             yield
             mine = self._claim(batch.digests()) if hash_on_gpu else list(range(len(items)))
-            for work in self._plan(batch, mine) if mine else ():
+            if not mine:
+                return
+            rounds, declined = batch.plan(mine, self._workshop.launch_budget)
+            for place, reason in declined.items():
+                self._hand_to_pillow(items[place], reason)
+            for work in rounds:
                 yield from self._launch(batch, work)
 
     def _claim(self, digests: list[str]) -> list[int]:
         items, self._unclaimed = self._unclaimed, []
-        key_of = self._options.key
-        for item, digest in zip(items, digests, strict=True):
-            item.digest, item.key = digest, key_of(digest)
+        keys = self._options.keys(digests)
+        for item, digest, key in zip(items, digests, keys, strict=True):
+            item.digest, item.key = digest, key
         self._workshop.files.remember(items)
-        return self._workshop.flights.claim(self._request, items, self._owned)
+        return self._workshop.flights.claim(self._request, items, keys, self._owned)
 
     def _hand_to_pillow(self, item: Item, reason: str = "") -> None:
         if reason:
@@ -101,74 +107,54 @@ class Group:
         self._workshop.pillow.submit(self._request, item, self._options)
         del self._owned[item.key]
 
-    def _plan(self, batch: Batch, mine: list[int]) -> list[_Work]:
-        """Sends declined files to Pillow, and cuts the rest into rounds that fit the budget."""
-        rounds: list[_Work] = []
-        room = 0
-        survey = batch.survey(mine, self._options.exif)
-        for place, reason, shape, cost in zip(mine, *survey, strict=True):
-            if reason:
-                self._hand_to_pillow(self._batched[place], reason)
-                continue
-            if cost > room:
-                rounds.append([])
-                room = self._workshop.launch_budget
-            rounds[-1].append((place, shape))
-            room -= cost
-        return rounds
-
-    def _launch(self, batch: Batch, work: _Work) -> Steps:
+    def _launch(self, batch: Batch, work: Round) -> Steps:
         """When memory runs out, halves the work until only the images that cannot fit fail."""
         try:
             with self._workshop.cache.device.active():
                 yield from self._decode_into_cache(batch, work)
             return
         except OutOfMemoryError as error:
-            if len(work) == 1:
-                item = self._owned.pop(self._batched[work[0][0]].key)
+            if len(work.places) == 1:
+                item = self._owned.pop(self._batched[work.places[0]].key)
                 self._workshop.flights.crash(self._request, item, error)
                 return
-        yield from self._launch(batch, work[: len(work) // 2])
-        yield from self._launch(batch, work[len(work) // 2 :])
+        for half in work.halves():
+            yield from self._launch(batch, half)
 
-    def _decode_into_cache(self, batch: Batch, work: _Work) -> Steps:
-        cache = self._workshop.cache
-        places, shapes = map(list, zip(*work, strict=True))
-        items = [self._batched[place] for place in places]
+    def _decode_into_cache(self, batch: Batch, work: Round) -> Steps:
+        cache, batched, shapes = self._workshop.cache, self._batched, work.shapes
         reduction = None
         if self._options.store_size:
             reduction = reduction_plan(shapes, self._options.store_size)
             shapes = [(height, width, 3) for height, width in reduction.resized.tolist()]
-        entries = cache.reserve([item.key for item in items], shapes, "cuda", batch.stream)
+        keys = [batched[place].key for place in work.places]
+        entries = good = cache.reserve(keys, shapes, work.decoder, batch.stream)
         try:
             targets = [entry.address for entry in entries]
             if reduction is None:
-                batch.decode(places, targets)
+                batch.decode(work, targets)
             else:
-                self._decode_reduced(batch, places, reduction, targets)
+                self._decode_reduced(batch, work, reduction, targets)
             written = batch.stream.record()
             yield
-            verdicts = batch.verdicts(written)
-            good = [entry for entry, reason in zip(entries, verdicts, strict=True) if not reason]
+            if doubts := batch.verdicts(written):
+                good = [entry for i, entry in enumerate(entries) if i not in doubts]
             cache.publish(good, written)
         except BaseException:
             cache.abandon(entries, [batch.stream.record()])
             raise
         if good:
-            indices = [self._owned.pop(entry.key).index for entry in good]
-            self._workshop.flights.land(self._request, indices, good)
-        if len(good) < len(entries):
-            cache.abandon([e for e, reason in zip(entries, verdicts, strict=True) if reason], ())
-            for item, reason in zip(items, verdicts, strict=True):
-                if reason:
-                    self._hand_to_pillow(item, reason)
+            landed = self._owned.pop
+            self._workshop.flights.land(self._request, [landed(e.key).index for e in good], good)
+        if doubts:
+            cache.abandon([entries[i] for i in doubts], ())
+            for i, reason in doubts.items():
+                self._hand_to_pillow(batched[work.places[i]], reason)
 
-    def _decode_reduced(
-        self, batch: Batch, places: list[int], plan: Plan, targets: list[int]
-    ) -> None:
-        sizes = [aligned(3 * height * width) for height, width in plan.image.tolist()]
+    def _decode_reduced(self, batch: Batch, work: Round, plan: Plan, targets: list[int]) -> None:
+        sizes = [aligned(3 * height * width) for height, width, _ in work.shapes]
         with Scratch(self._workshop.cache.device, sizes, batch.stream) as whole:
-            batch.decode(places, whole)
+            batch.decode(work, whole)
             self._workshop.resampler.run(
                 plan, REDUCTION, np.array(whole), np.array(targets), batch.stream
             )

@@ -1,8 +1,11 @@
 """From a call's sources to held cache entries: serves the hits, and pipelines the rest."""
 
+import bisect
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
+from typing import cast
 
 from warmpix import interrupts
 from warmpix.decoder.cuda import MAX_FILES
@@ -47,6 +50,12 @@ class Ingest:
     ) -> list[Item]:
         """Serves all whose key is known, before any miss can evict them. Returns the work left."""
         flights = self._workshop.flights
+        kinds = set(map(type, sources))
+        if kinds == {bytes}:  # the usual call, without a step in Python for each source
+            files = cast(Sequence[bytes], sources)
+            sizes = list(map(len, files))
+            if min(sizes) > 0 and max(sizes) <= self._limits.file_size:
+                return list(map(Item, range(len(files)), sizes, files))
         indices: list[int] = []
         keys: list[Key] = []
         items: dict[int, Item] = {}
@@ -81,15 +90,13 @@ class Ingest:
 
 
 def _groups(items: list[Item]) -> Iterator[list[Item]]:
-    group: list[Item] = []
-    size = 0
-    for item in items:
-        if group and (size + item.size > _GROUP_BYTES or len(group) == MAX_FILES):
-            yield group
-            group, size = [], 0
-        group.append(item)
-        size += item.size
-    yield group
+    ends = list(itertools.accumulate([item.size for item in items], initial=0))
+    first = 0
+    while first < len(items):
+        fitting = bisect.bisect(ends, ends[first] + _GROUP_BYTES) - 1
+        last = min(max(fitting, first + 1), first + MAX_FILES)
+        yield items[first:last]
+        first = last
 
 
 def _advance(running: list[Steps]) -> list[Steps]:

@@ -32,12 +32,16 @@ def _expired() -> SessionExpiredError:
 
 
 class Session:
-    """A buffer is lent from the moment it is filled until the client returns it."""
+    """A buffer is lent from the moment it is filled until the client returns the loan.
+
+    Loans have numbers of their own, so that returning one twice does no harm.
+    """
 
     def __init__(self, device: Device, limit: int) -> None:
         self._device, self._limit = device, limit
         self._lock = threading.Lock()
         self._buffers: dict[int, SharedMemory] = {}
+        self._loans: dict[int, int] = {}
         self._idle: set[int] = set()
         self._dropped: list[int] = []  # which the client has yet to hear of
         self._numbers = itertools.count()
@@ -53,14 +57,16 @@ class Session:
         with self._lock, self._device.active():
             if self._closed:
                 raise _expired()
-            self._idle |= self._buffers.keys() & returned
+            self._idle.update(self._loans.pop(loan) for loan in self._loans.keys() & returned)
             number = self._buffer_for(tensor.nbytes)
             buffer = self._buffers[number]
             if tensor.nbytes:
                 self._device.copy(buffer.address, tensor._address, tensor.nbytes, stream)
             stream.record().synchronize()
             dropped, self._dropped = self._dropped, []
-            return {"number": number, "size": buffer.size, "dropped": dropped}
+            loan = next(self._numbers)
+            self._loans[loan] = number
+            return {"loan": loan, "number": number, "size": buffer.size, "dropped": dropped}
 
     def _buffer_for(self, size: int) -> int:
         fitting = [number for number in self._idle if self._buffers[number].size >= size]
@@ -99,6 +105,7 @@ class Sharing:
         self._device, self._limit = device, limit
         self._sessions: dict[str, Session] = {}
         self._peers: dict[socket.socket, threading.Thread] = {}
+        self._closing = threading.Event()
         self._cleanup = contextlib.ExitStack()
         self._listener = self._cleanup.enter_context(listen_on_path(path, socket.SOCK_SEQPACKET))
         os.chmod(path, 0o666)  # a session is of no use without access to the routes
@@ -119,8 +126,10 @@ class Sharing:
         while True:
             try:
                 peer, _ = self._listener.accept()
-            except OSError:
-                return
+            except OSError:  # closing, or out of descriptors for the moment
+                if self._closing.wait(0.1):
+                    return
+                continue
             if len(self._peers) >= _MAX_SESSIONS:
                 peer.close()
                 continue
@@ -149,6 +158,7 @@ class Sharing:
             del self._sessions[token], self._peers[peer]
 
     def close(self) -> None:
+        self._closing.set()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
         for peer, thread in list(self._peers.items()):

@@ -11,8 +11,8 @@
 // through Notices. Each word of a Notice is complete in itself, so no fence is needed, and a tile
 // waits only for tiles that drew an earlier number and so are running already.
 
-// A stream that never falls into step is decoded one run a round. This bounds the wait for it.
-constexpr u32 MAX_ROUNDS = 4096;
+// Bounds the time that one file can take, to some tens of milliseconds.
+constexpr u32 MAX_ROUNDS = 2048;
 
 // Notice.link is stage << 30 | exit << 15 | entry. From SETTLED on it states that the tile, so
 // entered, so exits. FINAL adds that the entry is the true one.
@@ -47,8 +47,7 @@ struct Tile {
 struct Counter {
   u32 counts = 0;
 
-  DEVICE void symbol(const Cursor&, u32, u32) { ++counts; }
-  DEVICE void block_end(u32) { counts += 1 << 16; }
+  DEVICE void symbol(const Cursor&, u32, u32, bool ends_block) { counts += ends_block ? 0x10001 : 1; }
   DEVICE void wall(const Cursor&, u32) { counts &= 0xffff; }
 };
 
@@ -73,7 +72,7 @@ struct Writer {
     if (++token % 4 == 0) quads[token / 4 - 1] = held;
   }
 
-  DEVICE void symbol(const Cursor& cursor, u32 entry, u32 window) {
+  DEVICE void symbol(const Cursor& cursor, u32 entry, u32 window, bool ends_block) {
     const u32 count = entry_value_bits(entry);
     const u32 bits = window << (entry_length(entry) - count);
     // A leading 0 marks a negative value, stored as its ones' complement.
@@ -87,11 +86,8 @@ struct Writer {
       value = (entry_advance(entry) - 1) << 12 | (value & 0xfff);
     }
     emit(value);
-  }
-
-  DEVICE void block_end(u32 entry) {
     if (entry == INVALID_ENTRY && block < block_limit) verdict = BAD_CODE;
-    ++block;
+    block += ends_block;
   }
 
   // The interval's last block must have ended by `bit`.
@@ -122,20 +118,29 @@ DEVICE bool entry_is_proven(Tile& tile, const Notice* notices, u32 index) {
 }
 
 // Step 2. Returns false if it ran out of rounds; entries and counts still match each other then.
-DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, const Coding coding, u32 period,
-                   Notice* notices, u32 index) {
+DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const Coding coding,
+                   u32 period, Notice* notices, u32 index) {
   const u32 t = threadIdx.x;
   const auto announce = [&](Stage stage) {
     if (t == 0) post(notices[index].link, stage << 30 | tile.exits[runs - 1] << 15 | tile.entries[0]);
   };
-  u32 rounds = 0;
+  // Scattered, for memo.cuh; and zero, the truth, for the scan's first run.
+  const u32 dice = (index * TILE_RUNS + t) * 0x9e3779b1u, thrown = (dice ^ dice >> 15) * 0x85ebca6bu;
+  const u32 first_guess = Cursor{thrown >> 27, 0, 3 * ((thrown >> 8 & 0xffff) % period)}.packed();
+  u32 rounds = 0, recalled = 0;
   while (rounds < MAX_ROUNDS) {
-    u32 wanted = rounds ? tile.entries[t] : 0;
+    u32 wanted = rounds ? tile.entries[t] : first_guess;
     if (t == 0 && index > 0) {
       if (const u32 link = peek(notices[index - 1].link)) wanted = link >> 15 & STATE_MASK;
-    } else if (t > 0 && t < runs && rounds) {
-      wanted = tile.exits[t - 1];
     }
+    if (rounds == NOTE_FROM_ROUND) memos[t] = {};
+    if (rounds >= RECALL_FROM_ROUND && rounds >= recalled + RECALL_EVERY) {
+      __syncthreads();  // the exits have been announced
+      if (t < WARP) recall(memos, runs, __shfl_sync(ALL_LANES, wanted, 0), tile.exits);
+      __syncthreads();
+      recalled = rounds;
+    }
+    if (t > 0 && t < runs && rounds) wanted = tile.exits[t - 1];
     const bool stale = t < runs && (!rounds || wanted != tile.entries[t]);
     if (stale) tile.entries[t] = wanted, tile.queue[atomicAdd(&tile.queued, 1)] = t;
     const u32 queued = __syncthreads_count(stale);
@@ -153,6 +158,7 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, const Coding coding
       decode_run(tile.words, run, size >> 1, size & 1 ? walls[run] : Walls{0, 0}, coding, period,
                  cursor, counter);
       tile.exits[run] = cursor.packed(), tile.counts[run] = counter.counts;
+      if (rounds >= NOTE_FROM_ROUND) memos[run].note(tile.entries[run], cursor.packed(), rounds);
     }
     __syncthreads();
     announce(GUESSING);
@@ -163,11 +169,11 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, const Coding coding
 }
 
 // Dynamic shared memory: one Lookup for each table of the scan.
-KERNEL(TILE_RUNS)
+KERNEL(TILE_RUNS, 4)
 decode_entropy(const u8* upload, const File* files, const Frame* frames, const Job* jobs,
                const u16* tile_jobs, u32* next_tile, const Codebook* books, const Lookup* lookups,
-               Notice* notices, Walls* walls, uint2* quads, Record* records, uint2* dc_bases,
-               u32* verdicts) {
+               Notice* notices, Walls* walls, Memo* memos, uint2* quads, Record* records,
+               uint2* dc_bases, u32* verdicts) {
   __shared__ Tile tile;
   DYNAMIC_SHARED(tables);
   const u32 t = threadIdx.x;
@@ -180,12 +186,14 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
   while (frame.scans[scan_index].first_tile > number - job.first.tiles) --scan_index;
   const Scan& scan = frame.scans[scan_index];
   const u32 index = number - job.first.tiles - scan.first_tile;
-  notices += number - index, walls += (u64)number * TILE_RUNS;
+  notices += number - index, walls += (u64)number * TILE_RUNS, memos += (u64)number * TILE_RUNS;
 
   const u32 first_table = job.first.tables + scan.first_table;
   for (u32 i = t, n = scan.tables * (sizeof(Lookup) / 16); i < n; i += TILE_RUNS)
     tables[i] = ((const uint4*)(lookups + first_table))[i];
-  const Coding coding = {(const Lookup*)tables, books + first_table, scan.dc_tables, scan.ac_tables};
+  const bool needs_search = __syncthreads_count(t < scan.tables && books[first_table + t].needs_search());
+  const Coding coding = {(const Lookup*)tables, books + first_table, scan.dc_tables, scan.ac_tables,
+                         needs_search};
 
   const u32 first_run = scan.begin / RUN_BYTES + index * TILE_RUNS;
   const u32 runs_left = ceil_div(scan.end, RUN_BYTES) - first_run, runs = min(runs_left, TILE_RUNS);
@@ -197,7 +205,7 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
     if (own.walls.any()) walls[t] = own.walls;
   }
   u32 verdict = own.disordered ? BAD_RESTART : ACCEPTED;
-  if (!settle(tile, runs, walls, coding, scan.period, notices, index)) verdict = SLOW_TO_SYNC;
+  if (!settle(tile, runs, walls, memos, coding, scan.period, notices, index)) verdict = SLOW_TO_SYNC;
 
   const u32 counts = t < runs ? tile.counts[t] : 0, entry = t < runs ? tile.entries[t] : 0;
   const Progress work = {own.walls.count(), counts >> 16, ceil_div(counts & 0xffff, 4)};

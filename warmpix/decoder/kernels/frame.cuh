@@ -6,7 +6,7 @@ constexpr u32 RUN_BYTES = 128;     // entropy-coded bytes per thread
 constexpr u32 TILE_RUNS = 256;     // runs per thread block
 constexpr u32 GROUP_BLOCKS = 128;  // 8x8 blocks per thread block of the IDCT
 constexpr u32 PATCH_WIDTH = 128;   // pixels per thread block of the colour stage
-constexpr u32 PATCH_HEIGHT = 32;
+constexpr u32 PATCH_HEIGHT = 64;
 constexpr u32 MAX_COMPONENTS = 4;
 constexpr u32 MAX_TABLES = 8;
 
@@ -17,6 +17,7 @@ enum Verdict : u32 {
   PROGRESSIVE,
   OTHER_CODING,
   ODD_HEADER,
+  TOO_LARGE,
   BAD_CODE,
   SHORT_SCAN,
   BAD_RESTART,
@@ -42,7 +43,12 @@ struct Amounts {
 
 // Written to host memory by read_headers.
 struct Summary {
-  u32 verdict, width, height, orientation, most_tables;
+  u32 verdict;
+  u32 height, width;  // once turned; as stored if the orientation is unknown
+  u32 orientation;
+  u32 cost;           // KiB of scratch and pixels
+  u32 plain;          // whole, baseline, one scan, usual sampling: what nvJPEG's engines take
+  u32 most_tables;
   Amounts amounts;
 };
 
@@ -106,5 +112,5 @@ struct Notice {
   u32 link, unused;
 };
 
-static_assert(sizeof(Summary) == 44 && sizeof(Job) == 40, "see layout.py");
+static_assert(sizeof(Summary) == 52 && sizeof(Job) == 40, "see layout.py");
 static_assert(sizeof(Frame) == 632 && sizeof(Notice) == 32, "see layout.py");

@@ -44,6 +44,7 @@ struct HeaderWalk {
   u32 ids[MAX_COMPONENTS] = {}, quant_of[MAX_COMPONENTS] = {};
   u32 restart_interval = 0, scanned = 0, most_tables = 0, steps = 0;
   u32 at = 2;
+  bool baseline = false, own_tables = false, ended = false;
 
   DEVICE bool read_quant_tables(Bytes segment) {
     while (segment.size) {
@@ -180,6 +181,7 @@ struct HeaderWalk {
 
   DEVICE Verdict read_segment(u32 code, Bytes segment) {
     bool fine;
+    baseline |= code == 0xc0, own_tables |= code == 0xc4;
     if (code == 0xc0 || code == 0xc1) fine = read_frame(segment);
     else if (code == 0xc2) return PROGRESSIVE;
     else if (code == 0xc4) fine = read_huffman_tables(segment);
@@ -201,7 +203,7 @@ struct HeaderWalk {
         ++at;
         continue;
       }
-      if (code == 0xd9) break;
+      if ((ended = code == 0xd9)) break;
       if (code < 0xc0 || at + 4 > file.size) return ODD_HEADER;
       const u32 length = file.be16(at + 2);
       if (length < 2 || length > file.size - at - 2) return ODD_HEADER;
@@ -216,19 +218,42 @@ struct HeaderWalk {
     frame.amounts.patches = ceil_div(frame.width, PATCH_WIDTH) * ceil_div(frame.height, PATCH_HEIGHT);
     return ACCEPTED;
   }
+
+  DEVICE bool is_plain() const {
+    bool plain = baseline && own_tables && ended && frame.scan_count == 1 && frame.colour_space <= YCBCR;
+    plain &= max(frame.width, frame.height) <= 16384 && max(frame.h_max, frame.v_max) <= 2;
+    for (u32 i = 0; i < frame.component_count; ++i) {
+      const Component& c = frame.components[i];
+      plain &= !c.quant_wide && (c.h * c.v == 1 || (i == 0 && frame.colour_space == YCBCR));
+    }
+    return plain;
+  }
+
+  // The large arrays of Batch.decode, and the pixels.
+  DEVICE u32 cost() const {
+    const Amounts& a = frame.amounts;
+    const u64 scratch = 88ull * TILE_RUNS * a.tiles + 4800 * a.tables + 72ull * a.blocks + 8ull * a.quads;
+    return (scratch + 3ull * frame.width * frame.height) / 1024 + 4;
+  }
 };
 
 KERNEL(WARP)
-read_headers(const u8* upload, const File* files, const u8* flags, Frame* frames, Summary* summaries) {
+read_headers(const u8* upload, const File* files, const u8* flags, i64 exif, i64 max_pixels,
+             i64 max_tables, Frame* frames, Summary* summaries) {
   const File file = files[blockIdx.x];
   const u64 start = (u64)file.first_chunk * CHUNK_BYTES;
   HeaderWalk walk;
   walk.file = {upload + start, file.size};
   walk.flags = flags + start / PAGE_BYTES;
-  const Verdict verdict = walk.read();
+  Verdict verdict = walk.read();
   if (threadIdx.x) return;
   const Frame& frame = walk.frame;
+  if (!verdict && ((i64)frame.width * frame.height > max_pixels || walk.most_tables > max_tables))
+    verdict = TOO_LARGE;
+  const u32 orientation = exif ? walk.metadata.orientation() : 1;
+  const bool swap = orientation >= 5;
   frames[blockIdx.x] = frame;
-  summaries[blockIdx.x] = {verdict,          frame.width,  frame.height, walk.metadata.orientation(),
-                           walk.most_tables, frame.amounts};
+  summaries[blockIdx.x] = {verdict, swap ? frame.width : frame.height, swap ? frame.height : frame.width,
+                           orientation, walk.cost(), !verdict && walk.is_plain(), walk.most_tables,
+                           frame.amounts};
 }

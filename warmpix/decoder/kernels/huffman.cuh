@@ -24,6 +24,8 @@ struct alignas(16) Codebook {
   u32 limit[16];   // the first 16-bit window that is past all codes of length i + 1
   i32 offset[16];  // added to such a code, gives its index in `entries`
   u16 entries[256];
+
+  DEVICE bool needs_search() const { return limit[9] < FINE_START && limit[9] < limit[15]; }
 };
 
 static_assert(sizeof(Lookup) == 4064 && sizeof(Codebook) == 640, "see layout.py");

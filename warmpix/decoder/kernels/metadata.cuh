@@ -34,9 +34,10 @@ DEVICE u32 exif_orientation(Bytes tiff) {
   for (u32 entry = directory + 2; entry < directory + 2 + 12 * entries; entry += 12) {
     const u32 type = read16(entry + 2), count = read32(entry + 4);
     if (read16(entry) == 0x0112) {
-      if (orientation != ORIENTATION_ABSENT || type != 3 || count != 1) return ORIENTATION_UNKNOWN;
-      const u32 value = read16(entry + 8);
-      orientation = value >= 1 && value <= 8 ? value : 1;
+      const u32 stored = read16(entry + 8), value = stored >= 1 && stored <= 8 ? stored : 1;
+      const bool contradicts = orientation != ORIENTATION_ABSENT && orientation != value;
+      if (contradicts || type != 3 || count != 1) return ORIENTATION_UNKNOWN;
+      orientation = value;
     } else if (orientation == ORIENTATION_ABSENT) {
       // Pillow gives up at the first value that lies outside the segment.
       if (type > 12) return ORIENTATION_UNKNOWN;

@@ -90,37 +90,43 @@ struct Coding {
   const Lookup* lookups;  // in shared memory
   const Codebook* books;
   u32 dc_tables, ac_tables;
+  bool needs_search;
 };
+
+// Decodes the symbols that start before `stop`. Each depends on the last, so all that can be is
+// worked out beside the table lookup, and the branch for long codes is compiled out if it can be.
+template <bool SEARCH, class Sink>
+DEVICE void decode_until(const TileWords& words, u32 run, u32 stop, const Coding coding,
+                         u32 mcu_blocks, Cursor& cursor, Sink& sink) {
+  const u32 shift_end = 3 * mcu_blocks;
+  u32 w0 = words[cursor.bit / 32][run], w1 = words[cursor.bit / 32 + 1][run];
+  u32 slot = (cursor.zigzag ? coding.ac_tables : coding.dc_tables) >> cursor.shift & 7;
+  while (cursor.bit < stop) {
+    const u32 window = __funnelshift_l(w1, w0, cursor.bit);
+    u32 entry = coding.lookups[slot].entries[lookup_index(window)];
+    const u32 w2 = ((const volatile u32*)words[cursor.bit / 32 + 2])[run];
+    const u32 following = cursor.shift + 3 == shift_end ? 0 : cursor.shift + 3;
+    const u32 next_dc = coding.dc_tables >> following & 7;
+    const u32 next_ac = coding.ac_tables >> cursor.shift & 7;
+    if (SEARCH && entry == 0) entry = search_codebook(coding.books[slot], window >> 16);
+    const u32 bit = cursor.bit + entry_length(entry), zigzag = cursor.zigzag + entry_advance(entry);
+    const bool crosses = (bit ^ cursor.bit) & 32, ends = zigzag > 63;
+    sink.symbol(cursor, entry, window, ends);
+    w0 = crosses ? w1 : w0, w1 = crosses ? w2 : w1;
+    slot = ends ? next_dc : next_ac;
+    cursor = {bit, ends ? 0 : zigzag, ends ? following : cursor.shift};
+  }
+}
 
 // Decodes every symbol that starts in the run, and leaves `cursor` relative to the next run.
 // Wrong guesses and the padding before a marker decode like anything else; the sink judges.
 template <class Sink>
 DEVICE void decode_run(const TileWords& words, u32 run, u32 size, Walls walls, const Coding coding,
                        u32 mcu_blocks, Cursor& cursor, Sink& sink) {
-  const u32 shift_end = 3 * mcu_blocks;
   for (;;) {
     const u32 stop = 8 * (walls.any() ? walls.first() : size);
-    const u32* next = &words[cursor.bit / 32 + 2][run];
-    u32 w0 = next[-2 * (i32)TILE_RUNS], w1 = next[-(i32)TILE_RUNS], w2 = *next;
-    u32 slot = (cursor.zigzag ? coding.ac_tables : coding.dc_tables) >> cursor.shift & 7;
-    while (cursor.bit < stop) {
-      const u32 window = __funnelshift_l(w1, w0, cursor.bit);
-      const u32 following = cursor.shift + 3 == shift_end ? 0 : cursor.shift + 3;
-      const u32 next_dc = coding.dc_tables >> following & 7;
-      const u32 next_ac = coding.ac_tables >> cursor.shift & 7;
-      u32 entry = coding.lookups[slot].entries[lookup_index(window)];
-      if (__builtin_expect(entry == 0, 0)) entry = search_codebook(coding.books[slot], window >> 16);
-      sink.symbol(cursor, entry, window);
-      const u32 bit = cursor.bit + entry_length(entry);
-      if ((bit ^ cursor.bit) & 32) w0 = w1, w1 = w2, next += TILE_RUNS, w2 = *next;
-      cursor.bit = bit;
-      cursor.zigzag += entry_advance(entry);
-      slot = next_ac;
-      if (cursor.zigzag > 63) {
-        sink.block_end(entry);
-        cursor.zigzag = 0, cursor.shift = following, slot = next_dc;
-      }
-    }
+    if (coding.needs_search) decode_until<true>(words, run, stop, coding, mcu_blocks, cursor, sink);
+    else decode_until<false>(words, run, stop, coding, mcu_blocks, cursor, sink);
     if (!walls.any()) break;
     sink.wall(cursor, stop);
     cursor = {stop, 0, 0};

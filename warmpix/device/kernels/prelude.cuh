@@ -10,7 +10,8 @@ typedef short i16;
 typedef int i32;
 typedef long long i64;
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// Takes the threads per block, and optionally the blocks that a multiprocessor should hold.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define DEVICE __device__ __forceinline__
 #ifndef DYNAMIC_SHARED
 #define DYNAMIC_SHARED(name) extern __shared__ uint4 name[]

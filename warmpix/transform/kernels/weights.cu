@@ -53,13 +53,14 @@ KERNEL(WEIGHT_THREADS) make_weights(const Item* items, i64 filter, i32* weights)
   const Axis axis = items[blockIdx.x / 2].axes[blockIdx.x % 2];
   const double scale = (double)axis.box / axis.resized, stretch = scale < 1.0 ? 1.0 : scale;
   const double support = (filter == BICUBIC ? 2.0 : 1.0) * stretch, step = 1.0 / stretch;
-  for (i64 position = threadIdx.x; position < axis.window; position += WEIGHT_THREADS) {
-    const i64 i = axis.window_start + (axis.reverse ? axis.window - 1 - position : position);
+  double at = scale * 0.5;  // for NEAREST, Pillow adds up its steps, rounding as it goes
+  i64 steps = 0;
+  for (i64 n = threadIdx.x; n < axis.window; n += WEIGHT_THREADS) {
+    const i64 i = axis.window_start + n, position = axis.reverse ? axis.window - 1 - n : n;
     const double centre = (i + 0.5) * scale;
     i64 first = 0, end = 0;
     if (i >= 0 && i < axis.resized && filter == NEAREST) {
-      double at = scale * 0.5;  // Pillow adds up its steps, rounding as it goes
-      for (i64 n = 0; n < i; ++n) at += scale;
+      for (; steps < i; ++steps) at += scale;
       first = (i64)at, end = min(first + 1, axis.box);
     } else if (i >= 0 && i < axis.resized) {
       first = max((i64)(centre - support + 0.5), (i64)0), end = min((i64)(centre + support + 0.5), axis.box);
