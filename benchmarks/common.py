@@ -5,6 +5,8 @@ import statistics
 import time
 from pathlib import Path
 
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 _serials = itertools.count()
 
 
@@ -27,10 +29,22 @@ def fresh_batch(files, count):
     ]
 
 
-def median_seconds(run, prepare=tuple, seconds=1.5, warm_up=3):
+class Images:
+    """One set of files, and the batches that are made of it."""
+
+    def __init__(self, folder):
+        self.files = read_folder(folder)
+        self.batch = batch_size_for(self.files)
+        self.typical = sorted(self.files, key=len)[len(self.files) // 2]
+
+    def fresh(self, count=None):
+        return fresh_batch(self.files, count or self.batch)
+
+
+def median_seconds(run, prepare=tuple, seconds=0.4, warm_up=3, least=5):
     """Times `run(*prepare())`, which must wait for the GPU, again and again for about `seconds`."""
     times = []
-    while len(times) < warm_up + 5 or (sum(times[warm_up:]) < seconds and len(times) < 300):
+    while len(times) < warm_up + least or (sum(times[warm_up:]) < seconds and len(times) < 300):
         arguments = prepare()
         start = time.perf_counter()
         run(*arguments)

@@ -83,6 +83,7 @@ class CudaDevice(Device):
                 (runtime.cudaMemPoolAttrReleaseThreshold, scratch_budget),
                 # Or it could make one caller's stream wait for another's, to save memory.
                 (runtime.cudaMemPoolReuseAllowInternalDependencies, 0),
+                (runtime.cudaMemPoolAttrReservedMemHigh, 0),
             ):
                 runtime.memPoolSetAttribute(self._pool, attribute, value)
         # Freeing pinned memory synchronises the device, so outgrown blocks wait here for reuse.
@@ -179,10 +180,15 @@ class CudaDevice(Device):
         return view if array.flags.c_contiguous else None
 
     def memory_stats(self) -> dict[str, int]:
-        held = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrReservedMemCurrent)
-        used = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemCurrent)
-        pinned = self._pinned_bytes
-        return {"scratch_bytes": held, "scratch_used_bytes": used, "pinned_bytes": pinned}
+        attributes = {
+            "scratch_bytes": runtime.cudaMemPoolAttrReservedMemCurrent,
+            "scratch_used_bytes": runtime.cudaMemPoolAttrUsedMemCurrent,
+            "scratch_peak_bytes": runtime.cudaMemPoolAttrReservedMemHigh,
+        }
+        pooled = {
+            name: runtime.memPoolGetAttribute(self._pool, a) for name, a in attributes.items()
+        }
+        return pooled | {"pinned_bytes": self._pinned_bytes}
 
     def close(self) -> None:
         runtime.memPoolSetAttribute(self._pool, runtime.cudaMemPoolAttrReleaseThreshold, 0)

@@ -1,5 +1,6 @@
 """Results as responses. Making them blocks, so it is done on worker threads."""
 
+import functools
 import io
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -70,15 +71,18 @@ def deliver(
         headers[wire.LINE_LENGTH] = str(len(line))
         body = line if buffer else _after(line, tensor)
     elif format in ("npy", "raw"):
-        body = _after(_npy_header(tensor) if format == "npy" else b"", tensor)
+        body = _after(
+            _npy_header(tensor.dtype.str, tensor.shape) if format == "npy" else b"", tensor
+        )
     else:
         body = _picture(tensor, format)
     return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
 
 
-def _npy_header(tensor: Tensor) -> bytes:
+@functools.lru_cache(4096)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     header = io.BytesIO()
-    fields = {"descr": tensor.dtype.str, "fortran_order": False, "shape": tensor.shape}
+    fields = {"descr": dtype, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(header, fields)
     return header.getvalue()
 

@@ -1,4 +1,4 @@
-"""What FastAPI cannot infer, because the routes read their bodies themselves."""
+"""What FastAPI cannot infer, because the routes read their queries and bodies themselves."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from pydantic.json_schema import models_json_schema
 
 from warmpix import wire
 from warmpix.service.formats import MEDIA_TYPES, Format
+from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, Parameters, Viewing
 from warmpix.service.problems import MEDIA_TYPE, Problem
 from warmpix.service.schemas import BatchBody, ImageResult, ImageResults, Keys, Selection
 
@@ -28,8 +29,14 @@ def _selection(model: type) -> dict[str, Any]:
     return {"application/json": _reference(model), **form}
 
 
-def _takes(content: dict[str, Any]) -> dict[str, Any]:
-    return {"openapi_extra": {"requestBody": {"required": True, "content": content}}}
+def _takes(content: dict[str, Any] | None, query: type[Parameters] = Parameters) -> dict[str, Any]:
+    fields = query.model_json_schema()["properties"]
+    extra: dict[str, Any] = {
+        "parameters": [{"name": name, "in": "query", "schema": s} for name, s in fields.items()]
+    }
+    if content:
+        extra["requestBody"] = {"required": True, "content": content}
+    return {"openapi_extra": extra}
 
 
 def _gives(*formats: Format, json: type = ImageResult) -> dict[str, Any]:
@@ -43,13 +50,13 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
     statuses: {"description": "A problem document", "content": {MEDIA_TYPE: _reference(Problem)}}
     for statuses in ("4XX", "5XX")
 }
-GET = _gives(*MEDIA_TYPES)
+GET = _gives(*MEDIA_TYPES) | _takes(None, Viewing)
 GET["responses"][304] = {"description": "The client's copy is current"}
 DECODE = _gives(*MEDIA_TYPES) | _takes(
-    {"application/octet-stream": {"schema": _BINARY}, **_form(file=_BINARY)}
+    {"application/octet-stream": {"schema": _BINARY}, **_form(file=_BINARY)}, DecodeQuery
 )
-ADD = _gives("json", "frame", json=ImageResults) | _takes(_selection(Selection))
-BATCH = _gives("npy", "raw", "frame") | _takes(_selection(BatchBody))
+ADD = _gives("json", "frame", json=ImageResults) | _takes(_selection(Selection), AddQuery)
+BATCH = _gives("npy", "raw", "frame") | _takes(_selection(BatchBody), BatchQuery)
 MISSING = _takes({"application/json": _reference(Keys)})
 
 

@@ -1,9 +1,12 @@
 """The query parameters that several routes share."""
 
-from typing import Annotated, Literal
+import functools
+from typing import Literal, Self, cast
 
-from fastapi import Query
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import Request
+from fastapi.datastructures import QueryParams
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from warmpix.keys import Options
 from warmpix.service.formats import Format
@@ -20,7 +23,20 @@ def _size(text: str | None) -> int | tuple[int, int] | None:
 
 
 class Parameters(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # a misspelt `resize` must not pass in silence
+    model_config = ConfigDict(extra="forbid", frozen=True)  # a misspelt name must not pass
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        """FastAPI's own parsing takes longer than a cache hit, and clients repeat their queries."""
+        return cast(Self, _parse(cls, request.scope["query_string"]))
+
+
+@functools.lru_cache(256)
+def _parse(kind: type[Parameters], query: bytes) -> Parameters:
+    try:
+        return kind.model_validate(dict(QueryParams(query)))
+    except ValidationError as error:
+        raise RequestValidationError(error.errors()) from None
 
 
 class Storing(Parameters):
@@ -43,19 +59,13 @@ class Viewing(Parameters):
         return Transform(resize=_size(self.resize), crop=_size(self.crop), filter=self.filter)
 
 
-class _Decoding(Storing, Viewing):
+class DecodeQuery(Storing, Viewing):
     pass
 
 
-class _Adding(Storing):
+class AddQuery(Storing):
     format: Literal["json", "frame"] = "json"
 
 
-class _Batching(Storing):
+class BatchQuery(Storing):
     format: Literal["npy", "raw", "frame"] = "npy"
-
-
-DecodeQuery = Annotated[_Decoding, Query()]
-AddQuery = Annotated[_Adding, Query()]
-BatchQuery = Annotated[_Batching, Query()]
-GetQuery = Annotated[Viewing, Query()]

@@ -12,7 +12,7 @@ from warmpix.results import Result
 from warmpix.service import openapi
 from warmpix.service.backend import Backend
 from warmpix.service.formats import MEDIA_TYPES, Delivery, Format, frame, image_headers
-from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, GetQuery
+from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
 from warmpix.service.schemas import (
     BatchBody,
     Health,
@@ -49,14 +49,16 @@ def build_router(backend: Backend, selector: Selector, sharing: Sharing | None) 
         return Delivery(format, require_sharing().session(token), tuple(map(int, returned)))
 
     @router.post("/v1/decode", **openapi.DECODE)
-    async def decode(request: Request, query: DecodeQuery) -> Response:
+    async def decode(request: Request) -> Response:
         """Decode one image, sent raw or as a multipart file, and return its pixels."""
+        query = DecodeQuery.of(request)
         wanted = query.options(), query.transform(), delivery_for(request, query.format)
         return await backend.decode(await selector.one_file(request), *wanted)
 
     @router.post("/v1/images", **openapi.ADD)
-    async def add_images(request: Request, query: AddQuery) -> Response:
+    async def add_images(request: Request) -> Response:
         """Decode and cache images. Each has its own result, in order."""
+        query = AddQuery.of(request)
         _, sources, names = await selector.select(request, Selection)
         results = await backend.add(sources, query.options())
         if query.format == "frame":
@@ -65,8 +67,9 @@ def build_router(backend: Backend, selector: Selector, sharing: Sharing | None) 
         return Response(images.model_dump_json(exclude_none=True), media_type=MEDIA_TYPES["json"])
 
     @router.post("/v1/batch", **openapi.BATCH)
-    async def batch(request: Request, query: BatchQuery) -> Response:
+    async def batch(request: Request) -> Response:
         """One tensor from many images."""
+        query = BatchQuery.of(request)
         delivery = delivery_for(request, query.format)
         body, sources, _ = await selector.select(request, BatchBody)
         return await backend.batch(sources, body, query.options(), delivery)
@@ -90,8 +93,9 @@ def build_router(backend: Backend, selector: Selector, sharing: Sharing | None) 
 
     @router.head("/v1/images/{key}")
     @router.get("/v1/images/{key}", **openapi.GET)
-    async def get_image(request: Request, key: str, query: GetQuery) -> Response:
+    async def get_image(request: Request, key: str) -> Response:
         """A cached image's pixels. HEAD describes the stored image, and counts no hit or miss."""
+        query = Viewing.of(request)
         key, spec = key.lower(), query.transform()
         view = f".{query.resize}.{query.crop}.{query.filter}".replace(",", "x") if spec else ""
         etag = f'"{key}.{query.format}{view}"'

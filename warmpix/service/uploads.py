@@ -45,11 +45,6 @@ class Upload:
         return data
 
 
-def media_type_of(request: Request) -> tuple[str, dict[bytes, bytes]]:
-    kind, options = parse_options_header(request.headers.get("content-type"))
-    return kind.decode("latin-1").lower(), options
-
-
 async def _chunks(request: Request, limit: int, setting: str) -> AsyncIterator[bytes]:
     refusal = TooLargeError(f"the request body is larger than {setting}, {limit:,} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -64,8 +59,11 @@ async def _chunks(request: Request, limit: int, setting: str) -> AsyncIterator[b
 
 async def read_parts(request: Request, limits: BodyLimits) -> list[Upload]:
     """The parts of a multipart body. Any other body is one part."""
-    kind, options = media_type_of(request)
-    if kind != "multipart/form-data" or not options.get(b"boundary"):
+    header = request.headers.get("content-type", "")
+    options = (
+        parse_options_header(header)[1] if header[:19].lower() == "multipart/form-data" else {}
+    )
+    if not options.get(b"boundary"):
         limit = min((limits.file_size, "max_file_size"), (limits.request_size, "max_request_size"))
         pieces = [chunk async for chunk in _chunks(request, *limit) if chunk]
         return [Upload(None, None, pieces, sum(map(len, pieces)))]

@@ -1,14 +1,17 @@
-"""nvJPEG's batched decoder on the hardware engines, through ctypes."""
+"""nvJPEG's batched decoder on the hardware engines."""
 
 import ctypes
 import io
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import cupy
-from cuda.pathfinder import load_nvidia_dynamic_lib
 from PIL import Image
 
-_HARDWARE, _RGB_INTERLEAVED = 3, 5
+from benchmarks.common import median_seconds
+from warmpix.decoder.libnvjpeg import Library
+
+_RGB_INTERLEAVED = 5
 
 
 class _Image(ctypes.Structure):
@@ -38,30 +41,35 @@ class _Share:
         self.stream.synchronize()
 
 
-class NvjpegHardware:
-    """Decodes batches of the same sizes as `files`. Reading the sizes is not part of `decode`."""
+def _decode(threads, shares, files):
+    if len(shares) == 1:
+        shares[0].decode(files)
+    else:
+        list(
+            threads.map(
+                _Share.decode, shares, [files[i :: len(shares)] for i in range(len(shares))]
+            )
+        )
 
-    def __init__(self, files, threads):
-        self._library = ctypes.CDLL(load_nvidia_dynamic_lib("nvjpeg").abs_path)
-        self._handle = ctypes.c_void_p()
-        self._call("CreateEx", _HARDWARE, None, None, 0, ctypes.byref(self._handle))
-        self._shares = [_Share(self._call, self._handle, files[i::threads]) for i in range(threads)]
-        self._threads = ThreadPoolExecutor(threads)
 
-    def _call(self, name, *args):
-        if status := self._library[f"nvjpeg{name}"](*args):
+def measure(images):
+    """It is spared header parsing and the allocation of its outputs."""
+    library = Library()
+    if not library.hardware:
+        raise ImportError("this GPU has no JPEG engines")
+
+    def call(name, *args):
+        if status := library.call(name, *args):
             raise RuntimeError(f"nvjpeg{name} returned {status}")
 
-    def decode(self, files):
-        count = len(self._shares)
-        if count == 1:
-            self._shares[0].decode(files)
-        else:
-            parts = [files[i::count] for i in range(count)]
-            list(self._threads.map(_Share.decode, self._shares, parts))
-
-    def close(self):
-        self._threads.shutdown()
-        for share in self._shares:
-            self._call("JpegStateDestroy", share.state)
-        self._call("Destroy", self._handle)
+    files = images.fresh()
+    for count in (1, 2, 4):
+        shares = [_Share(call, library.handle, files[i::count]) for i in range(count)]
+        with ThreadPoolExecutor(count) as threads:
+            seconds = median_seconds(partial(_decode, threads, shares, files))
+        yield "cold", f"{count} threads", images.batch / seconds
+    whole = _Share(call, library.handle, images.files)
+    whole.decode(images.files)
+    yield "pixels", "", (output.get() for output in whole.outputs)
+    one = _Share(call, library.handle, [images.typical])
+    yield "latency", "", median_seconds(partial(one.decode, [images.typical]))

@@ -1,0 +1,64 @@
+"""DALI's mixed decoder and its cache, with its own prefetching."""
+
+import tempfile
+from pathlib import Path
+
+import cupy
+import numpy as np
+from nvidia.dali import fn, pipeline_def, types
+
+from benchmarks.common import MEAN, STD, median_seconds
+from warmpix.settings import usable_cores
+
+
+def _rate(pipeline, batch):
+    def eight_runs():
+        for _ in range(8):
+            pipeline.run()
+        cupy.cuda.runtime.deviceSynchronize()
+
+    return 8 * batch / median_seconds(eight_runs, warm_up=1, least=3)
+
+
+def _decoding(files, threads, **options):
+    arrays = [np.frombuffer(data, np.uint8) for data in files]
+
+    @pipeline_def(batch_size=len(files), num_threads=threads, device_id=0)
+    def graph():
+        encoded = fn.external_source(lambda: arrays, no_copy=True, dtype=types.UINT8)
+        return fn.decoders.image(encoded, device="mixed", adjust_orientation=False, **options)
+
+    return graph()
+
+
+def _caching(paths, resize):
+    @pipeline_def(batch_size=len(paths), num_threads=4, device_id=0)
+    def graph():
+        encoded, _ = fn.readers.file(files=paths, skip_cached_images=True)
+        images = fn.decoders.image(
+            encoded, device="mixed", cache_size=2048, cache_threshold=0, cache_type="threshold"
+        )
+        if not resize:
+            return images
+        mean, std = ([255 * value for value in values] for values in (MEAN, STD))
+        images = fn.resize(images, resize_shorter=256)
+        return fn.crop_mirror_normalize(
+            images, crop=(224, 224), mean=mean, std=std, dtype=types.FLOAT16
+        )
+
+    return graph()
+
+
+def measure(images):
+    files, cores = images.fresh(), usable_cores()
+    for threads, load in ((4, 1.0), (cores, 0.9), (cores, 0.65)):
+        rate = _rate(_decoding(files, threads, hw_decoder_load=load), images.batch)
+        yield "cold", f"{threads} threads, hardware load {load}", rate
+    decoded = _decoding(images.files, 4, hw_decoder_load=1.0).run()[0].as_cpu()
+    yield "pixels", "", (np.array(decoded[i]) for i in range(len(images.files)))
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [f"{folder}/{number}.jpg" for number in range(len(files))]
+        for path, data in zip(paths, files, strict=True):
+            Path(path).write_bytes(data)
+        for work in ("read", "batch"):
+            yield work, "", _rate(_caching(paths, work == "batch"), images.batch)

@@ -1,0 +1,62 @@
+"""warmpix. Cold is from bytes on the host to pixels in the cache, and every image is a miss."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import cupy
+
+import warmpix
+from benchmarks.common import MEAN, STD, fresh_batch, median_seconds
+
+CACHE_BYTES = 4 << 30
+SPEC = warmpix.Transform(resize=256, crop=224, mean=MEAN, std=STD, dtype="float16", layout="NCHW")
+_PER_THREAD = 3
+
+
+def cold_rates(engine, images):
+    """By callers. The cache is emptied, untimed, before each measurement."""
+
+    def fresh(count):
+        engine.clear()
+        return [images.fresh() for _ in range(count)]
+
+    yield "1 caller", images.batch / median_seconds(engine.add, partial(fresh, 1))
+    with ThreadPoolExecutor(2) as threads:
+        seconds = median_seconds(
+            lambda *b: list(threads.map(engine.add, b)), partial(fresh, 2 * _PER_THREAD)
+        )
+    yield "2 callers", 2 * _PER_THREAD * images.batch / seconds
+
+
+def measure(images, decoder="cuda"):
+    free_before = cupy.cuda.runtime.memGetInfo()[0]
+    with warmpix.Engine("cuda:0", CACHE_BYTES, decoder=decoder) as engine:
+        for settings, rate in cold_rates(engine, images):
+            yield "cold", settings, rate
+        while not engine.stats()["evictions"]:
+            engine.add(images.fresh())
+        yield (
+            "cold, evicting",
+            "1 caller",
+            images.batch / median_seconds(engine.add, lambda: [images.fresh()]),
+        )
+        yield "latency", "", median_seconds(engine.add, lambda: [fresh_batch([images.typical], 1)])
+        stats = engine.stats()
+        if stats["hits"] or stats["failures"]:
+            raise RuntimeError(f"not every image was a decoded miss: {stats}")
+        yield "fallbacks", "", sum(stats["fallbacks"].values())
+        yield "pixels", "", (engine.get(data, exif=False).numpy() for data in images.files)
+        if decoder != "cuda":
+            return
+        keys = [result.key for result in engine.add(images.fresh())]
+        for work, call in (("read", engine.read), ("batch", partial(engine.batch, transform=SPEC))):
+
+            def eight_calls(call=call):
+                for _ in range(8):
+                    call(keys)
+                cupy.cuda.runtime.deviceSynchronize()
+
+            yield work, "", 8 * images.batch / median_seconds(eight_calls)
+        taken = free_before - cupy.cuda.runtime.memGetInfo()[0] - CACHE_BYTES
+        yield "device bytes", "", max(taken, engine.stats()["scratch_peak_bytes"])
+        yield "pinned bytes", "", engine.stats()["pinned_bytes"]

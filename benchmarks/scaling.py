@@ -1,0 +1,47 @@
+"""Cold time by image size, by batch size, and with one awkward file in the batch.
+
+python -m benchmarks.scaling PHOTOS LARGE
+"""
+
+import io
+import sys
+
+import numpy as np
+from PIL import Image, ImageFile
+
+import warmpix
+from benchmarks.common import Images, fresh_batch, median_seconds
+from tests.support.images import save
+
+
+def awkward_files():
+    ImageFile.MAXBLOCK = 1 << 24
+    flat = Image.new("RGB", (4000, 3000), (200, 30, 90))
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1000, 1000, 3), np.uint8))
+    yield "flat colour, 12 MP", save(flat)
+    yield "flat colour, 12 MP, optimised tables", save(flat, optimize=True)
+    yield "noise at quality 100, 1 MP", save(noise, quality=100)
+
+
+def main(photos, large):
+    photos = Images(photos)
+    tile = np.asarray(Image.open(io.BytesIO(Images(large).typical)).resize((4000, 3000)))
+    with warmpix.Engine("cuda:0", "4GiB") as engine:
+
+        def cold(make):
+            return median_seconds(engine.add, lambda: [engine.clear() or make()], seconds=0.1)
+
+        for across, down in ((1, 1), (2, 5)):
+            data = save(Image.fromarray(np.tile(tile, (down, across, 1))), quality=90)
+            seconds, megapixels = cold(lambda d=data: fresh_batch([d], 1)), 12 * across * down
+            print(f"{megapixels} MP: {seconds * 1e6 / megapixels:.0f} us per MP")
+        for count in (256, 2560):
+            print(f"{count}: {cold(lambda n=count: photos.fresh(n)) / count * 1e6:.1f} us each")
+        print(f"a batch alone: {cold(photos.fresh) * 1e3:.1f} ms")
+        for name, data in awkward_files():
+            seconds = cold(lambda d=data: photos.fresh() + fresh_batch([d], 1))
+            print(f"with {name}: {seconds * 1e3:.1f} ms, by {engine.add(data)[0].decoder}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,105 @@
+"""/v1/decode beside a FastAPI route that only moves the same bytes, over 64 loopback connections.
+
+python -m benchmarks.service FOLDER [DEVICE]
+"""
+
+import io
+import itertools
+import multiprocessing
+import re
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from PIL import Image
+
+from benchmarks.common import read_folder
+from tests.support.server import Server
+from warmpix.service.sockets import bind_port
+
+PROCESSES, CONNECTIONS_EACH = 8, 8
+WARM_UP, SECONDS = 0.7, 2
+NPY_HEADER = 128
+
+
+def serve_plainly(listener, largest):
+    app, pixels = FastAPI(), memoryview(bytes(largest))
+
+    @app.post("/v1/decode")
+    async def move(request: Request):
+        await request.body()
+        return Response(pixels[: int(request.headers["x-reply-size"])])
+
+    uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])
+
+
+def converse(port, files, number, fresh, start):
+    """Returns the replies that arrived in the timed span."""
+    reply, count = memoryview(bytearray(max(size for _, size in files) + 4096)), 0
+    with socket.create_connection(("127.0.0.1", port), 30) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for turn in itertools.count():
+            data, size = files[(number + turn) % len(files)]
+            serial = (number << 32 | turn + 1 if fresh else 0).to_bytes(8)
+            head = f"POST /v1/decode HTTP/1.1\r\nHost: x\r\nX-Reply-Size: {size}\r\n"
+            head += f"Content-Length: {len(data) + 12}\r\n\r\n"
+            connection.sendall(
+                b"".join([head.encode(), data[:2], b"\xff\xfe\0\x0a", serial, data[2:]])
+            )
+            got = connection.recv_into(reply)
+            header = re.match(rb"HTTP/1.1 200 .*?\r\n\r\n", reply[: min(got, 1024)], re.DOTALL)
+            if not header or b"content-length: %d\r" % size not in header[0]:
+                raise RuntimeError(f"unexpected reply: {bytes(reply[:400])}")
+            while got < header.end() + size:
+                got += connection.recv_into(reply[got:]) or sys.exit("the server hung up")
+            if (now := time.monotonic()) > start + SECONDS:
+                return count
+            count += now > start
+
+
+def load(port, files, first, fresh, start):
+    with ThreadPoolExecutor(CONNECTIONS_EACH) as threads:
+        numbers = range(first, first + CONNECTIONS_EACH)
+        return sum(threads.map(lambda number: converse(port, files, number, fresh, start), numbers))
+
+
+def rate(port, files, fresh):
+    context = multiprocessing.get_context("fork")
+    counts, start = context.Queue(), time.monotonic() + WARM_UP
+    for first in range(0, PROCESSES * CONNECTIONS_EACH, CONNECTIONS_EACH):
+        context.Process(
+            target=lambda n=first: counts.put(load(port, files, n, fresh, start))
+        ).start()
+    return sum(counts.get(timeout=30) for _ in range(PROCESSES)) / SECONDS
+
+
+def main(folder, device="cuda:0"):
+    sizes = [(data, Image.open(io.BytesIO(data)).size) for data in read_folder(folder)]
+    files = [(data, NPY_HEADER + 3 * width * height) for data, (width, height) in sizes]
+    with bind_port("127.0.0.1", 0) as listener:
+        listener.listen()
+        arguments = listener, max(size for _, size in files)
+        plain = multiprocessing.get_context("fork").Process(
+            target=serve_plainly, args=arguments, daemon=True
+        )
+        plain.start()
+        ceiling = rate(listener.getsockname()[1], files, False)
+        plain.terminate()
+    print(f"plain route: {ceiling:,.0f} requests/s")
+    with Server("--device", device) as server:
+        for data, _ in files:
+            server.http.post(
+                "/v1/decode", content=data[:2] + b"\xff\xfe\0\x0a" + bytes(8) + data[2:]
+            )
+        for name in ("hit", "miss"):
+            before = server.stats()
+            ours = rate(int(server.url.rpartition(":")[2]), files, name == "miss")
+            hits, misses = (server.stats()[count] - before[count] for count in ("hits", "misses"))
+            print(f"{name}: {ours:,.0f}/s, {ours / ceiling:.0%} ({hits} hits, {misses} misses)")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
