@@ -1,8 +1,9 @@
 import pytest
 
+from tests.support.server import ROOT
 from warmpix import InvalidArgumentError
 from warmpix.cli import main
-from warmpix.settings import EngineSettings
+from warmpix.settings import EngineSettings, ServiceSettings
 
 
 @pytest.mark.parametrize(
@@ -47,3 +48,9 @@ def test_unknown_setting():
 def test_the_command_reports_a_bad_flag_in_one_line(capsys):
     assert main(["serve", "--cache-size", "lots"]) == 1
     assert capsys.readouterr().err.startswith("warmpix: cache_size='lots': expected a size")
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    names = [*EngineSettings.model_fields, *ServiceSettings.model_fields]
+    assert [name for name in names if f"`{name}`" not in page] == []
