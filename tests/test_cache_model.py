@@ -18,6 +18,7 @@ import warmpix
 from tests.support.images import jpeg, picture, reference, save
 from tests.support.mutations import GUARDS, without
 from tests.support.queued import QueuedDevice, open_engine_on
+from tests.support.rigs import download_as_the_service_does
 from warmpix.device import Scratch, switch_stream
 
 UNIT = 16 * 16 * 3
@@ -89,6 +90,10 @@ class CacheMachine(RuleBasedStateMachine):
             self.use(self.engine.batch(data, stream=stream), image, stream, consumer, keep)
         else:
             self.use(self.engine.read(data, stream=stream)[0], image, stream, consumer, keep)
+
+    @rule(image=images)
+    def answer(self, image):
+        assert download_as_the_service_does(self.engine, FILES[image]) == PIXELS[image]
 
     @rule(image=images, stream=streams)
     def download(self, image, stream):

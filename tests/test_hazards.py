@@ -8,7 +8,7 @@ import pytest
 from tests.conftest import GPU
 from tests.support.images import assert_same, jpeg, picture, reference, save
 from tests.support.mutations import GUARDS, without
-from tests.support.rigs import all_equal, open_rig
+from tests.support.rigs import all_equal, download_as_the_service_does, open_rig
 from warmpix.device import Scratch, switch_stream
 
 SIZE = 64 * 48 * 3
@@ -60,6 +60,12 @@ def export_before_the_write_lands(rig):
 def download_before_the_write_lands(rig):
     rig.stall(rig.pillow_stream, brief=True)
     assert_same(rig.engine.get(A, stream=rig.a).numpy(), reference(A))
+
+
+@hazard("download-after-ready")
+def answer_before_the_write_lands(rig):
+    rig.stall(rig.pillow_stream, brief=True)
+    assert bool(download_as_the_service_does(rig.engine, A) == reference(A).tobytes())
 
 
 @hazard("verdict-wait")

@@ -17,13 +17,6 @@ _IDLE_BUFFERS = 4
 _LARGEST_IDLE_BUFFER = 16 << 20
 
 
-class Hashed(NamedTuple):
-    """Bytes whose digest the caller has already computed."""
-
-    data: bytes
-    digest: str
-
-
 class Vetted(NamedTuple):
     """A path that must still lead to the very file that the caller has checked."""
 
@@ -38,17 +31,13 @@ class Refused(NamedTuple):
     error: SourceError
 
 
-Source: TypeAlias = (
-    bytes | bytearray | memoryview | str | os.PathLike[str] | Key | Hashed | Vetted | Refused
-)
+Source: TypeAlias = bytes | bytearray | memoryview | str | os.PathLike[str] | Key | Vetted | Refused
 Stamp: TypeAlias = tuple[int, int, int]  # a file's size, mtime and inode
 
 
 def as_list(sources: Source | Iterable[Source]) -> list[Source]:
     """A lone source counts as a list of one."""
-    if isinstance(
-        sources, bytes | bytearray | memoryview | str | os.PathLike | Hashed | Vetted | Refused
-    ):
+    if isinstance(sources, bytes | bytearray | memoryview | str | os.PathLike | Vetted | Refused):
         return [sources]
     return list(sources)
 
@@ -123,9 +112,6 @@ class Files:
         """For any source but a Key."""
         if type(source) is bytes:
             item = Item(index, len(source), source)
-        elif isinstance(source, Hashed):
-            item = Item(index, len(source.data), source.data)
-            item.digest = source.digest
         elif isinstance(source, str | os.PathLike | Vetted):
             item = self._find(index, source)
         elif isinstance(source, Refused):

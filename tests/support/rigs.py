@@ -1,5 +1,6 @@
 """The means to force a race: on a GPU by a spinning kernel, elsewhere on the queued device."""
 
+import queue
 import time
 
 import numpy as np
@@ -8,6 +9,8 @@ import warmpix
 from tests.support.queued import QueuedDevice, open_engine_on
 from warmpix.device import open_device
 from warmpix.device.base import address_of
+from warmpix.engine.notifying import HEADROOM, Want
+from warmpix.keys import Options
 
 _SOURCE = """
 extern "C" __global__ void spin(volatile unsigned char* go_on, long long cycles) {
@@ -127,3 +130,9 @@ def open_rig(kind, cache_size, **settings):
 
 def all_equal(seen, value):
     return bool(np.all(seen == value))
+
+
+def download_as_the_service_does(engine, data):
+    outcomes = queue.SimpleQueue()
+    engine._submit([data], Options(), [Want.PIXELS], lambda _, outcome: outcomes.put(outcome))
+    return bytes(outcomes.get()[1][HEADROOM:])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.device.base import Device, Stream, address_of
+from warmpix.device.base import Bytes, Device, Stream, address_of, aligned
 from warmpix.device.completions import Completions
 from warmpix.device.host_buffer import Sizing
 from warmpix.device.packing import THREADS, Part, pack
@@ -35,6 +35,7 @@ class Transfers:
             StagingPool(device, completions, sizing, share, _SMALL_SLOT),
             StagingPool(device, completions, sizing, pinned_budget - 2 * share, _LARGE_SLOT),
         )
+        self.largest_piece = self.pools[1].slot_size
         self._gather = device.load(GATHER)["gather"] if device.has_kernels else None
 
     def _pool_for(self, size: int) -> StagingPool:
@@ -65,19 +66,48 @@ class Transfers:
 
     def download(self, target: NDArray[Any], source: int, stream: Stream) -> None:
         """Fills a C-ordered array from memory that is valid on `stream`. Blocks until it has."""
-        staging = self._pool_for(target.nbytes)
+        size = self._pool_for(target.nbytes).slot_size
         flat = target.reshape(-1).view(np.uint8)
-        for start in range(0, flat.size, staging.slot_size):
-            piece = flat[start : start + staging.slot_size]
-            slot = staging.acquire(piece.size)
-            try:
-                self.device.copy(address_of(slot.memory), source + start, piece.size, stream)
-                stream.record().synchronize()  # guard: download-wait
-                piece[:] = slot.memory
-            except BaseException:
-                staging.release_after(slot, stream)  # the copy may still be queued
-                raise
-            staging.release(slot)
+        for start in range(0, flat.size, size):
+            piece = flat[start : start + size]
+            self._download_piece(piece, [(0, source + start, piece.size)], stream)
+
+    def download_many(
+        self, parts: Sequence[tuple[int, int]], headroom: int, stream: Stream
+    ) -> list[memoryview]:
+        """Copies of (address, size) parts, each after `headroom` undefined bytes and with them
+        no larger than `largest_piece`. Blocks, but only once for as many as a slot holds."""
+        pieces: list[list[tuple[int, int, int]]] = []
+        end = self.largest_piece
+        for source, size in parts:
+            if end + headroom + size > self.largest_piece:
+                pieces.append([])
+                end = 0
+            pieces[-1].append((end + headroom, source, size))
+            end = aligned(end + headroom + size)
+        views = []
+        for copies in pieces:
+            piece = np.empty(copies[-1][0] + copies[-1][2], np.uint8)
+            self._download_piece(piece, copies, stream)
+            views += [piece.data[at - headroom : at + size] for at, _, size in copies]
+        return views
+
+    def _download_piece(
+        self, piece: Bytes, copies: list[tuple[int, int, int]], stream: Stream
+    ) -> None:
+        """Each copy is (offset in the piece, source, size)."""
+        staging = self._pool_for(piece.size)
+        slot = staging.acquire(piece.size)
+        try:
+            start = address_of(slot.memory)
+            for offset, source, size in copies:
+                self.device.copy(start + offset, source, size, stream)
+            stream.record().synchronize()  # guard: download-wait
+            pack(piece.data, 0, [0], [slot.memory.data], THREADS)
+        except BaseException:
+            staging.release_after(slot, stream)  # a copy may still be queued
+            raise
+        staging.release(slot)
 
     def gather(
         self, targets: Sequence[int], sources: Sequence[int], sizes: Sequence[int], stream: Stream

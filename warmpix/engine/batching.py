@@ -1,5 +1,6 @@
 """The request behind `Engine.batch`: images are transformed into place as they become available."""
 
+import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -81,7 +82,8 @@ class Transforming(Reporting):
         cache, stream = self._context.cache, self._stream
         try:
             places = np.array(indices)
-            sizes = np.array([entry.shape for entry in entries])[:, :2]
+            sides = itertools.chain.from_iterable([entry.shape for entry in entries])
+            sizes = np.fromiter(sides, np.int64).reshape(-1, 3)[:, :2].copy()
             items = self._order.items
             plan = make_plan(
                 self._order.spec, sizes, items.boxes_of(places, sizes), items.flips[places]
@@ -105,6 +107,9 @@ class Transforming(Reporting):
     def _within_limits(self, plan: Plan, indices: Sequence[int], entries: Sequence[Entry]) -> Any:
         """A sliver of an image grows huge when its shorter side is scaled up."""
         limit = self._settings.max_pixels
+        longest = max(int(plan.resized.max()), int(plan.box.max()))
+        if longest <= min(math.isqrt(limit), _LONGEST_SIDE):
+            return np.ones(len(entries), bool)
         fits = np.maximum(plan.resized.prod(axis=1), plan.box.prod(axis=1)) <= limit
         fits &= plan.resized.max(axis=1) <= _LONGEST_SIDE
         for row in np.flatnonzero(~fits).tolist():

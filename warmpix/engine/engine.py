@@ -9,7 +9,8 @@ from warmpix.arrays import Batch, Lease, Tensor
 from warmpix.device import Device, open_device
 from warmpix.engine.batching import Order, Transforming
 from warmpix.engine.core import Core
-from warmpix.engine.requests import Add, Get, Notify, Read
+from warmpix.engine.notifying import Notify, Outcome, Want
+from warmpix.engine.requests import Add, Get, Read
 from warmpix.errors import DeviceFaultError, NotCachedError
 from warmpix.interrupts import Deferred
 from warmpix.keys import Key, Options, looks_like_key
@@ -193,12 +194,12 @@ class Engine:
         self,
         sources: Sequence[Source],
         options: Options,
-        leases: Sequence[bool],
-        callback: Callable[[int, Result, Lease | None], None],
+        wants: Sequence[Want],
+        callback: Callable[[int, Outcome], None],
     ) -> None:
         """`add` for the service: reports by callback, and does not wait for Pillow."""
         with self._call() as core:
-            request = Notify(core.context, leases, core.device.stream(None), callback)
+            request = Notify(core.context, wants, core.device.stream(None), callback)
             core.ingest.run(sources, options, request)
 
     def __contains__(self, key: object) -> bool:

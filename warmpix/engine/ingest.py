@@ -51,11 +51,16 @@ class Ingest:
         """Serves all whose key is known, before any miss can evict them. Returns the work left."""
         flights = self._workshop.flights
         kinds = set(map(type, sources))
-        if kinds == {bytes}:  # the usual call, without a step in Python for each source
+        if kinds == {bytes}:  # the usual calls go without a step in Python for each source
             files = cast(Sequence[bytes], sources)
             sizes = list(map(len, files))
             if min(sizes) > 0 and max(sizes) <= self._limits.file_size:
                 return list(map(Item, range(len(files)), sizes, files))
+        if kinds == {Key}:
+            named = cast(Sequence[Key], sources)
+            for index in flights.look_up(request, range(len(named)), named):
+                flights.refuse_key(request, index, named[index])
+            return []
         indices: list[int] = []
         keys: list[Key] = []
         items: dict[int, Item] = {}

@@ -11,7 +11,7 @@ from warmpix import interrupts
 from warmpix.arrays import UINT8, Claim, Lease, Port, Tensor
 from warmpix.cache import Cache, Entry
 from warmpix.device import Scratch, Stream, Transfers
-from warmpix.errors import SourceError, WarmpixError
+from warmpix.errors import SourceError
 from warmpix.keys import Key
 from warmpix.results import Result
 from warmpix.transform.cuda import CudaResampler
@@ -31,7 +31,7 @@ class Context(NamedTuple):
         claim = Claim(self.port, stream, entry, functools.partial(self.cache.release, (entry,)))
         self.cache.order_reads((entry,), stream)
         claim.written = entry.ready
-        return Lease(claim, entry.address, _result_of(entry, cached))
+        return Lease(claim, entry.address, result_of(entry, cached))
 
 
 class Request(ABC):
@@ -91,13 +91,13 @@ class Request(ABC):
             raise error.at(index) if name_index else type(error)(*error.args)
 
 
-def _result_of(entry: Entry, cached: bool) -> Result:
+def result_of(entry: Entry, cached: bool) -> Result:
     fields = entry.key, entry.shape, cached, entry.decoder, entry.resident, None
     return tuple.__new__(Result, fields)  # a third of the cost of calling the class
 
 
 def _results_of(outcomes: list[Any]) -> list[Result]:
-    return [outcome if type(outcome) is Result else _result_of(*outcome) for outcome in outcomes]
+    return [outcome if type(outcome) is Result else result_of(*outcome) for outcome in outcomes]
 
 
 class Reporting(Request):
@@ -158,32 +158,3 @@ class Read(Request):
         claim.written = copied
         for index, target, entry in zip(indices, targets, entries, strict=True):
             self.tensors[index] = Tensor(claim, target, entry.shape, UINT8)
-
-
-class Notify(Request):
-    """Reports each source by a callback as soon as it is known; for callers that cannot wait."""
-
-    def __init__(
-        self,
-        context: Context,
-        leases: Sequence[bool],
-        stream: Stream,
-        callback: Callable[[int, Result, Lease | None], None],
-    ) -> None:
-        super().__init__(context, len(leases))
-        self._leases, self._stream, self._callback = leases, stream, callback
-
-    def _use(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
-        pairs = list(zip(indices, entries, strict=True))
-        self._context.cache.release([entry for i, entry in pairs if not self._leases[i]], ())
-        for index, entry in pairs:
-            lease = (
-                self._context.lease(entry, cached, self._stream) if self._leases[index] else None
-            )
-            self._callback(index, _result_of(entry, cached), lease)
-
-    def _refuse(self, index: int, key: Key | None, error: BaseException) -> None:
-        if not isinstance(error, WarmpixError):
-            cause, error = error, WarmpixError(f"internal error: {error!r}")
-            error.__cause__ = cause
-        self._callback(index, Result.failure(key, error), None)

@@ -9,17 +9,16 @@ from fastapi import Response
 
 from warmpix.arrays import Lease, Tensor
 from warmpix.engine.engine import Engine
-from warmpix.keys import Key, Options, digest_of
+from warmpix.engine.notifying import Want
+from warmpix.keys import Key, Options
 from warmpix.results import Result
 from warmpix.service.batcher import Batcher
-from warmpix.service.formats import Delivery, deliver, describe, image_headers
+from warmpix.service.formats import Delivery, deliver, describe, image_headers, wrap
 from warmpix.service.schemas import BatchBody
-from warmpix.sources import Hashed, Source
+from warmpix.sources import Source
 from warmpix.transform.spec import Transform
 
 T = TypeVar("T")
-
-_HASH_INLINE_BYTES = 256 << 10  # up to here, hashing is quicker than changing threads
 
 
 class Backend:
@@ -35,25 +34,18 @@ class Backend:
     async def decode(
         self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
     ) -> Response:
-        """Hits do not queue behind misses."""
-        small = len(data) <= _HASH_INLINE_BYTES
-        source = Hashed(data, digest_of(data) if small else await self.call(digest_of, data))
-        if options.key(source.digest) in self.engine:
-            return await self.call(self._fetch, source, options, spec, delivery)
-        wants_pixels = delivery.format != "json" or spec is not None
-        ((result, lease),) = await self._batcher.submit([source], options, wants_pixels)
+        """Hits go through the batcher as well: together they are hashed and fetched faster."""
+        plain = Want.NOTHING if delivery.format == "json" else Want.PIXELS
+        want = plain if spec is None and delivery.format in ("npy", "raw", "json") else Want.LEASE
+        ((result, payload),) = await self._batcher.submit([data], options, want)
         if result.error is not None:
             raise type(result.error)(*result.error.args) from result.error.__cause__
-        return await self.call(self._respond, lease, spec, delivery) if lease else describe(result)
+        if isinstance(payload, Lease):
+            return await self.call(self._respond, payload, spec, delivery)
+        return describe(result) if payload is None else wrap(payload, result, delivery.format)
 
     async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Response:
-        return await self.call(self._fetch, key, Options(), spec, delivery)
-
-    def _fetch(
-        self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
-    ) -> Response:
-        lease = self.engine.get(source, exif=options.exif, store_size=options.store_size)
-        return self._respond(lease, spec, delivery)
+        return await self.call(lambda: self._respond(self.engine.get(key), spec, delivery))
 
     def _respond(self, lease: Lease, spec: Transform | None, delivery: Delivery) -> Response:
         with lease:
@@ -66,7 +58,7 @@ class Backend:
             return deliver(image, [result], delivery, image_headers(result))
 
     async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
-        return [result for result, _ in await self._batcher.submit(sources, options, False)]
+        return [result for result, _ in await self._batcher.submit(sources, options, Want.NOTHING)]
 
     async def batch(
         self, sources: Sequence[Source], body: BatchBody, options: Options, delivery: Delivery

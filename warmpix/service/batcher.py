@@ -10,22 +10,19 @@ import queue
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-from warmpix.arrays import Lease
 from warmpix.engine.engine import Engine
+from warmpix.engine.notifying import Outcome, Want
 from warmpix.keys import Options
-from warmpix.results import Result
 from warmpix.sources import Source
-
-Outcome: TypeAlias = tuple[Result, Lease | None]
 
 _WORKERS = 2  # one prepares a batch while the other waits for the GPU
 
 
 class _Job:
-    def __init__(self, sources: Sequence[Source], options: Options, lease: bool) -> None:
-        self.sources, self.options, self.lease = sources, options, lease
+    def __init__(self, sources: Sequence[Source], options: Options, want: Want) -> None:
+        self.sources, self.options, self.want = sources, options, want
         self._loop = asyncio.get_running_loop()
         self.future: asyncio.Future[None] = self._loop.create_future()
         self.outcomes: dict[int, Outcome] = {}
@@ -62,11 +59,11 @@ class Batcher:
             worker.start()
 
     async def submit(
-        self, sources: Sequence[Source], options: Options, lease: bool
+        self, sources: Sequence[Source], options: Options, want: Want
     ) -> list[Outcome]:
         if not sources:
             return []
-        job = _Job(sources, options, lease)
+        job = _Job(sources, options, want)
         self._jobs.put(job)
         await job.future
         return [job.outcomes.pop(index) for index in range(len(sources))]
@@ -97,13 +94,13 @@ class Batcher:
         with self._lock:
             self._counts.update(batches=1, batched_images=len(places))
 
-        def report(place: int, result: Result, lease: Lease | None) -> None:
+        def report(place: int, outcome: Outcome) -> None:
             job, index = places[place]
-            job.report(index, (result, lease))
+            job.report(index, outcome)
 
         sources = [job.sources[index] for job, index in places]
         try:
-            self._engine._submit(sources, options, [job.lease for job, _ in places], report)
+            self._engine._submit(sources, options, [job.want for job, _ in places], report)
         except Exception as error:
             for job in jobs:
                 job.finish(error)

@@ -1,4 +1,4 @@
-"""Results as responses. Making them blocks, so it is done on worker threads."""
+"""Results as responses. `deliver` blocks, so it is called on worker threads."""
 
 import functools
 import io
@@ -11,6 +11,7 @@ from PIL import Image
 
 from warmpix import wire
 from warmpix.arrays import Tensor
+from warmpix.engine.notifying import HEADROOM
 from warmpix.errors import InvalidArgumentError
 from warmpix.results import Result
 from warmpix.service.schemas import ImageResult
@@ -50,6 +51,14 @@ def image_headers(result: Result) -> dict[str, str]:
 def describe(result: Result) -> Response:
     body = ImageResult.of(result).model_dump_json(exclude_none=True)
     return Response(body, headers=image_headers(result), media_type=MEDIA_TYPES["json"])
+
+
+def wrap(pixels: memoryview, result: Result, format: Format) -> Response:
+    """npy or raw, from pixels that follow HEADROOM spare bytes. Does not block."""
+    header = _npy_header("|u1", result.shape) if format == "npy" else b""
+    body = pixels[HEADROOM - len(header) :]
+    body[: len(header)] = header
+    return Response(body, headers=image_headers(result), media_type=MEDIA_TYPES[format])
 
 
 def frame(results: Sequence[Result]) -> Response:

@@ -14,7 +14,7 @@ from warmpix.transform.spec import Transform
 PROGRAM = Program(Path(__file__).parent / "kernels", ("weights.cu", "passes.cu"))
 
 _SUPPORTS = {"nearest": 0, "bilinear": 1, "bicubic": 2}  # also their numbers in weights.cu
-_TILE = 32
+_TILE_BITS = 5
 _AXIS_FIELDS = 10
 _PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 
@@ -44,9 +44,9 @@ class CudaResampler:
         reach = support * np.maximum(scale, 1) + 1  # a little more than the taps' reach
         taps = (np.minimum(2 * reach, plan.image).astype(np.int64) + 3) & -4
         start = plan.box_start + plan.window_start * scale
-        first_used = (start - reach).astype(np.int64).clip(0, plan.image - 1)
+        first_used = np.minimum(np.maximum(start - reach, 0).astype(np.int64), plan.image - 1)
         end_used = (start + plan.window * scale + reach + 1).astype(np.int64)
-        used = end_used.clip(first_used + 1, plan.image) - first_used
+        used = np.maximum(np.minimum(end_used, plan.image) - first_used, 1)
         down_first = _down_first(plan)
         between = np.where(down_first[:, None] == (True, False), plan.window, used)
 
@@ -55,7 +55,7 @@ class CudaResampler:
         amounts[:, :2] = (taps + 2) * plan.window
         amounts[:, 2] = between[:, 0] * between[:, 1]
         for column, size in ((3, between), (4, plan.window)):
-            tiles = (size + (_TILE - 1)) // _TILE
+            tiles = (size + (1 << _TILE_BITS) - 1) >> _TILE_BITS
             amounts[:, column] = tiles[:, 0] * tiles[:, 1]
         ends = amounts.cumsum(axis=0)
         down_words, across_words, pixels, first_tiles, second_tiles = ends[-1].tolist()

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
 
 def with_shorter_side(sizes: Ints, side: int) -> Ints:
-    return np.asarray(side * sizes // sizes.min(axis=1, keepdims=True))
+    return np.asarray(side * sizes // np.minimum(sizes[:, :1], sizes[:, 1:]))
 
 
 def make_plan(spec: Transform, sizes: Ints, boxes: Ints, flips: NDArray[np.bool_]) -> Plan:
