@@ -6,6 +6,7 @@ python -m benchmarks.service FOLDER [DEVICE]
 import io
 import itertools
 import multiprocessing
+import os
 import re
 import socket
 import sys
@@ -21,17 +22,18 @@ from tests.support.server import Server
 from warmpix.service.sockets import bind_port
 
 PROCESSES, CONNECTIONS_EACH = 8, 8
-WARM_UP, SECONDS = 0.7, 2
+WARM_UP, SECONDS = 1, 2
 NPY_HEADER = 128
 
 
-def serve_plainly(listener, largest):
-    app, pixels = FastAPI(), memoryview(bytes(largest))
+def serve_plainly(listener, sizes):
+    """Each file has reply bytes of its own, as its pixels would be."""
+    app, replies = FastAPI(), [os.urandom(size) for size in sizes]
 
     @app.post("/v1/decode")
     async def move(request: Request):
         await request.body()
-        return Response(pixels[: int(request.headers["x-reply-size"])])
+        return Response(replies[int(request.headers["x-file"])])
 
     uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])
 
@@ -42,9 +44,10 @@ def converse(port, files, number, fresh, start):
     with socket.create_connection(("127.0.0.1", port), 30) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for turn in itertools.count():
-            data, size = files[(number + turn) % len(files)]
+            pick = (number + turn) % len(files)
+            data, size = files[pick]
             serial = (number << 32 | turn + 1 if fresh else 0).to_bytes(8)
-            head = f"POST /v1/decode HTTP/1.1\r\nHost: x\r\nX-Reply-Size: {size}\r\n"
+            head = f"POST /v1/decode HTTP/1.1\r\nHost: x\r\nX-File: {pick}\r\n"
             head += f"Content-Length: {len(data) + 12}\r\n\r\n"
             connection.sendall(
                 b"".join([head.encode(), data[:2], b"\xff\xfe\0\x0a", serial, data[2:]])
@@ -81,7 +84,7 @@ def main(folder, device="cuda:0"):
     files = [(data, NPY_HEADER + 3 * width * height) for data, (width, height) in sizes]
     with bind_port("127.0.0.1", 0) as listener:
         listener.listen()
-        arguments = listener, max(size for _, size in files)
+        arguments = listener, [size for _, size in files]
         plain = multiprocessing.get_context("fork").Process(
             target=serve_plainly, args=arguments, daemon=True
         )

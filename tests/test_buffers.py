@@ -13,6 +13,7 @@ import warmpix
 from tests.support.images import assert_same, jpeg, picture, reference, save
 from tests.support.queued import QueuedDevice
 from warmpix.device import Completions, HostBuffer, Sizing, packing
+from warmpix.device.base import address_of
 from warmpix.device.staging import Slot, StagingPool
 
 DEFAULT = Sizing(1.1, 0.9)
@@ -135,3 +136,18 @@ def test_packing(native, layout, first, last):
     target = bytearray(end - start + 2)
     pack(memoryview(target)[1:-1], start, offsets, parts, 4)
     assert bool(target == b"\0" + whole[start:end] + b"\0")
+
+
+def test_answer_memory_is_reused_only_once_its_views_are_gone(open_engine):
+    transfers = open_engine("cpu")._core.transfers
+    stream = transfers.device.stream(None)
+
+    def fetch(value):
+        source = np.full(500_000, value, np.uint8)
+        return transfers.download_many([(address_of(source), source.size)] * 2, 8, stream)[1][8:]
+
+    first, second = fetch(1), fetch(2)
+    place = address_of(np.asarray(second))
+    del second
+    assert address_of(np.asarray(fetch(3))) == place
+    assert set(first) == {1}

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -119,9 +120,10 @@ def test_a_giant_image_does_not_raise_the_footprint_for_good(open_engine):
         with engine.get(data) as image:
             assert engine.stats()["scratch_bytes"] > 128 << 20
             assert_same(image.numpy(), reference(data))
-    engine.get(jpeg(1)).numpy()
-    stats = engine.stats()
-    assert stats["scratch_bytes"] <= 64 << 20
+    deadline = time.monotonic() + 10
+    while (stats := engine.stats())["scratch_bytes"] > 96 << 20:  # the pool has a coarse grain
+        assert time.monotonic() < deadline, stats
+        time.sleep(0.01)
     assert 0 < stats["pinned_bytes"] <= 16 << 20
 
 

@@ -99,6 +99,11 @@ class GpuRig(Rig):
         self._synchronize = cupy.cuda.runtime.deviceSynchronize
         # A fresh blob could hold the very pixels that an earlier test left there.
         self.fill(self.engine._core.cache._blob, min(cache_size, 1 << 20), 0, self.a)
+        # So could staging buffers; and pinning one during a stall may wait for it.
+        pool = self.engine._core.transfers.pools[0]
+        for slot in [pool.acquire(pool.slot_size) for _ in range(min(pool.slot_count, 8))]:
+            slot.memory[:] = 0
+            pool.release(slot)
         self._go_on = self.host(1, 1)
         self._stall(self.a, True)  # the first launch of a kernel may synchronise the device
         self._synchronize()

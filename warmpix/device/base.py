@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -108,6 +108,8 @@ class Device(ABC):
         self.fault: DeviceFaultError | None = None
         # For memory checkers, which cannot see an overrun within one allocation.
         self.separate_scratch = False
+        # Runs a callback after a fence, if there are Completions to do so, and else at once.
+        self.watch: Callable[[Fence, Callable[[], None]], None] = lambda fence, callback: callback()
         self.free_stream = self.new_stream()
 
     @abstractmethod

@@ -25,6 +25,7 @@ class Completions:
         self.on_fault: list[Callable[[DeviceError], None]] = []
         self._thread = threading.Thread(target=self._run, name="warmpix-completions", daemon=True)
         self._thread.start()
+        self._former_watch, device.watch = device.watch, self.watch
 
     def watch(self, fence: Fence, callback: Callable[[], None] | None = None) -> None:
         """Runs `callback` some time after `fence` is done. It must be quick, and not raise."""
@@ -69,3 +70,4 @@ class Completions:
             self._stopped.set()
             self._work.set()
         self._thread.join()
+        self._device.watch = self._former_watch

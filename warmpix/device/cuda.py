@@ -1,18 +1,19 @@
 """A CUDA GPU, through CuPy."""
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
 from warmpix.device.base import Bytes, Device, Kernel, Stream, View
-from warmpix.device.cuda_streams import CudaStream, current_streams, handle_of
+from warmpix.device.cuda_streams import CudaFence, CudaStream, current_streams, handle_of
 from warmpix.device.program import OPTIONS, Program
 from warmpix.errors import (
     DeviceError,
@@ -67,6 +68,7 @@ class CudaDevice(Device):
 
     def __init__(self, index: int, scratch_budget: int) -> None:
         self.index = index
+        self._budget = scratch_budget
         self.name = f"cuda:{index}"
         self.dlpack_id = (2, index)
         with self.active():
@@ -76,11 +78,12 @@ class CudaDevice(Device):
             self.shared_memory_limit = properties["sharedMemPerBlockOptin"]
             super().__init__()
             # CUDA's stream-ordered pool reuses a block on the same stream at once and on another
-            # once its free has passed, coalesces, and gives back what exceeds the threshold.
+            # once its free has passed, and coalesces. Its own threshold would count memory in use,
+            # and acts only when the freeing stream is synchronised; `free` trims it instead.
             self._pool = _take_pool(index)
             weakref.finalize(self, _spare_pools[index].append, self._pool)
             for attribute, value in (
-                (runtime.cudaMemPoolAttrReleaseThreshold, scratch_budget),
+                (runtime.cudaMemPoolAttrReleaseThreshold, (1 << 64) - 1),
                 # Or it could make one caller's stream wait for another's, to save memory.
                 (runtime.cudaMemPoolReuseAllowInternalDependencies, 0),
                 (runtime.cudaMemPoolAttrReservedMemHigh, 0),
@@ -130,6 +133,18 @@ class CudaDevice(Device):
 
     def free(self, address: int, stream: Stream) -> None:
         runtime.freeAsync(address, stream.ptr)
+        held = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrReservedMemCurrent)
+        if held > self._budget and held > self._used() + self._budget:
+            fence = cast(CudaFence, stream.record())
+            self.watch(fence, functools.partial(self._trim, fence.event))
+
+    def _used(self) -> int:
+        return int(runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemCurrent))
+
+    def _trim(self, freed: Any) -> None:
+        if freed.done:
+            freed.synchronize()  # does not wait, but lets the pool see that the free has passed
+        runtime.memPoolTrimTo(self._pool, self._used() + self._budget)
 
     def _pin(self, size: int) -> Any:
         memory = cupy.cuda.PinnedMemory(size, runtime.hostAllocPortable)
@@ -191,6 +206,7 @@ class CudaDevice(Device):
         return pooled | {"pinned_bytes": self._pinned_bytes}
 
     def close(self) -> None:
+        self._budget = 0
         runtime.memPoolSetAttribute(self._pool, runtime.cudaMemPoolAttrReleaseThreshold, 0)
         runtime.memPoolTrimTo(self._pool, 0)
         self._pinned.free_all_blocks()

@@ -2,6 +2,8 @@
 so a transfer of any size takes a bounded amount of pinned memory."""
 
 import bisect
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,7 @@ class Transfers:
             StagingPool(device, completions, sizing, pinned_budget - 2 * share, _LARGE_SLOT),
         )
         self.largest_piece = self.pools[1].slot_size
+        self._spare: deque[memoryview] = deque(maxlen=16)
         self._gather = device.load(GATHER)["gather"] if device.has_kernels else None
 
     def _pool_for(self, size: int) -> StagingPool:
@@ -87,10 +90,25 @@ class Transfers:
             end = aligned(end + headroom + size)
         views = []
         for copies in pieces:
-            piece = np.empty(copies[-1][0] + copies[-1][2], np.uint8)
+            piece = self._recycled(copies[-1][0] + copies[-1][2])
             self._download_piece(piece, copies, stream)
             views += [piece.data[at - headroom : at + size] for at, _, size in copies]
         return views
+
+    def _recycled(self, size: int) -> Bytes:
+        """Host memory that comes back when its last view is gone.
+
+        Faulting fresh pages in would take longer than the copy that fills them.
+        """
+        if size < self.largest_piece // 16:
+            return np.empty(size, np.uint8)
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = np.empty(self.largest_piece, np.uint8).data
+        piece = np.frombuffer(memory, np.uint8, size)
+        weakref.finalize(piece, self._spare.append, memory)
+        return piece
 
     def _download_piece(
         self, piece: Bytes, copies: list[tuple[int, int, int]], stream: Stream

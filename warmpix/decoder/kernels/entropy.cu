@@ -41,20 +41,23 @@ struct Tile {
     };
     u16 dc[MAX_COMPONENTS][TILE_RUNS];
   };
+  Step guessing[MAX_MCU_BLOCKS], writing[MAX_MCU_BLOCKS];  // for a period, and for the whole MCU
   u32 queued, number;
 };
 
 struct Counter {
   u32 counts = 0;
 
-  DEVICE void symbol(const Cursor&, u32, u32, bool ends_block) { counts += ends_block ? 0x10001 : 1; }
+  DEVICE void symbol(u32, Step, u32, u32) { ++counts; }
+  DEVICE void count_block(bool ended) {
+    if (ended) counts += 1 << 16;
+  }
   DEVICE void wall(const Cursor&, u32) { counts &= 0xffff; }
 };
 
 struct Writer {
   const Scan& scan;
-  u32 components;
-  uint2* quads;     // the image's
+  uint2* quads;     // where the next four tokens go
   Record* records;  // the scan's
   u16* dc;          // this thread's column of Tile.dc
   u32 token, run, marker, walls;
@@ -69,17 +72,17 @@ struct Writer {
 
   DEVICE void emit(u32 value) {
     held.x = __funnelshift_r(held.x, held.y, 16), held.y = __funnelshift_r(held.y, value, 16);
-    if (++token % 4 == 0) quads[token / 4 - 1] = held;
+    if (++token % 4 == 0) *quads++ = held;
   }
 
-  DEVICE void symbol(const Cursor& cursor, u32 entry, u32 window, bool ends_block) {
+  DEVICE void symbol(u32 zigzag, Step step, u32 entry, u32 window) {
     const u32 count = entry_value_bits(entry);
     const u32 bits = window << (entry_length(entry) - count);
     // A leading 0 marks a negative value, stored as its ones' complement.
     const u32 negative = ~(u32)((i32)bits >> 31);
     u32 value = (__funnelshift_l(bits ^ negative, 0, count) ^ negative) - negative;
-    if (cursor.zigzag == 0) {
-      u16& sum = dc[(components >> cursor.shift & 7) * TILE_RUNS];
+    if (zigzag == 0) {
+      u16& sum = dc[step.component() * TILE_RUNS];
       value = sum += value;
       if (block < block_limit) records[block] = {token, run};
     } else {
@@ -87,8 +90,9 @@ struct Writer {
     }
     emit(value);
     if (entry == INVALID_ENTRY && block < block_limit) verdict = BAD_CODE;
-    block += ends_block;
   }
+
+  DEVICE void count_block(bool ended) { block += ended; }
 
   // The interval's last block must have ended by `bit`.
   DEVICE void check_interval(const Cursor& cursor, u32 bit) {
@@ -119,14 +123,14 @@ DEVICE bool entry_is_proven(Tile& tile, const Notice* notices, u32 index) {
 
 // Step 2. Returns false if it ran out of rounds; entries and counts still match each other then.
 DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const Coding coding,
-                   u32 period, Notice* notices, u32 index) {
+                   Notice* notices, u32 index) {
   const u32 t = threadIdx.x;
   const auto announce = [&](Stage stage) {
     if (t == 0) post(notices[index].link, stage << 30 | tile.exits[runs - 1] << 15 | tile.entries[0]);
   };
   // Scattered, for memo.cuh; and zero, the truth, for the scan's first run.
   const u32 dice = (index * TILE_RUNS + t) * 0x9e3779b1u, thrown = (dice ^ dice >> 15) * 0x85ebca6bu;
-  const u32 first_guess = Cursor{thrown >> 27, 0, 3 * ((thrown >> 8 & 0xffff) % period)}.packed();
+  const u32 first_guess = Cursor{thrown >> 27, 0, (thrown >> 8 & 0xffff) % coding.blocks}.packed();
   u32 rounds = 0, recalled = 0;
   while (rounds < MAX_ROUNDS) {
     u32 wanted = rounds ? tile.entries[t] : first_guess;
@@ -155,8 +159,8 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const 
       const u32 run = tile.queue[t], size = tile.sizes[run];
       Cursor cursor = Cursor::unpack(tile.entries[run]);
       Counter counter;
-      decode_run(tile.words, run, size >> 1, size & 1 ? walls[run] : Walls{0, 0}, coding, period,
-                 cursor, counter);
+      decode_run(tile.words, run, size >> 1, size & 1 ? walls[run] : Walls{0, 0}, coding, cursor,
+                 counter);
       tile.exits[run] = cursor.packed(), tile.counts[run] = counter.counts;
       if (rounds >= NOTE_FROM_ROUND) memos[run].note(tile.entries[run], cursor.packed(), rounds);
     }
@@ -192,8 +196,9 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
   for (u32 i = t, n = scan.tables * (sizeof(Lookup) / 16); i < n; i += TILE_RUNS)
     tables[i] = ((const uint4*)(lookups + first_table))[i];
   const bool needs_search = __syncthreads_count(t < scan.tables && books[first_table + t].needs_search());
-  const Coding coding = {(const Lookup*)tables, books + first_table, scan.dc_tables, scan.ac_tables,
-                         needs_search};
+  Coding coding = {(const u8*)tables, tile.guessing, scan.period, books + first_table, needs_search};
+  if (t < scan.mcu_blocks)
+    tile.guessing[t] = Step::of(scan, t, scan.period), tile.writing[t] = Step::of(scan, t, scan.mcu_blocks);
 
   const u32 first_run = scan.begin / RUN_BYTES + index * TILE_RUNS;
   const u32 runs_left = ceil_div(scan.end, RUN_BYTES) - first_run, runs = min(runs_left, TILE_RUNS);
@@ -205,7 +210,7 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
     if (own.walls.any()) walls[t] = own.walls;
   }
   u32 verdict = own.disordered ? BAD_RESTART : ACCEPTED;
-  if (!settle(tile, runs, walls, memos, coding, scan.period, notices, index)) verdict = SLOW_TO_SYNC;
+  if (!settle(tile, runs, walls, memos, coding, notices, index)) verdict = SLOW_TO_SYNC;
 
   const u32 counts = t < runs ? tile.counts[t] : 0, entry = t < runs ? tile.entries[t] : 0;
   const Progress work = {own.walls.count(), counts >> 16, ceil_div(counts & 0xffff, 4)};
@@ -221,16 +226,17 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
   for (u32 c = 0; c < MAX_COMPONENTS; ++c) tile.dc[c][t] = 0;
   if (t < runs && (u64)before.quads + work.quads > scan.quads) verdict = BAD_CODE;
   if (t < runs && verdict == ACCEPTED) {
-    Writer writer = {scan, scan.components, quads + job.first.quads,
+    Writer writer = {scan, quads + job.first.quads + scan.first_quad + before.quads,
                      records + job.first.blocks + scan.first_record, &tile.dc[0][0] + t,
                      4 * (scan.first_quad + before.quads), run, own.first_marker, before.walls};
     writer.enter_interval(before.blocks);
     Cursor cursor = Cursor::unpack(entry);
     // The guesses knew the block only modulo the period. Where the two differ, an earlier tile
     // gave up, and the guess stands: it is the one that the room for tokens was counted with.
-    const u32 shift = 3 * (before.blocks % scan.mcu_blocks);
-    if (shift % (3 * scan.period) == cursor.shift) cursor.shift = shift;
-    decode_run(tile.words, t, own.size, own.walls, coding, scan.mcu_blocks, cursor, writer);
+    const u32 block = before.blocks % scan.mcu_blocks;
+    if (block % scan.period == cursor.block) cursor.block = block;
+    coding.steps = tile.writing, coding.blocks = scan.mcu_blocks;
+    decode_run(tile.words, t, own.size, own.walls, coding, cursor, writer);
     while (writer.token % 4) writer.emit(PADDING);
     if (t + 1 == runs_left) {
       writer.check_interval(cursor, 0);

@@ -8,6 +8,7 @@ constexpr u32 GROUP_BLOCKS = 128;  // 8x8 blocks per thread block of the IDCT
 constexpr u32 PATCH_WIDTH = 128;   // pixels per thread block of the colour stage
 constexpr u32 PATCH_HEIGHT = 64;
 constexpr u32 MAX_COMPONENTS = 4;
+constexpr u32 MAX_MCU_BLOCKS = 10;
 constexpr u32 MAX_TABLES = 8;
 
 // Why a file is left to Pillow. Keep in step with layout.REASONS.

@@ -5,7 +5,6 @@
 // and every later stage relies on the bounds checked here. The rest goes to Pillow.
 
 constexpr u32 MAX_SIDE = 65500;      // libjpeg's limit
-constexpr u32 MAX_MCU_BLOCKS = 10;
 constexpr u32 MAX_STEPS = 1 << 14;   // segments and stray bytes; bounds the time a file can take
 constexpr u32 SPARE_QUADS = 256;     // for bytes that decode to nothing, after the last block
 

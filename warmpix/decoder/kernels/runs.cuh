@@ -4,7 +4,7 @@
 // A byte pair that starts with 0xFF belongs to the run that holds its second byte. A symbol
 // belongs to the run in which it starts, so each run also keeps the first bytes of the next.
 
-constexpr u32 RUN_WORDS = RUN_BYTES / 4 + 3;  // two of look-ahead, one that the reader prefetches
+constexpr u32 RUN_WORDS = RUN_BYTES / 4 + 3;  // two of look-ahead, and one that is being filled
 
 // Big-endian words. Word w of every run lies in one row, so a warp's reads never share a bank.
 typedef u32 TileWords[RUN_WORDS][TILE_RUNS];
@@ -79,54 +79,74 @@ DEVICE Cleaned clean_run(const u8* file, u32 start, u32 begin, u32 end, TileWord
 struct Cursor {
   u32 bit;     // from the run's start
   u32 zigzag;  // 0: a DC symbol is next
-  u32 shift;   // three times the block's place in the MCU
+  u32 block;   // its place in the MCU
 
   // As it crosses from one run to the next, in 15 bits. Zero is the start of a scan.
-  DEVICE u32 packed() const { return bit | zigzag << 5 | shift / 3 << 11; }
-  static DEVICE Cursor unpack(u32 state) { return {state & 31, state >> 5 & 63, (state >> 11) * 3}; }
+  DEVICE u32 packed() const { return bit | zigzag << 5 | block << 11; }
+  static DEVICE Cursor unpack(u32 state) { return {state & 31, state >> 5 & 63, state >> 11}; }
+};
+
+// How one block of the MCU is coded, in one word. Tables are given by their offsets in bytes,
+// whose low five bits are free for the other fields.
+struct Step {
+  u32 word;
+
+  static DEVICE Step of(const Scan& scan, u32 block, u32 blocks) {
+    static_assert(sizeof(Lookup) % 32 == 0 && sizeof(Lookup) * MAX_TABLES <= 0x10000, "must fit");
+    const auto field = [&](u32 packed) { return packed >> 3 * block & 7; };
+    const u32 dc = field(scan.dc_tables) * sizeof(Lookup), ac = field(scan.ac_tables) * sizeof(Lookup);
+    return {(dc | field(scan.components)) << 16 | ac | (block + 1) % blocks};
+  }
+  DEVICE u32 dc_table() const { return word >> 16 & 0xffe0; }
+  DEVICE u32 component() const { return word >> 16 & 3; }
+  DEVICE u32 ac_table() const { return word & 0xffe0; }
+  DEVICE u32 following() const { return word & 15; }
 };
 
 struct Coding {
-  const Lookup* lookups;  // in shared memory
+  const u8* lookups;  // in shared memory, as are the steps
+  const Step* steps;
+  u32 blocks;
   const Codebook* books;
-  u32 dc_tables, ac_tables;
   bool needs_search;
 };
 
-// Decodes the symbols that start before `stop`. Each depends on the last, so all that can be is
-// worked out beside the table lookup, and the branch for long codes is compiled out if it can be.
+// Decodes the symbols that start before `stop`. Most of the decoder's time goes here, and each
+// symbol depends on the last. So the next block's step is fetched whether it is needed or not, and
+// the branch for long codes is compiled out for the scans that have none.
 template <bool SEARCH, class Sink>
 DEVICE void decode_until(const TileWords& words, u32 run, u32 stop, const Coding coding,
-                         u32 mcu_blocks, Cursor& cursor, Sink& sink) {
-  const u32 shift_end = 3 * mcu_blocks;
-  u32 w0 = words[cursor.bit / 32][run], w1 = words[cursor.bit / 32 + 1][run];
-  u32 slot = (cursor.zigzag ? coding.ac_tables : coding.dc_tables) >> cursor.shift & 7;
-  while (cursor.bit < stop) {
-    const u32 window = __funnelshift_l(w1, w0, cursor.bit);
-    u32 entry = coding.lookups[slot].entries[lookup_index(window)];
-    const u32 w2 = ((const volatile u32*)words[cursor.bit / 32 + 2])[run];
-    const u32 following = cursor.shift + 3 == shift_end ? 0 : cursor.shift + 3;
-    const u32 next_dc = coding.dc_tables >> following & 7;
-    const u32 next_ac = coding.ac_tables >> cursor.shift & 7;
-    if (SEARCH && entry == 0) entry = search_codebook(coding.books[slot], window >> 16);
-    const u32 bit = cursor.bit + entry_length(entry), zigzag = cursor.zigzag + entry_advance(entry);
-    const bool crosses = (bit ^ cursor.bit) & 32, ends = zigzag > 63;
-    sink.symbol(cursor, entry, window, ends);
-    w0 = crosses ? w1 : w0, w1 = crosses ? w2 : w1;
-    slot = ends ? next_dc : next_ac;
-    cursor = {bit, ends ? 0 : zigzag, ends ? following : cursor.shift};
+                         Cursor& cursor, Sink& sink) {
+  const u8* column = (const u8*)&words[0][run];
+  Step step = coding.steps[cursor.block];
+  u32 bit = cursor.bit, zigzag = cursor.zigzag;
+  const u8* table = coding.lookups + (zigzag ? step.ac_table() : step.dc_table());
+  while (bit < stop) {
+    const u32* at = (const u32*)(column + (bit & ~31u) * (TILE_RUNS / 8));
+    const u32 window = __funnelshift_l(at[TILE_RUNS], at[0], bit);
+    const Step next = {((const volatile u32*)coding.steps)[step.following()]};
+    u32 entry = ((const u16*)table)[lookup_index(window)];
+    if (SEARCH && entry == 0)
+      entry = search_codebook(coding.books[(u32)(table - coding.lookups) / sizeof(Lookup)], window >> 16);
+    sink.symbol(zigzag, step, entry, window);
+    bit += entry_length(entry), zigzag += entry_advance(entry);
+    const bool ends = zigzag > 63;
+    sink.count_block(ends);
+    table = coding.lookups + (ends ? next.dc_table() : step.ac_table());
+    step = ends ? next : step, zigzag = ends ? 0 : zigzag;
   }
+  cursor = {bit, zigzag, (step.following() ? step.following() : coding.blocks) - 1};
 }
 
 // Decodes every symbol that starts in the run, and leaves `cursor` relative to the next run.
 // Wrong guesses and the padding before a marker decode like anything else; the sink judges.
 template <class Sink>
 DEVICE void decode_run(const TileWords& words, u32 run, u32 size, Walls walls, const Coding coding,
-                       u32 mcu_blocks, Cursor& cursor, Sink& sink) {
+                       Cursor& cursor, Sink& sink) {
   for (;;) {
     const u32 stop = 8 * (walls.any() ? walls.first() : size);
-    if (coding.needs_search) decode_until<true>(words, run, stop, coding, mcu_blocks, cursor, sink);
-    else decode_until<false>(words, run, stop, coding, mcu_blocks, cursor, sink);
+    if (coding.needs_search) decode_until<true>(words, run, stop, coding, cursor, sink);
+    else decode_until<false>(words, run, stop, coding, cursor, sink);
     if (!walls.any()) break;
     sink.wall(cursor, stop);
     cursor = {stop, 0, 0};
