@@ -16,12 +16,14 @@ S = TypeVar("S", bound=Settings)
 
 def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
     for name, field in kind.model_fields.items():
+        if field.description is None:
+            continue
         default = "" if field.default_factory or field.default is None else f" [{field.default}]"
         parser.add_argument(f"--{name.replace('_', '-')}", help=f"{field.description}{default}")
 
 
 def _read_flags(args: argparse.Namespace, kind: type[S]) -> S:
-    return kind.load(**{name: getattr(args, name) for name in kind.model_fields})
+    return kind.load(**{name: getattr(args, name, None) for name in kind.model_fields})
 
 
 def _serve(args: argparse.Namespace) -> int:

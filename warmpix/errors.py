@@ -5,7 +5,7 @@ WarmpixError
     EmptyImageError, NotAnImageError, UnsupportedImageError, TruncatedImageError,
     CorruptImageError, TooLargeError, UnreadablePathError, ForbiddenPathError, NotCachedError
   UsageError              the caller's mistake
-    InvalidArgumentError, ClosedError, ForkedError
+    InvalidArgumentError, UnauthorizedError, ClosedError, ForkedError
   DeviceError             the device failed
     DeviceUnavailableError, OutOfMemoryError, DeviceFaultError
   ServerError             a client could not reach its server, or not make sense of it
@@ -88,6 +88,11 @@ class UsageError(WarmpixError):
 
 class InvalidArgumentError(UsageError, ValueError):
     code = "invalid_argument"
+
+
+class UnauthorizedError(UsageError):
+    code = "unauthorized"
+    status = 401
 
 
 class ClosedError(UsageError, RuntimeError):

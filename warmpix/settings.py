@@ -12,6 +12,7 @@ from pydantic import (
     ByteSize,
     DirectoryPath,
     Field,
+    SecretStr,
     TypeAdapter,
     ValidationError,
     field_validator,
@@ -65,7 +66,8 @@ class Settings(BaseSettings):
                     continue
                 origin = name if given.get(name) is not None else f"WARMPIX_{name.upper()}"
                 reason = problem["msg"].removeprefix("Value error, ")
-                problems.append(f"{origin}={problem['input']!r}: {reason}")
+                shown = "" if name == "api_key" else f"={problem['input']!r}"
+                problems.append(f"{origin}{shown}: {reason}")
             raise InvalidArgumentError("; ".join(problems)) from None
 
 
@@ -103,7 +105,21 @@ class EngineSettings(Settings):
         return value
 
 
-class ServiceSettings(Settings):
+class Credentials(Settings):
+    api_key: SecretStr | None = None  # no flag: a process's arguments are public
+
+    @field_validator("api_key")
+    @classmethod
+    def _check_key(cls, value: SecretStr | None) -> SecretStr | None:
+        if value is None:
+            return None
+        key = value.get_secret_value().strip()  # a file or `echo` may have left a newline
+        if not re.fullmatch(r"[!-~]+", key):
+            raise ValueError("expected printable ASCII with no spaces")
+        return SecretStr(key)
+
+
+class ServiceSettings(Credentials):
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
     uds: str | None = Field(None, description="listen on this Unix socket instead of a port")

@@ -48,10 +48,11 @@ class Client:
         url: str = "http://127.0.0.1:8000",
         *,
         share: bool | str | os.PathLike[str] = False,
+        api_key: str | None = None,
         timeout: float | None = 120,
     ) -> None:
         self._gate = Gate("client")
-        self._connection = Connection(url, timeout)
+        self._connection = Connection(url, timeout, api_key)
         self._uploader = Uploader(self._connection)
         share = share if isinstance(share, bool) else os.fspath(share)
         self._receiver = Receiver(self._connection, self._gate, share)

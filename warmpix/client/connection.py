@@ -10,8 +10,15 @@ import numpy as np
 
 from warmpix import wire
 from warmpix.device.base import Bytes
-from warmpix.errors import InvalidArgumentError, NotCachedError, ServerError, error_from
+from warmpix.errors import (
+    InvalidArgumentError,
+    NotCachedError,
+    ServerError,
+    UnauthorizedError,
+    error_from,
+)
 from warmpix.results import Result
+from warmpix.settings import Credentials
 
 
 class Frame(NamedTuple):
@@ -21,7 +28,8 @@ class Frame(NamedTuple):
 
 
 class Connection:
-    def __init__(self, url: str, timeout: float | None) -> None:
+    def __init__(self, url: str, timeout: float | None, api_key: str | None) -> None:
+        key = Credentials.load(api_key=api_key).api_key
         self.url = url
         path = (
             url.removeprefix("unix:").removeprefix("//") if url.startswith(("unix:", "/")) else None
@@ -36,6 +44,7 @@ class Connection:
             base_url=base,
             transport=httpx.HTTPTransport(uds=path) if path else None,
             timeout=timeout,
+            headers={"Authorization": f"Bearer {key.get_secret_value()}"} if key else None,
             trust_env=base.host not in ("localhost", "127.0.0.1", "::1"),  # no proxy for those
         )
 
@@ -50,6 +59,8 @@ class Connection:
             raise ServerError(f"no answer from {self.url}: {error!r}") from error
 
     def _error_of(self, response: httpx.Response) -> Exception:
+        if response.status_code == 401:
+            return UnauthorizedError(f"{self.url} wants its key, as api_key or WARMPIX_API_KEY")
         if response.request.method == "HEAD" and response.status_code == 404:
             return NotCachedError.of(response.url.path.rpartition("/")[2])
         body = response.read()

@@ -8,6 +8,7 @@ from fastapi import FastAPI
 import warmpix
 from warmpix.engine.engine import Engine
 from warmpix.service import openapi, problems
+from warmpix.service.access import RequireKey
 from warmpix.service.backend import Backend
 from warmpix.service.root import Root
 from warmpix.service.routes import build_router
@@ -37,6 +38,8 @@ def create_app(engine: Engine, settings: ServiceSettings | None = None) -> FastA
     router = build_router(backend, selector, sharing)
     app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
     app.include_router(router)
+    if settings.api_key:
+        app.add_middleware(RequireKey, key=settings.api_key.get_secret_value())
     problems.install(app, router)
     openapi.install(app)
     return app

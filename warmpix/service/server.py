@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+from ipaddress import ip_address
 
 import uvicorn
 
@@ -23,6 +24,12 @@ def _url_of(listener: socket.socket) -> str:
         return f"unix://{os.path.abspath(listener.getsockname())}"
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _is_public(listener: socket.socket) -> bool:
+    return (
+        listener.family != socket.AF_UNIX and not ip_address(listener.getsockname()[0]).is_loopback
+    )
 
 
 def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
@@ -47,5 +54,7 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
         log.info(
             "cache of %d MiB, %s", engine_settings.cache_size >> 20, engine_settings.cache_policy
         )
+        if not settings.api_key and _is_public(listener):
+            log.warning("whoever can reach this address can use the service; set WARMPIX_API_KEY")
         log.info("listening on %s", _url_of(listener))
         server.run([listener])
