@@ -307,8 +307,10 @@ def test_hazard_is_closed(kind, name):
 @KINDS
 @pytest.mark.parametrize(("name", "guard"), MUTANTS)
 def test_hazard_strikes_without_its_guard(kind, name, guard):
-    with without(guard), pytest.raises(AssertionError):
-        provoke(kind, name)
+    """A GPU may happen to order two streams by itself, so it gets a few tries with new ones."""
+    with without(guard), pytest.raises(AssertionError):  # noqa: PT012
+        for _ in range(1 if kind == "queued" else 4):
+            provoke(kind, name)
 
 
 def test_every_guard_has_a_hazard():
