@@ -11,7 +11,7 @@ from warmpix.settings import ServiceSettings
 KEY = "a-secret-for-this-test"
 
 
-def test_every_route_but_the_probe_needs_the_key(monkeypatch):
+def test_every_route_but_the_probes_needs_the_key(monkeypatch):
     with Server("--device", "cpu", env={"WARMPIX_API_KEY": KEY}) as server:
         schema = server.http.get("/openapi.json", headers={"authorization": f"bearer {KEY}"}).json()
         routes = [(m, path) for path, methods in schema["paths"].items() for m in methods]
@@ -20,7 +20,7 @@ def test_every_route_but_the_probe_needs_the_key(monkeypatch):
                 response = server.http.request(
                     method, path, headers={"authorization": given.encode()}
                 )
-                assert response.status_code == (200 if path == "/healthz" else 401)
+                assert response.status_code == (200 if path in ("/healthz", "/readyz") else 401)
         assert response.headers["www-authenticate"] == "Bearer"
         with pytest.raises(warmpix.UnauthorizedError):
             warmpix.Client(server.url).add(jpeg(0))

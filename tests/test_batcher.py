@@ -3,9 +3,11 @@ import threading
 
 from tests.support.images import jpeg
 from warmpix.decoder import pillow
-from warmpix.engine.notifying import Want
+from warmpix.engine.notifying import Payload, Want
 from warmpix.keys import Options
 from warmpix.service.batcher import Batcher
+
+NOTHING = Want(Payload.NOTHING)
 
 
 def test_requests_that_arrive_while_the_workers_are_busy_form_one_batch(open_engine, monkeypatch):
@@ -26,9 +28,9 @@ def test_requests_that_arrive_while_the_workers_are_busy_form_one_batch(open_eng
         tasks = []
         for seed in range(12):
             tasks.append(
-                asyncio.create_task(batcher.submit([jpeg(seed, 8 + seed)], Options(), Want.NOTHING))
+                asyncio.create_task(batcher.submit([jpeg(seed, 8 + seed)], Options(), NOTHING))
             )
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.001)
             if seed < 2:
                 assert entered.acquire(timeout=30)  # a lone request starts with no company
         go_on.set()
@@ -47,9 +49,7 @@ def test_a_slow_fallback_holds_up_neither_its_batch_nor_the_loop(open_engine, mo
 
     async def scenario():
         files = [jpeg(0, progressive=True), jpeg(1, progressive=True), jpeg(2), jpeg(3)]
-        tasks = [
-            asyncio.create_task(batcher.submit([data], Options(), Want.NOTHING)) for data in files
-        ]
+        tasks = [asyncio.create_task(batcher.submit([data], Options(), NOTHING)) for data in files]
         await asyncio.gather(*tasks[2:])
         assert not any(task.done() for task in tasks[:2])
         go_on.set()

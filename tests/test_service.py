@@ -6,7 +6,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from blake3 import blake3
 from PIL import Image
@@ -14,7 +13,7 @@ from PIL import Image
 from tests.conftest import GPU
 from tests.support.images import assert_same, corpus, exif_with, jpeg, picture, reference, save
 from tests.support.pipeline import expected_batch, transformed
-from tests.support.server import ROOT, Server
+from tests.support.server import ROOT, Server, pixels, problem
 from tests.test_bad_input import BAD
 from warmpix import Transform
 from warmpix.device.select import why_no_gpu
@@ -29,18 +28,6 @@ def server(request):
         running.decoder = "pillow" if request.param == "cpu" else "cuda"
         yield running
         assert "Traceback" not in running.log
-
-
-def pixels(response):
-    assert response.status_code == 200, response.text
-    return np.load(io.BytesIO(response.content))
-
-
-def problem(response, status, code):
-    assert response.headers["content-type"] == "application/problem+json"
-    body = response.json()
-    assert (response.status_code, body["status"], body["code"]) == (status, status, code)
-    return body["detail"]
 
 
 def test_miss_then_hit(server):

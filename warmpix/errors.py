@@ -5,7 +5,9 @@ WarmpixError
     EmptyImageError, NotAnImageError, UnsupportedImageError, TruncatedImageError,
     CorruptImageError, TooLargeError, UnreadablePathError, ForbiddenPathError, NotCachedError
   UsageError              the caller's mistake
-    InvalidArgumentError, UnauthorizedError, ClosedError, ForkedError
+    InvalidArgumentError, UnauthorizedError, StalledError, ClosedError, ForkedError
+  OverloadedError         the service is full; the same request may pass later
+  NotReadyError           the service cannot take requests
   DeviceError             the device failed
     DeviceUnavailableError, OutOfMemoryError, DeviceFaultError
   ServerError             a client could not reach its server, or not make sense of it
@@ -95,6 +97,11 @@ class UnauthorizedError(UsageError):
     status = 401
 
 
+class StalledError(UsageError):
+    code = "stalled"
+    status = 408
+
+
 class ClosedError(UsageError, RuntimeError):
     code = "closed"
     status = 503
@@ -102,6 +109,16 @@ class ClosedError(UsageError, RuntimeError):
 
 class ForkedError(UsageError, RuntimeError):
     code = "forked"
+
+
+class OverloadedError(WarmpixError):
+    code = "overloaded"
+    status = 429
+
+
+class NotReadyError(WarmpixError):
+    code = "not_ready"
+    status = 503
 
 
 class DeviceError(WarmpixError, RuntimeError):

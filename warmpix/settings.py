@@ -94,6 +94,9 @@ class EngineSettings(Settings):
     )
     max_file_size: Size = _size("128MiB", "largest encoded file", ge=1, le=GiB)
     max_pixels: int = Field(256_000_000, ge=1, description="most pixels in one image")
+    max_pixels_in_flight: int = Field(
+        512_000_000, ge=1, description="most pixels that Pillow decodes, or answers hold, at once"
+    )
     max_output_size: Size = _size("4GiB", "largest tensor that one batch makes", ge=1)
     max_scans: int = Field(256, ge=4, description="most scans in one JPEG")
 
@@ -130,3 +133,17 @@ class ServiceSettings(Credentials):
     max_shared_size: Size = _size("2GiB", "most device memory for one sharing client", ge=1)
     max_request_size: Size = _size("1GiB", "largest request body", ge=1)
     max_items: int = Field(4096, ge=1, description="most images or keys in one request")
+    max_requests_in_flight: int = Field(1024, ge=1, description="most requests served at once")
+    max_bytes_in_flight: Size = _size("2GiB", "most bytes of request bodies held at once", ge=1)
+    stall_timeout: float = Field(
+        30, gt=0, le=86400, description="seconds in which a client must move 64 KiB, or finish"
+    )
+    drain_timeout: int = Field(  # a container is killed ten seconds after SIGTERM
+        8, ge=0, description="seconds that running requests are given on SIGTERM"
+    )
+    log_format: Literal["auto", "json", "text"] = Field(
+        "auto", description="json, text, or auto: text on a terminal"
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="debug, info (a line for each request), warning or error"
+    )

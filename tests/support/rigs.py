@@ -9,7 +9,7 @@ import warmpix
 from tests.support.queued import QueuedDevice, open_engine_on
 from warmpix.device import open_device
 from warmpix.device.base import address_of
-from warmpix.engine.notifying import HEADROOM, Want
+from warmpix.engine.notifying import HEADROOM, Payload, Want
 from warmpix.keys import Options
 
 _SOURCE = """
@@ -139,5 +139,5 @@ def all_equal(seen, value):
 
 def download_as_the_service_does(engine, data):
     outcomes = queue.SimpleQueue()
-    engine._submit([data], Options(), [Want.PIXELS], lambda _, outcome: outcomes.put(outcome))
-    return bytes(outcomes.get()[1][HEADROOM:])
+    engine._submit([data], Options(), [Want(Payload.PIXELS)], outcomes.put)
+    return bytes(outcomes.get()[0][1][HEADROOM:])

@@ -1,7 +1,9 @@
 """A real `warmpix` process on a loopback port."""
 
+import io
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -9,22 +11,49 @@ import time
 from pathlib import Path
 
 import httpx
+import numpy as np
 
 ROOT = Path(__file__).parents[2]
+IDLE = dict.fromkeys(
+    ["requests_in_flight", "bytes_in_flight", "pixels_in_flight", "leased_entries"], 0
+) | {"staging_slots_in_use": 0, "scratch_used_bytes": 0}
+
+
+def pixels(response):
+    assert response.status_code == 200, response.text
+    return np.load(io.BytesIO(response.content))
+
+
+def problem(response, status, code):
+    assert response.headers["content-type"] == "application/problem+json"
+    body = response.json()
+    assert (response.status_code, body["status"], body["code"]) == (status, status, code)
+    return body["detail"]
+
+
+def await_stats(http, **expected):
+    deadline = time.monotonic() + 30
+    while (found := {n: http.get("/v1/stats").json()[n] for n in expected}) != expected:
+        assert time.monotonic() < deadline, found
+        time.sleep(0.02)
+
+
+def post_head(path, length):
+    return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
 class Server:
-    def __init__(self, *flags, command="serve", env=None):
+    def __init__(self, *flags, command="serve", env=None, program=("-m", "warmpix")):
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "warmpix", command, "--port", "0", *map(str, flags)],
+            [sys.executable, *program, command, "--port", "0", *map(str, flags)],
             cwd=ROOT,
             env={**os.environ, **(env or {})},
             stdout=self._log,
             stderr=self._log,
         )
         deadline = time.monotonic() + 120
-        while not (found := re.search(r"listening on (\S+)\n", self.log)):
+        while not (found := re.search(r'listening on ([^\s"]+)["\n]', self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.process.kill()
                 raise RuntimeError(f"the server did not start:\n{self.log}")
@@ -44,6 +73,13 @@ class Server:
 
     def stats(self):
         return self.http.get("/v1/stats").json()
+
+    def connect(self):
+        """A bare socket, for what a well-behaved client cannot do."""
+        return socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), 30)
+
+    def await_stats(self, **expected):
+        await_stats(self.http, **expected)
 
     def stop(self):
         self.process.terminate()

@@ -1,6 +1,10 @@
 """HTTP to one server, with its failures turned into warmpix errors."""
 
+import itertools
 import json
+import math
+import random
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -30,7 +34,7 @@ class Frame(NamedTuple):
 class Connection:
     def __init__(self, url: str, timeout: float | None, api_key: str | None) -> None:
         key = Credentials.load(api_key=api_key).api_key
-        self.url = url
+        self.url, self._timeout = url, timeout
         path = (
             url.removeprefix("unix:").removeprefix("//") if url.startswith(("unix:", "/")) else None
         )
@@ -50,11 +54,24 @@ class Connection:
 
     @contextmanager
     def _exchange(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        """A server that is overloaded is asked again, until the timeout has passed."""
+        deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
         try:
-            with self._http.stream(method, path, **options) as response:
-                if not response.is_success:
-                    raise self._error_of(response)
-                yield response
+            for attempt in itertools.count():
+                with self._http.stream(method, path, **options) as response:
+                    if response.is_success:
+                        yield response
+                        return
+                    refusal, asked = (
+                        self._error_of(response),
+                        response.headers.get("retry-after", ""),
+                    )
+                pause = (
+                    int(asked) if asked.isdecimal() else 2**attempt
+                ) * random.SystemRandom().uniform(1, 1.5)
+                if response.status_code != 429 or time.monotonic() + pause > deadline:
+                    raise refusal
+                time.sleep(pause)
         except httpx.HTTPError as error:
             raise ServerError(f"no answer from {self.url}: {error!r}") from error
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from warmpix.errors import EmptyImageError, SourceError, TooLargeError
+from warmpix.settings import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,10 @@ class Limits:
     file_size: int
     pixels: int
     scans: int
+
+    @staticmethod
+    def of(settings: EngineSettings) -> "Limits":
+        return Limits(settings.max_file_size, settings.max_pixels, settings.max_scans)
 
     def refusal_of_size(self, size: int) -> SourceError | None:
         if size == 0:

@@ -12,7 +12,7 @@ import numpy as np
 from warmpix.arrays import Batch, Claim, check_output, view_of_output
 from warmpix.cache import Entry
 from warmpix.device import Scratch, Stream, switch_stream
-from warmpix.engine.requests import Context, Reporting
+from warmpix.engine.requests import Admit, Context, Reporting, admit_all
 from warmpix.errors import InvalidArgumentError, TooLargeError
 from warmpix.settings import EngineSettings
 from warmpix.transform.items import Items
@@ -26,6 +26,7 @@ class Order(NamedTuple):
     spec: Transform
     items: Items
     out: object = None
+    admit: Admit = admit_all
 
 
 class Transforming(Reporting):
@@ -73,6 +74,7 @@ class Transforming(Reporting):
                 f"max_output_size is {self._settings.max_output_size:,}"
             )
         else:
+            self._order.admit(total)
             memory = Scratch(self._context.cache.device, [max(total, 1)], stream)
             self._address = memory.addresses[0]
             self._claim = Claim(self._context.port, stream, release=memory.free)

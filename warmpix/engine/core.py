@@ -38,9 +38,7 @@ class Core:
         self.settings, self.device = settings, device
         self.gate = Gate()
         self._closing = threading.Lock()
-        limits = self.limits = Limits(
-            settings.max_file_size, settings.max_pixels, settings.max_scans
-        )
+        limits = self.limits = Limits.of(settings)
         sizing = Sizing(settings.buffer_growth_factor, settings.host_buffer_shrink_threshold)
         with device.active(), ExitStack() as teardown:
             teardown.callback(device.close)
@@ -73,9 +71,7 @@ class Core:
             self.context = Context(self.cache, self.transfers, resampler, port)
             self.flights = Flights(self.cache)
             first_choice = PynvjpegDecoder() if name == "pynvjpeg" else None
-            pillow = PillowPool(
-                self.context, self.flights, limits, settings.pillow_threads, first_choice
-            )
+            pillow = PillowPool(self.context, self.flights, limits, settings, first_choice)
             teardown.callback(pillow.close)
             self.workshop = Workshop(
                 self.cache, self.flights, Files(sizing), decoder, pillow, resampler, launch_budget

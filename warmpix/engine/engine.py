@@ -1,7 +1,7 @@
 """The library's face."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -9,8 +9,8 @@ from warmpix.arrays import Batch, Lease, Tensor
 from warmpix.device import Device, open_device
 from warmpix.engine.batching import Order, Transforming
 from warmpix.engine.core import Core
-from warmpix.engine.notifying import Notify, Outcome, Want
-from warmpix.engine.requests import Add, Get, Read
+from warmpix.engine.notifying import Notify, Report, Want
+from warmpix.engine.requests import Add, Admit, Get, Read
 from warmpix.errors import DeviceFaultError, NotCachedError
 from warmpix.interrupts import Deferred
 from warmpix.keys import Key, Options, looks_like_key
@@ -166,21 +166,31 @@ class Engine:
         """
         listed = as_list(sources)
         order = Order(check_call(transform, on_error), Items(len(listed), boxes, flips), out)
+        return self._batch(listed, order, Options(exif, store_size), on_error, stream)
+
+    def _batch(
+        self,
+        sources: Sequence[Source],
+        order: Order,
+        options: Options,
+        on_error: OnError,
+        stream: object = None,
+    ) -> Batch:
         with self._call() as core:
             request = Transforming(core.context, self.settings, order, core.device.stream(stream))
             with request.writing():
-                core.ingest.run(listed, Options(exif, store_size), request)
+                core.ingest.run(sources, options, request)
                 request.wait()
                 batch = request.take_batch()
             if on_error == "raise":
                 request.raise_first()
             return batch
 
-    def _transform(self, lease: Lease, transform: Transform) -> Tensor:
+    def _transform(self, lease: Lease, transform: Transform, admit: Admit) -> Tensor:
         """For the service: transforms one image that it holds already."""
         claim = lease._live()
         with self._call() as core:
-            order = Order(transform, Items(1))
+            order = Order(transform, Items(1), admit=admit)
             request = Transforming(core.context, self.settings, order, claim.stream)
             core.cache.share(claim.owner, hit=False)
             request.deliver([0], [claim.owner], lease.cached)
@@ -191,15 +201,11 @@ class Engine:
             return image
 
     def _submit(
-        self,
-        sources: Sequence[Source],
-        options: Options,
-        wants: Sequence[Want],
-        callback: Callable[[int, Outcome], None],
+        self, sources: Sequence[Source], options: Options, wants: Sequence[Want], report: Report
     ) -> None:
         """`add` for the service: reports by callback, and does not wait for Pillow."""
         with self._call() as core:
-            request = Notify(core.context, wants, core.device.stream(None), callback)
+            request = Notify(core.context, wants, core.device.stream(None), report)
             core.ingest.run(sources, options, request)
 
     def __contains__(self, key: object) -> bool:

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from PIL import Image
 
@@ -12,11 +13,50 @@ from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Context, Request
 from warmpix.errors import SourceError
 from warmpix.keys import Options
+from warmpix.settings import EngineSettings
 from warmpix.sources import Item
 from warmpix.transform.host import apply_plan
 from warmpix.transform.plan import REDUCTION, reduction_plan
 
 _QUEUED_BYTES = 256 << 20
+
+
+class _Room:
+    """Lets amounts in up to a total, in turn. One alone may be of any size."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._taken = total, 0
+        self._turn = threading.Lock()  # or small ones could keep a large one out for ever
+        self._changed = threading.Condition()
+
+    def take(self, amount: int) -> None:
+        with self._turn, self._changed:
+            self._changed.wait_for(lambda: not self._taken or self._taken + amount <= self._total)
+            self._taken += amount
+
+    def give(self, amount: int) -> None:
+        with self._changed:
+            self._taken -= amount
+            self._changed.notify()
+
+
+@dataclass(frozen=True)
+class _Turn(Limits):
+    """One decode's limits. Passing an image's size, before its memory is taken, waits for room."""
+
+    room: _Room
+    taken: list[int]
+
+    def check_pixels(self, width: int, height: int) -> None:
+        super().check_pixels(width, height)
+        if width * height > sum(self.taken):
+            self.end()
+            self.room.take(width * height)
+            self.taken.append(width * height)
+
+    def end(self) -> None:
+        if self.taken:
+            self.room.give(self.taken.pop())
 
 
 class PillowPool:
@@ -25,37 +65,38 @@ class PillowPool:
         context: Context,
         flights: Flights,
         limits: Limits,
-        threads: int,
+        settings: EngineSettings,
         first_choice: PynvjpegDecoder | None = None,
     ) -> None:
         self._context, self._flights, self._limits = context, flights, limits
         self._first_choice = first_choice
-        self._threads = ThreadPoolExecutor(threads, "warmpix-pillow")
+        self._threads = ThreadPoolExecutor(settings.pillow_threads, "warmpix-pillow")
         self.stream = context.cache.device.new_stream()
-        self._queued = 0
-        self._room = threading.Condition()
+        self._queued_bytes, self._pixels = (
+            _Room(_QUEUED_BYTES),
+            _Room(settings.max_pixels_in_flight),
+        )
 
     def submit(self, request: Request, item: Item, options: Options) -> None:
         """Takes over a claimed item. Blocks while too many files wait already."""
         data = bytes(item.data)  # a path's data lies in a buffer that is about to be reused
-        with self._room:
-            self._room.wait_for(lambda: self._queued < _QUEUED_BYTES)
-            self._threads.submit(self._run, request, item, data, options)
-            self._queued += len(data)
+        self._queued_bytes.take(len(data))
+        self._threads.submit(self._run, request, item, data, options)
 
-    def _decode(self, data: bytes, exif: bool) -> tuple[Image.Image, str]:
+    def decode(self, data: bytes, exif: bool, limits: Limits) -> tuple[Image.Image, str]:
+        """On this thread. Also names the decoder."""
         if self._first_choice:
-            if image := self._first_choice.decode(data, exif, self._limits):
+            if image := self._first_choice.decode(data, exif, limits):
                 return image, self._first_choice.name
             self._flights.count_fallback("pynvjpeg_declined")
-        return pillow.decode(data, exif, self._limits), "pillow"
+        return pillow.decode(data, exif, limits), "pillow"
 
     def _run(self, request: Request, item: Item, data: bytes, options: Options) -> None:
         cache, transfers = self._context[:2]
-        stream = self.stream
+        stream, turn = self.stream, _Turn(**vars(self._limits), room=self._pixels, taken=[])
         try:
             with cache.device.active():
-                image, decoder = self._decode(data, options.exif)
+                image, decoder = self.decode(data, options.exif, turn)
                 if options.store_size:
                     plan = reduction_plan([(image.height, image.width)], options.store_size)
                     image = apply_plan(image, plan, 0, REDUCTION)
@@ -75,9 +116,8 @@ class PillowPool:
         else:
             self._flights.land(request, [item.index], entries)
         finally:
-            with self._room:
-                self._queued -= len(data)
-                self._room.notify_all()
+            turn.end()
+            self._queued_bytes.give(len(data))
 
     def close(self) -> None:
         """Waits for the files that were submitted."""

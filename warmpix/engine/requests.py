@@ -5,7 +5,7 @@ import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from warmpix import interrupts
 from warmpix.arrays import UINT8, Claim, Lease, Port, Tensor
@@ -16,6 +16,13 @@ from warmpix.keys import Key
 from warmpix.results import Result
 from warmpix.transform.cuda import CudaResampler
 from warmpix.transform.host import HostResampler
+
+# Asked before memory is taken for a result of so many bytes. It refuses by raising a WarmpixError.
+Admit: TypeAlias = Callable[[int], None]
+
+
+def admit_all(size: int) -> None:
+    pass
 
 
 class Context(NamedTuple):

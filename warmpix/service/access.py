@@ -8,14 +8,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from warmpix.errors import UnauthorizedError
 from warmpix.service.problems import Problem
 
-_OPEN_PATHS = frozenset({"/healthz"})
+
+def route_path(scope: Scope) -> str:
+    """The path without the prefix that the application is mounted under."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", "")) or "/"
 
 
 class RequireKey:
     """Refuses a request before its body is read."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, key: str, open_paths: frozenset[str]) -> None:
+        self._app, self._open_paths = app, open_paths
         self._digest = hashlib.sha256(key.encode()).digest()  # of one length, whatever the key's
 
     def _admits(self, scope: Scope) -> bool:
@@ -25,10 +29,10 @@ class RequireKey:
         return hmac.compare_digest(digest, self._digest) and scheme.lower() == b"bearer"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._admits(scope):
+        if scope["type"] != "http" or route_path(scope) in self._open_paths or self._admits(scope):
             await self._app(scope, receive, send)
             return
         error = UnauthorizedError(
             "send the server's WARMPIX_API_KEY as 'Authorization: Bearer KEY'"
         )
-        await Problem.of(error).response({"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        await Problem.of(error).send(scope, receive, send)

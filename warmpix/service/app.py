@@ -6,16 +6,23 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 
 import warmpix
+from warmpix.decoder.limits import Limits
 from warmpix.engine.engine import Engine
 from warmpix.service import openapi, problems
 from warmpix.service.access import RequireKey
 from warmpix.service.backend import Backend
+from warmpix.service.load import Admission, Load
+from warmpix.service.local import LocalBackend
+from warmpix.service.observing import Observing
 from warmpix.service.root import Root
 from warmpix.service.routes import build_router
 from warmpix.service.selection import Selector
 from warmpix.service.sharing import Sharing
 from warmpix.service.uploads import BodyLimits
 from warmpix.settings import ServiceSettings
+
+_OPEN_PATHS = frozenset({"/healthz", "/readyz"})  # need no key
+_WATCHING_PATHS = _OPEN_PATHS | {"/metrics", "/v1/stats"}  # answer under any load
 
 
 def create_app(engine: Engine, settings: ServiceSettings | None = None) -> FastAPI:
@@ -24,7 +31,13 @@ def create_app(engine: Engine, settings: ServiceSettings | None = None) -> FastA
     sharing = None
     if settings.share:
         sharing = Sharing(engine._core.device, settings.share, settings.max_shared_size)
-    backend = Backend(engine)
+    return build_app(LocalBackend(engine), settings, sharing)
+
+
+def build_app(
+    backend: Backend, settings: ServiceSettings, sharing: Sharing | None = None
+) -> FastAPI:
+    """Closes `backend` and `sharing` when it stops."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -33,13 +46,17 @@ def create_app(engine: Engine, settings: ServiceSettings | None = None) -> FastA
         if sharing:
             sharing.close()
 
-    limits = BodyLimits(engine.limits.file_size, settings.max_request_size, settings.max_items)
-    selector = Selector(limits, engine.limits, Root(settings.root) if settings.root else None)
-    router = build_router(backend, selector, sharing)
+    file_limits, load = Limits.of(backend.settings), Load(settings, backend.settings)
+    limits = BodyLimits(file_limits.file_size, settings.max_request_size, settings.max_items)
+    selector = Selector(limits, file_limits, Root(settings.root) if settings.root else None)
+    router = build_router(backend, selector, load, sharing)
     app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
     app.include_router(router)
+    app.add_middleware(Admission, load=load, exempt=_WATCHING_PATHS)  # the innermost
     if settings.api_key:
-        app.add_middleware(RequireKey, key=settings.api_key.get_secret_value())
+        key = settings.api_key.get_secret_value()
+        app.add_middleware(RequireKey, key=key, open_paths=_OPEN_PATHS)
+    app.add_middleware(Observing, quiet=_WATCHING_PATHS)
     problems.install(app, router)
-    openapi.install(app)
+    openapi.install(app, _OPEN_PATHS if settings.api_key else None)
     return app

@@ -1,54 +1,60 @@
 """Decodes concurrent requests together.
 
-There is no timer. A free worker takes whatever is waiting, so a lone request starts at once, and
-batches form by themselves while the workers are busy.
+There is no timer. What arrives in one turn of the event loop is handed over as one, and a free
+worker takes all that is waiting. So a lone request starts at once, and batches form under load.
 """
 
 import asyncio
 import contextlib
 import queue
 import threading
+import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from warmpix.engine.engine import Engine
 from warmpix.engine.notifying import Outcome, Want
 from warmpix.keys import Options
+from warmpix.service.metrics import BATCH_SIZES, STAGES
 from warmpix.sources import Source
 
 _WORKERS = 2  # one prepares a batch while the other waits for the GPU
 
 
 class _Job:
+    """Only the event loop changes it, but for `started`."""
+
     def __init__(self, sources: Sequence[Source], options: Options, want: Want) -> None:
         self.sources, self.options, self.want = sources, options, want
-        self._loop = asyncio.get_running_loop()
-        self.future: asyncio.Future[None] = self._loop.create_future()
+        self.future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.outcomes: dict[int, Outcome] = {}
+        self.started = self.arrived = time.perf_counter()
 
-    def report(self, index: int, outcome: Outcome) -> None:
-        self.outcomes[index] = outcome
-        if len(self.outcomes) == len(self.sources):
-            self.finish(None)
 
-    def finish(self, error: Exception | None) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._resolve, error)
+def _settle(places: list[tuple[_Job, int]], outcomes: dict[int, Outcome]) -> None:
+    while outcomes:
+        place, outcome = outcomes.popitem()
+        job, index = places[place]
+        if not job.future.done():
+            job.outcomes[index] = outcome
+            if len(job.outcomes) == len(job.sources):
+                job.future.set_result(None)
 
-    def _resolve(self, error: Exception | None) -> None:
-        if self.future.done():
-            return
-        if error is None:
-            self.future.set_result(None)
-        else:
-            self.future.set_exception(error)
+
+def _fail(jobs: list[_Job], error: Exception) -> None:
+    for job in jobs:
+        if not job.future.done():
+            job.future.set_exception(error)
 
 
 class Batcher:
+    """For the requests of one event loop."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._arrivals: list[_Job] = []
+        self._waiting: queue.SimpleQueue[list[_Job] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._counts = Counter(batches=0, batched_images=0)
         self._workers = [
@@ -64,9 +70,20 @@ class Batcher:
         if not sources:
             return []
         job = _Job(sources, options, want)
-        self._jobs.put(job)
-        await job.future
-        return [job.outcomes.pop(index) for index in range(len(sources))]
+        if not self._arrivals:
+            job.future.get_loop().call_soon(self._hand_over)
+        self._arrivals.append(job)
+        try:
+            await job.future
+            STAGES["queue"].observe(job.started - job.arrived)
+            STAGES["decode"].observe(time.perf_counter() - job.started)
+            return [job.outcomes[index] for index in range(len(sources))]
+        finally:  # the job may outlive this call, beside a slow one in its batch
+            job.outcomes.clear()
+
+    def _hand_over(self) -> None:
+        self._waiting.put(self._arrivals)
+        self._arrivals = []
 
     def stats(self) -> dict[str, Any]:
         return dict(self._counts)
@@ -74,38 +91,43 @@ class Batcher:
     def _work(self) -> None:
         while self._run_waiting_jobs():
             pass
-        self._jobs.put(None)  # for the next worker
+        self._waiting.put(None)  # for the next worker
 
     def _run_waiting_jobs(self) -> bool:
-        jobs = [self._jobs.get()]
+        turns = [self._waiting.get()]
         with contextlib.suppress(queue.Empty):
             while True:
-                jobs.append(self._jobs.get_nowait())
+                turns.append(self._waiting.get_nowait())
         alike: defaultdict[Options, list[_Job]] = defaultdict(list)
-        for job in jobs:
-            if job is not None:
-                alike[job.options].append(job)
+        for jobs in turns:
+            for job in jobs or ():
+                if not job.future.cancelled():
+                    alike[job.options].append(job)
         for options, batch in alike.items():
             self._run(batch, options)
-        return None not in jobs
+        return None not in turns
 
     def _run(self, jobs: list[_Job], options: Options) -> None:
+        loop, now = jobs[0].future.get_loop(), time.perf_counter()
         places = [(job, index) for job in jobs for index in range(len(job.sources))]
+        for job in jobs:
+            job.started = now
+        BATCH_SIZES.observe(len(places))
         with self._lock:
             self._counts.update(batches=1, batched_images=len(places))
 
-        def report(place: int, outcome: Outcome) -> None:
-            job, index = places[place]
-            job.report(index, outcome)
+        def on_loop(function: Callable[..., None], *args: object) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(function, *args)
 
         sources = [job.sources[index] for job, index in places]
+        wants = [job.want for job, _ in places]
         try:
-            self._engine._submit(sources, options, [job.want for job, _ in places], report)
+            self._engine._submit(sources, options, wants, lambda got: on_loop(_settle, places, got))
         except Exception as error:
-            for job in jobs:
-                job.finish(error)
+            on_loop(_fail, jobs, error)
 
     def close(self) -> None:
-        self._jobs.put(None)
+        self._waiting.put(None)
         for worker in self._workers:
             worker.join()

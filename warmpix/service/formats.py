@@ -12,6 +12,7 @@ from PIL import Image
 from warmpix import wire
 from warmpix.arrays import Tensor
 from warmpix.engine.notifying import HEADROOM
+from warmpix.engine.requests import Admit, admit_all
 from warmpix.errors import InvalidArgumentError
 from warmpix.results import Result
 from warmpix.service.schemas import ImageResult
@@ -35,6 +36,7 @@ class Delivery(NamedTuple):
     """How a client wants an array."""
 
     format: Format
+    admit: Admit = admit_all
     session: Session | None = None
     returned: tuple[int, ...] = ()
 

@@ -3,6 +3,8 @@
 from typing import Any
 
 from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from fastapi.routing import APIRoute
 from pydantic.json_schema import models_json_schema
 
 from warmpix import wire
@@ -10,9 +12,22 @@ from warmpix.service.formats import MEDIA_TYPES, Format
 from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, Parameters, Viewing
 from warmpix.service.problems import MEDIA_TYPE, Problem
 from warmpix.service.schemas import BatchBody, ImageResult, ImageResults, Keys, Selection
+from warmpix.service.stats import Stats
 
-_MODELS = (BatchBody, ImageResult, ImageResults, Keys, Problem, Selection)
+_MODELS = (BatchBody, ImageResult, ImageResults, Keys, Problem, Selection, Stats)
 _BINARY = {"type": "string", "format": "binary"}
+_HEADERS = {
+    "X-Image-Key": "the key that the image is cached under",
+    "X-Cache": "HIT or MISS",
+    "X-Decoder": "the decoder that made the pixels",
+    "X-Image-Shape": "height,width,3",
+    "X-Reads": "hits since the image was stored",
+    "X-Pinned": "true or false",
+    "X-Batch-Shape": "the tensor's sides, with commas",
+    "X-Skipped": "the places of skipped items, with commas",
+    "ETag": "for If-None-Match",
+    "Retry-After": "seconds to wait",
+}
 
 
 def _reference(model: type) -> dict[str, Any]:
@@ -39,29 +54,51 @@ def _takes(content: dict[str, Any] | None, query: type[Parameters] = Parameters)
     return {"openapi_extra": extra}
 
 
-def _gives(*formats: Format, json: type = ImageResult) -> dict[str, Any]:
+def _headers(*names: str) -> dict[str, Any]:
+    return {name: {"description": _HEADERS[name], "schema": {"type": "string"}} for name in names}
+
+
+def _gives(*formats: Format, json: type = ImageResult, headers: tuple[str, ...] = ()) -> Any:
     content = {
         MEDIA_TYPES[f]: _reference(json) if f == "json" else {"schema": _BINARY} for f in formats
     }
-    return {"response_class": Response, "responses": {200: {"content": content}}}
+    success = {"content": content, "headers": _headers(*headers)}
+    return {"response_class": Response, "responses": {200: success}}
 
 
+def _problem(description: str, *headers: str) -> dict[str, Any]:
+    content = {MEDIA_TYPE: _reference(Problem)}
+    return {"description": description, "content": content, "headers": _headers(*headers)}
+
+
+_IMAGE = ("X-Image-Key", "X-Cache", "X-Decoder", "X-Image-Shape")
 PROBLEMS: dict[int | str, dict[str, Any]] = {
-    statuses: {"description": "A problem document", "content": {MEDIA_TYPE: _reference(Problem)}}
-    for statuses in ("4XX", "5XX")
+    429: _problem("The service is full", "Retry-After"),
+    "4XX": _problem("The request, or its image, is at fault"),
+    "5XX": _problem("The service is at fault"),
 }
-GET = _gives(*MEDIA_TYPES) | _takes(None, Viewing)
-GET["responses"][304] = {"description": "The client's copy is current"}
-DECODE = _gives(*MEDIA_TYPES) | _takes(
+GET = _gives(*MEDIA_TYPES, headers=(*_IMAGE, "ETag")) | _takes(None, Viewing)
+HEAD = _gives(headers=(*_IMAGE, "ETag", "X-Reads", "X-Pinned")) | _takes(None, Viewing)
+GET["responses"][304] = HEAD["responses"][304] = {"description": "The client's copy is current"}
+DECODE = _gives(*MEDIA_TYPES, headers=_IMAGE) | _takes(
     {"application/octet-stream": {"schema": _BINARY}, **_form(file=_BINARY)}, DecodeQuery
 )
 ADD = _gives("json", "frame", json=ImageResults) | _takes(_selection(Selection), AddQuery)
-BATCH = _gives("npy", "raw", "frame") | _takes(_selection(BatchBody), BatchQuery)
+BATCH = _gives("npy", "raw", "frame", headers=("X-Batch-Shape", "X-Skipped")) | _takes(
+    _selection(BatchBody), BatchQuery
+)
 MISSING = _takes({"application/json": _reference(Keys)})
+STATS = _gives("json", json=Stats)
+METRICS: dict[str, Any] = {"response_class": PlainTextResponse}
 
 
-def install(app: FastAPI) -> None:
-    """Adds the schemas that the descriptions above refer to."""
+def name_of(route: APIRoute) -> str:
+    """The operation's id, which generated clients name their methods after."""
+    return "probe_image" if route.methods == {"HEAD"} else route.name
+
+
+def install(app: FastAPI, open_paths: frozenset[str] | None) -> None:
+    """Adds the schemas that the descriptions above refer to, and the key if some paths need it."""
     generate = app.openapi
 
     def complete() -> dict[str, Any]:
@@ -71,6 +108,13 @@ def install(app: FastAPI) -> None:
             ref_template="#/components/schemas/{model}",
         )
         document["components"]["schemas"].update(schemas["$defs"])
+        if open_paths is not None:
+            document["components"]["securitySchemes"] = {
+                "key": {"type": "http", "scheme": "bearer"}
+            }
+            for path, operations in document["paths"].items():
+                for operation in operations.values():
+                    operation["security"] = [] if path in open_paths else [{"key": []}]
         return document
 
     app.openapi = complete  # type: ignore[method-assign]

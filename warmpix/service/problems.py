@@ -10,10 +10,18 @@ from fastapi.responses import Response
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from warmpix.errors import WarmpixError
 
 MEDIA_TYPE = "application/problem+json"
+CODE = "warmpix.code"  # in a request's scope: the problem that it was answered with
+
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 log = logging.getLogger("warmpix")
 
@@ -38,10 +46,16 @@ class Problem(BaseModel):
         return problem
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        headers = {**_HEADERS.get(self.status, {}), **(headers or {})}
         return Response(self.model_dump_json(exclude_none=True), self.status, headers, MEDIA_TYPE)
 
+    async def send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """For middleware."""
+        scope[CODE] = self.code
+        await self.response()(scope, receive, send)
 
-def _problem_of(error: Exception) -> Problem:
+
+def problem_of(error: Exception) -> Problem:
     if isinstance(error, WarmpixError):
         if error.status >= 500:
             log.error("request failed: %r", str(error), exc_info=error.__cause__)
@@ -54,17 +68,21 @@ def _problem_of(error: Exception) -> Problem:
         return Problem.new(error.status_code, code, str(error.detail))
     if isinstance(error, ClientDisconnect):
         return Problem.new(400, "disconnected", "the client left before its upload was complete")
+    log.error("unexpected error", exc_info=error)
     return Problem.new(500, "internal_error", "an unexpected error; the server's log has it")
 
 
 def install(app: FastAPI, router: APIRouter) -> None:
     async def handle(request: Request, error: Exception) -> Response:
-        problem, headers = _problem_of(error), getattr(error, "headers", None)
+        problem, headers = problem_of(error), getattr(error, "headers", None)
         if problem.status == 405:  # Starlette names the methods of the first matching route only
             routes = [route for route in router.routes if route.matches(request.scope)[0].value]
             methods = {method for route in routes for method in getattr(route, "methods", ())}
             headers = {"Allow": ", ".join(sorted(methods))} if methods else headers
+        request.scope[CODE] = problem.code
+        # Its frames and the futures that carried it form a cycle, which holds the upload.
+        error.__traceback__ = None
         return problem.response(headers)
 
-    for kind in (WarmpixError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    for kind in (WarmpixError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, handle)

@@ -4,14 +4,17 @@ import re
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 
 from warmpix import wire
-from warmpix.errors import DeviceFaultError, InvalidArgumentError, NotCachedError
+from warmpix.errors import InvalidArgumentError, NotCachedError
 from warmpix.keys import Key
 from warmpix.results import Result
 from warmpix.service import openapi
 from warmpix.service.backend import Backend
 from warmpix.service.formats import MEDIA_TYPES, Delivery, Format, frame, image_headers
+from warmpix.service.load import Load, ticket_of
+from warmpix.service.metrics import exposition, families_of
 from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
 from warmpix.service.schemas import (
     BatchBody,
@@ -32,9 +35,13 @@ def _has_current_copy(request: Request, etag: str) -> bool:
     return any(tag.strip().removeprefix("W/") in (etag, "*") for tag in tags)
 
 
-def build_router(backend: Backend, selector: Selector, sharing: Sharing | None) -> APIRouter:
-    router = APIRouter(responses=openapi.PROBLEMS)
-    engine = backend.engine
+def build_router(
+    backend: Backend, selector: Selector, load: Load, sharing: Sharing | None
+) -> APIRouter:
+    router = APIRouter(responses=openapi.PROBLEMS, generate_unique_id_function=openapi.name_of)
+
+    def own_stats() -> dict[str, Any]:
+        return load.stats() | (sharing.stats() if sharing else {})
 
     def require_sharing() -> Sharing:
         if sharing is None:
@@ -42,11 +49,11 @@ def build_router(backend: Backend, selector: Selector, sharing: Sharing | None) 
         return sharing
 
     def delivery_for(request: Request, format: Format) -> Delivery:
-        token = request.headers.get(wire.SESSION)
+        token, admit = request.headers.get(wire.SESSION), ticket_of(request).take_answer
         if token is None:
-            return Delivery(format)
+            return Delivery(format, admit)
         returned = re.findall(r"[0-9]{1,18}", request.headers.get(wire.RETURNED, ""))
-        return Delivery(format, require_sharing().session(token), tuple(map(int, returned)))
+        return Delivery(format, admit, require_sharing().session(token), tuple(map(int, returned)))
 
     @router.post("/v1/decode", **openapi.DECODE)
     async def decode(request: Request) -> Response:
@@ -79,19 +86,19 @@ def build_router(backend: Backend, selector: Selector, sharing: Sharing | None) 
         """Which of these keys need uploading."""
         keys = (await selector.json(request, Keys)).keys
         selector.limits.check_items(len(keys))
-        return MissingKeys(missing=list(engine.missing(map(Key.parse, keys))))
+        return MissingKeys(missing=list(await backend.missing(list(map(Key.parse, keys)))))
 
     @router.get("/v1/images")
     async def list_images() -> Keys:
         """The key of every cached image."""
-        return Keys(keys=list(await backend.call(engine.keys)))
+        return Keys(keys=list(await backend.keys()))
 
     @router.delete("/v1/images", status_code=204)
     async def clear_images() -> None:
         """Empty the cache."""
-        await backend.call(engine.clear)
+        await backend.clear()
 
-    @router.head("/v1/images/{key}")
+    @router.head("/v1/images/{key}", **openapi.HEAD)
     @router.get("/v1/images/{key}", **openapi.GET)
     async def get_image(request: Request, key: str) -> Response:
         """A cached image's pixels. HEAD describes the stored image, and counts no hit or miss."""
@@ -101,7 +108,7 @@ def build_router(backend: Backend, selector: Selector, sharing: Sharing | None) 
         etag = f'"{key}.{query.format}{view}"'
         unchanged = _has_current_copy(request, etag)
         if unchanged or request.method == "HEAD":
-            info = engine.info(key)
+            info = await backend.info(Key(key))
             headers = image_headers(Result(info.key, info.shape, True, info.decoder, True))
             headers |= {"X-Reads": str(info.reads), "X-Pinned": str(info.pinned).lower()}
             response = Response(None, 304 if unchanged else 200, headers, MEDIA_TYPES[query.format])
@@ -114,35 +121,45 @@ def build_router(backend: Backend, selector: Selector, sharing: Sharing | None) 
     @router.delete("/v1/images/{key}", status_code=204)
     async def delete_image(key: str) -> None:
         """Drop an image from the cache."""
-        if not await backend.call(engine.remove, key.lower()):
+        if not await backend.remove(Key(key.lower())):
             raise NotCachedError.of(key)
 
     @router.put("/v1/images/{key}/pin", status_code=204)
     async def pin_image(key: str) -> None:
         """Exempt an image from eviction."""
-        await backend.call(engine.pin, key.lower())
+        await backend.set_pinned(Key(key.lower()), True)
 
     @router.delete("/v1/images/{key}/pin", status_code=204)
     async def unpin_image(key: str) -> None:
         """Let an image be evicted again."""
-        await backend.call(engine.unpin, key.lower())
+        await backend.set_pinned(Key(key.lower()), False)
 
     @router.get("/v1/sharing")
     async def sharing_info() -> SharingInfo:
         """Where a client on this machine connects to get device tensors."""
         return SharingInfo(socket=require_sharing().path)
 
-    @router.get("/v1/stats")
-    async def stats() -> dict[str, Any]:
+    @router.get("/v1/stats", **openapi.STATS)
+    async def stats() -> Response:
         """Live counters and memory use."""
-        return await backend.stats() | (sharing.stats() if sharing else {})
+        return JSONResponse(await backend.stats() | own_stats())
+
+    @router.get("/metrics", **openapi.METRICS)
+    async def metrics(request: Request) -> Response:
+        """For Prometheus."""
+        families = [*await backend.metrics(), *families_of(own_stats())]
+        return exposition(families, request.headers.get("accept", ""))
 
     @router.head("/healthz", include_in_schema=False)
     @router.get("/healthz")
     async def health() -> Health:
         """Fails once the GPU has failed for good, so that a supervisor restarts the process."""
-        if engine.fault:
-            raise DeviceFaultError(*engine.fault.args)
-        return Health(status="ok", device=engine.device, decoder=engine.decoder)
+        return await backend.health()
+
+    @router.head("/readyz", include_in_schema=False)
+    @router.get("/readyz")
+    async def readiness() -> Health:
+        """Passes only once the kernels are compiled and a test decode was right."""
+        return await backend.readiness()
 
     return router

@@ -9,14 +9,13 @@ from ipaddress import ip_address
 import uvicorn
 
 from warmpix.engine.engine import Engine
+from warmpix.service import logs
 from warmpix.service.app import create_app
+from warmpix.service.connections import watched_connections
 from warmpix.service.sockets import BACKLOG, bind_port, listen_on_path
 from warmpix.settings import EngineSettings, ServiceSettings
 
 log = logging.getLogger("warmpix")
-
-
-_DRAIN_SECONDS = 8  # a container is killed ten seconds after SIGTERM
 
 
 def _url_of(listener: socket.socket) -> str:
@@ -34,15 +33,19 @@ def _is_public(listener: socket.socket) -> bool:
 
 def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
     """Returns after SIGINT or SIGTERM, once requests have drained and the engine has closed."""
+    logs.configure(settings)
     bound = (
         listen_on_path(settings.uds) if settings.uds else bind_port(settings.host, settings.port)
     )
     with bound as listener, Engine(**dict(engine_settings)) as engine:
         config = uvicorn.Config(
             create_app(engine, settings),
+            http=watched_connections(settings.stall_timeout),
+            ws="none",
+            proxy_headers=False,
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            timeout_graceful_shutdown=settings.drain_timeout,
             timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
         )
         server = uvicorn.Server(config)

@@ -1,14 +1,18 @@
 """Request bodies as lists of files, read into memory within the limits."""
 
+import asyncio
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.requests import ClientDisconnect
 
-from warmpix.errors import InvalidArgumentError, TooLargeError
+from warmpix.errors import InvalidArgumentError, StalledError, TooLargeError
+from warmpix.service.load import PROGRESS_BYTES, ticket_of
+from warmpix.service.metrics import timed
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,38 @@ class Upload:
         return data
 
 
-async def _chunks(request: Request, limit: int, setting: str) -> AsyncIterator[bytes]:
-    refusal = TooLargeError(f"the request body is larger than {setting}, {limit:,} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise refusal
-    size = 0
-    async for chunk in request.stream():
-        size += len(chunk)
+async def _read(
+    request: Request, limit: int, setting: str, take: Callable[[bytes], object]
+) -> None:
+    def check(size: int) -> None:
         if size > limit:
-            raise refusal
-        yield chunk
+            raise TooLargeError(f"the request body is larger than {setting}, {limit:,} bytes")
+
+    ticket, loop = ticket_of(request), asyncio.get_running_loop()
+    declared, patience = int(request.headers.get("content-length", 0)), ticket.load.stall_timeout
+    check(declared)
+    ticket.take_body(declared, keep=False)  # counted as it comes, or mere promises could fill us
+    size, milestone, more = 0, PROGRESS_BYTES, True
+    try:
+        with timed("upload"):
+            async with asyncio.timeout(patience) as deadline:
+                while more:
+                    message = await request.receive()
+                    if message["type"] != "http.request":
+                        raise ClientDisconnect
+                    chunk, more = message.get("body", b""), message.get("more_body", False)
+                    size += len(chunk)
+                    check(size)
+                    ticket.take_body(len(chunk))
+                    if chunk:
+                        take(chunk)
+                    if more and size >= milestone:
+                        milestone = size + PROGRESS_BYTES
+                        deadline.reschedule(loop.time() + patience)
+    except TimeoutError:
+        raise StalledError(
+            f"the upload stalled after {size:,} bytes; stall_timeout is {patience:g} seconds"
+        ) from None
 
 
 async def read_parts(request: Request, limits: BodyLimits) -> list[Upload]:
@@ -65,12 +91,12 @@ async def read_parts(request: Request, limits: BodyLimits) -> list[Upload]:
     )
     if not options.get(b"boundary"):
         limit = min((limits.file_size, "max_file_size"), (limits.request_size, "max_request_size"))
-        pieces = [chunk async for chunk in _chunks(request, *limit) if chunk]
+        pieces: list[bytes] = []
+        await _read(request, *limit, pieces.append)
         return [Upload(None, None, pieces, sum(map(len, pieces)))]
     try:
         form = _Form(options[b"boundary"], limits)
-        async for chunk in _chunks(request, limits.request_size, "max_request_size"):
-            form.parser.write(chunk)
+        await _read(request, limits.request_size, "max_request_size", form.parser.write)
     except FormParserError as error:
         raise InvalidArgumentError(f"the multipart body is malformed: {error}") from None
     if not form.ended:

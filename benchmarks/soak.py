@@ -1,0 +1,164 @@
+"""Mixed requests against a real server, with every pixel checked and memory watched.
+
+    python -m benchmarks.soak [DEVICE [REQUESTS]]
+
+Fails on a wrong pixel, a 5xx, anything still held at the end, or memory that grows after warm-up.
+"""
+
+import functools
+import http.client
+import json
+import multiprocessing
+import random
+import re
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+from tests.support.images import exif_with, jpeg, reference
+from tests.support.pipeline import expected_batch
+from tests.support.server import IDLE, Server, post_head
+from tests.test_bad_input import BAD
+from warmpix import Key, Transform
+
+STAGES = 10  # memory is read after each; the first two are the warm-up
+CONNECTIONS_EACH = 8
+TRANSFORM = {"resize": 32, "crop": 24}
+MOST_GROWTH = 32 << 20
+
+
+@functools.cache
+def samples():
+    """Files, each with its pixels and its row of a batch. The last needs more than one slot."""
+    kinds = [{}, {"subsampling": 0}, {"optimize": True}, {"exif": exif_with(6)}] * 2
+    kinds += [{"progressive": True}]
+    files = [jpeg(n, 40 + 6 * n, 200 - 4 * n, **kinds[n % len(kinds)]) for n in range(36)]
+    files.append(jpeg(0, 1400, 1100))
+    spec = Transform(**TRANSFORM)
+    return [(f, reference(f).tobytes(), expected_batch([f], spec).tobytes()) for f in files]
+
+
+class Visitor:
+    def __init__(self, port, seed):
+        self._address, self._random = ("127.0.0.1", port), random.Random(seed)
+        self._http = http.client.HTTPConnection(*self._address, timeout=60)
+
+    def _ask(self, method, path, body=None):
+        self._http.request(method, path, body)
+        response = self._http.getresponse()
+        body = response.read()
+        assert response.status < 500, body
+        return response, body
+
+    def _pick(self, fresh=False):
+        large = self._random.random() < 0.002
+        data, *rest = samples()[-1] if large else self._random.choice(samples()[:-1])
+        if fresh:
+            data = b"".join([data[:2], b"\xff\xfe\0\x0a", self._random.randbytes(8), data[2:]])
+        return data, *rest
+
+    def decode(self, fresh=False):
+        data, pixels, _ = self._pick(fresh)
+        response, body = self._ask("POST", "/v1/decode?format=raw", data)
+        assert body == pixels, f"wrong pixels, status {response.status}"
+        return response.headers["x-cache"]
+
+    def fetch(self):
+        data, pixels, _ = self._pick()
+        response, body = self._ask("GET", f"/v1/images/{Key.of(data)}?format=raw")
+        assert response.status == 404 or body == pixels, "wrong pixels"
+        return "fetch"
+
+    def batch(self):
+        picks = [self._pick() for _ in range(4)]
+        body = {"keys": [Key.of(p[0]) for p in picks], "transform": TRANSFORM, "on_error": "skip"}
+        response, rows = self._ask("POST", "/v1/batch?format=raw", json.dumps(body))
+        skipped = response.headers.get("x-skipped", "").split(",")
+        assert rows == b"".join(p[2] for i, p in enumerate(picks) if str(i) not in skipped)
+        return "batch"
+
+    def bad(self):
+        data = self._pick(True)[0]
+        cut = data[: self._random.randrange(4, len(data) - 100)], "truncated"
+        data, code, *_ = self._random.choice([cut, self._random.choice(BAD)])
+        assert json.loads(self._ask("POST", "/v1/decode", data)[1])["code"] == code
+        return "refused"
+
+    def leave(self):
+        """In mid-upload, or without the answer; politely, or with a reset."""
+        data = self._pick(self._random.random() < 0.5)[0]
+        request = post_head(self._random.choice(["/v1/decode", "/v1/decode?crop=9"]), len(data))
+        with socket.create_connection(self._address, 60) as peer:
+            if self._random.random() < 0.5:
+                peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            peer.sendall((request + data)[: self._random.choice([len(data) // 2, None])])
+        return "left"
+
+    def visit(self, count):
+        miss = functools.partial(self.decode, True)
+        ways = {
+            self.decode: 45,
+            miss: 30,
+            self.fetch: 5,
+            self.batch: 5,
+            self.bad: 10,
+            self.leave: 5,
+        }
+        outcomes = Counter(
+            way() for way in self._random.choices([*ways], [*ways.values()], k=count)
+        )
+        self._http.close()
+        return outcomes
+
+
+def crowd(port, seed, count):
+    def visit(number):
+        return Visitor(port, f"{seed} {number}").visit(-(-count // CONNECTIONS_EACH))
+
+    with ThreadPoolExecutor(CONNECTIONS_EACH) as threads:
+        return sum(threads.map(visit, range(CONNECTIONS_EACH)), Counter())
+
+
+def memory_of(server, device):
+    """Bytes on the host, and on the whole card."""
+    resident = re.search(r"\nprocess_resident_memory_bytes (\S+)", server.http.get("/metrics").text)
+    on_card = 0
+    if device != "cpu":
+        query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        on_card = int(subprocess.check_output(["nvidia-smi", "-i", device[5:], *query])) << 20
+    return int(float(resident[1])) if resident else 0, on_card
+
+
+def soak(device, requests, processes):
+    outcomes, memory = Counter(), []
+    with (
+        Server("--device", device, "--cache-size", "64MiB") as server,
+        ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool,
+    ):
+        port, share = int(server.url.rpartition(":")[2]), -(-requests // (STAGES * processes))
+        for stage in range(STAGES):
+            crowds = [pool.submit(crowd, port, f"{stage} {n}", share) for n in range(processes)]
+            outcomes += sum((future.result() for future in crowds), Counter())
+            server.await_stats(**IDLE)
+            memory.append(memory_of(server, device))
+        assert not re.search(r'"status": 5|"level": "error"', server.log)
+        outcomes["evictions"] = server.stats()["evictions"]
+    return outcomes, memory
+
+
+def main(device="cuda:0", requests=200_000):
+    start = time.monotonic()
+    outcomes, memory = soak(device, int(requests), processes=4)
+    print(f"{time.monotonic() - start:.0f} s, no wrong pixel and no 5xx: {dict(outcomes)}")
+    for name, sizes in zip(("host", "device"), zip(*memory, strict=True), strict=True):
+        print(f"{name} MiB after each tenth: {[size >> 20 for size in sizes]}")
+    if any(now - warm > MOST_GROWTH for now, warm in zip(memory[-1], memory[1], strict=True)):
+        sys.exit("memory grew after the warm-up")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,181 @@
+"""Overload, stalls and disconnects, against a real server."""
+
+import contextlib
+import io
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+import warmpix
+from benchmarks.soak import soak
+from tests.conftest import GPU
+from tests.support.images import assert_same, jpeg, reference, save
+from tests.support.server import IDLE, Server, pixels, post_head, problem
+from warmpix.decoder import pillow
+
+LARGE = save(Image.new("RGB", (4000, 3000), "teal"))  # its answer outgrows a socket's buffers
+
+
+@pytest.fixture(scope="module", params=["cpu", GPU])
+def running(request):
+    flags = ["--max-requests-in-flight", 4, "--max-bytes-in-flight", "1MiB"]
+    flags += ["--max-pixels-in-flight", 12_010_000, "--cache-size", "64MiB"]
+    with Server("--device", request.param, *flags) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def server(running):
+    yield running
+    running.await_stats(**IDLE)
+
+
+def refused(response):
+    assert int(response.headers["retry-after"]) > 0
+    return problem(response, 429, "overloaded")
+
+
+def test_too_many_requests(server):
+    with contextlib.ExitStack() as peers:
+        for _ in range(4):
+            peers.enter_context(server.connect()).sendall(post_head("/v1/decode", 10))
+        server.await_stats(requests_in_flight=4)
+        assert "max_requests_in_flight" in refused(server.http.post("/v1/decode", content=jpeg(0)))
+        for path in ("/healthz", "/readyz", "/metrics"):
+            assert server.http.get(path).status_code == 200
+        with pytest.raises(warmpix.OverloadedError):
+            warmpix.Client(server.url, timeout=0.5).add(jpeg(0))
+        threading.Timer(0.3, peers.close).start()
+        assert warmpix.Client(server.url).add(jpeg(0))[0].stored  # it asks again
+
+
+def test_too_many_bytes(server):
+    padded = jpeg(1) + bytes(2 << 20)
+    assert_same(pixels(server.http.post("/v1/decode", content=padded)), reference(padded))  # alone
+    with server.connect() as holder, server.connect() as other:
+        holder.sendall(post_head("/v1/decode", 1 << 20) + bytes(900_000))
+        server.await_stats(bytes_in_flight=900_000)
+        other.sendall(post_head("/v1/decode", 200_000))
+        assert other.recv(100).startswith(b"HTTP/1.1 429")  # before any of its body
+        chunked = server.http.post("/v1/decode", content=iter([bytes(100_000)] * 2))
+        assert "max_bytes_in_flight" in refused(chunked)
+        assert server.http.post("/v1/decode", content=jpeg(1)).status_code == 200
+
+
+def test_answers_that_are_not_read_count_as_pixels(server):
+    http, small, medium = server.http, jpeg(2), jpeg(3, 200, 100)
+    keys = [http.post("/v1/decode", content=f).headers["x-image-key"] for f in (small, medium)]
+    with server.connect() as holder:
+        holder.sendall(post_head("/v1/decode", len(LARGE)) + LARGE)
+        server.await_stats(pixels_in_flight=12_000_000)
+        for response in (
+            http.post("/v1/decode", content=medium),
+            http.post("/v1/decode?format=png", content=medium),
+            http.post("/v1/decode?resize=300", content=small),
+            http.get(f"/v1/images/{keys[1]}"),
+            http.post("/v1/batch", json={"keys": keys[1:]}),
+            http.post("/v1/batch", json={"keys": keys, "transform": {"crop": 100}}),
+        ):
+            assert "max_pixels_in_flight" in refused(response)
+        assert_same(pixels(http.post("/v1/decode", content=small)), reference(small))
+        assert http.post("/v1/decode?format=json", content=medium).json()["cached"]
+
+
+def test_clients_that_leave_at_any_point_leak_nothing(server):
+    for number, path in enumerate(["decode", "decode?format=png", "batch?store_size=99", "images"]):
+        for data in (jpeg(number), jpeg(number, progressive=True), LARGE):
+            request = post_head(f"/v1/{path}", len(data)) + data
+            for sent, read in ((30, 0), (-5, 0), (None, 0), (None, 1)):
+                with server.connect() as peer:
+                    peer.sendall(request[:sent])
+                    assert len(peer.recv(read)) == read
+            server.await_stats(**IDLE)
+
+
+def test_a_flood_gets_right_pixels_or_429(server):
+    files = [jpeg(seed, 300, 200, progressive=True) for seed in range(96)]
+    with ThreadPoolExecutor(32) as clients:
+        answers = list(clients.map(lambda f: server.http.post("/v1/decode", content=f), files))
+    assert {answer.status_code for answer in answers} == {200, 429}
+    for data, answer in zip(files, answers, strict=True):
+        if answer.is_success:
+            assert_same(pixels(answer), reference(data))
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_a_short_soak(device):
+    outcomes, _ = soak(device, 1500, processes=1)
+    assert min(outcomes[kind] for kind in ("HIT", "MISS", "refused", "left", "batch")) > 20
+
+
+def until_closed(peer):
+    received = b""
+    with contextlib.suppress(ConnectionResetError):
+        while chunk := peer.recv(1 << 20):
+            received += chunk
+    return received
+
+
+def test_stalls_end():
+    with Server("--device", "cpu", "--stall-timeout", 0.5) as server:
+        silent, headless, upload, deaf, verbose = peers = [server.connect() for _ in range(5)]
+        headless.sendall(b"POST /v1/decode HTTP/1.1\r\nHo")
+        upload.sendall(post_head("/v1/decode", 1000) + b"abc")
+        deaf.sendall(post_head("/v1/decode", len(LARGE)) + LARGE)
+        verbose.sendall(b"GET / HTTP/1.1\r\nX: " + b"x" * 100_000)
+        assert until_closed(verbose).startswith(b"HTTP/1.1 400")
+        assert until_closed(silent) == until_closed(headless) == b""
+        answer = until_closed(upload)
+        assert answer.startswith(b"HTTP/1.1 408")
+        assert b"stall_timeout" in answer
+        server.await_stats(decodes=1, **IDLE)
+        assert len(until_closed(deaf)) < 36_000_000
+        for peer in peers:
+            peer.close()
+
+        def slowly(piece, count):
+            for _ in range(count):
+                yield piece
+                time.sleep(0.1)
+
+        steady = server.http.post("/v1/decode", content=slowly(bytes(70_000), 15))
+        problem(steady, 415, "not_an_image")
+        with server.connect() as trickle, contextlib.suppress(OSError):
+            trickle.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            trickle.sendall(post_head("/v1/decode", 100))
+            for piece in slowly(b"x", 100):
+                trickle.sendall(piece)
+        assert server.log.count('"code": "stalled"') == 2
+
+
+def test_pillow_takes_turns_past_max_pixels_in_flight(open_engine, monkeypatch):
+    load, inside, counts = pillow._load, [], []
+
+    def counting(image, limits):
+        inside.append(image)
+        counts.append(len(inside))
+        time.sleep(0.02)
+        loaded = load(image, limits)
+        inside.remove(image)
+        return loaded
+
+    monkeypatch.setattr(pillow, "_load", counting)
+    engine = open_engine("cpu", pillow_threads=8, max_pixels_in_flight=2 * 64 * 48)
+    results = engine.add([*map(jpeg, range(12)), jpeg(0, 200, 200)])
+    assert all(result.stored for result in results)
+    assert max(counts) <= 2
+
+
+@pytest.mark.gpu
+def test_a_200_megapixel_photo_is_within_the_default_limits():
+    data = save(Image.open(io.BytesIO(jpeg(0, 510, 383))).resize((16320, 12240), Image.NEAREST))
+    with Server("--device", "cuda:0") as server:
+        response = server.http.post("/v1/decode?format=raw", content=data)
+    assert response.headers["x-decoder"] == "cuda"
+    assert response.content == JpegImageFile(io.BytesIO(data)).tobytes()

@@ -1,0 +1,146 @@
+"""The back end over an engine in this process."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from fastapi import Response
+from prometheus_client import Metric
+
+from warmpix import selftest
+from warmpix.arrays import Lease, Tensor
+from warmpix.engine.batching import Order
+from warmpix.engine.engine import Engine
+from warmpix.engine.notifying import Payload, Want
+from warmpix.errors import DeviceError, DeviceFaultError, NotReadyError, WarmpixError
+from warmpix.keys import Key, Options
+from warmpix.results import EntryInfo, Result
+from warmpix.service.backend import Backend
+from warmpix.service.batcher import Batcher
+from warmpix.service.formats import Delivery, deliver, describe, image_headers, wrap
+from warmpix.service.metrics import families_of, timed
+from warmpix.service.schemas import BatchBody, Health
+from warmpix.sources import Source
+from warmpix.transform.items import Items
+from warmpix.transform.spec import Transform
+
+T = TypeVar("T")
+
+log = logging.getLogger("warmpix")
+
+
+class LocalBackend(Backend):
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.settings = engine, engine.settings
+        self._unfit = ""
+        try:
+            selftest.check(engine)
+        except WarmpixError as error:
+            self._unfit = str(error)
+            log.error("not ready: %s", error)
+        self._batcher = Batcher(engine)
+        self._threads = ThreadPoolExecutor(8, "responder")
+        self._batch_threads = ThreadPoolExecutor(8, "batch")  # apart, as they may wait for Pillow
+
+    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+
+    async def decode(
+        self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
+    ) -> Response:
+        """Hits go through the batcher as well: together they are hashed and fetched faster."""
+        plain = Payload.NOTHING if delivery.format == "json" else Payload.PIXELS
+        is_plain = spec is None and delivery.format in ("npy", "raw", "json")
+        want = Want(plain if is_plain else Payload.LEASE, delivery.admit)
+        ((result, payload),) = await self._batcher.submit([data], options, want)
+        if result.error is not None:
+            raise type(result.error)(*result.error.args) from result.error.__cause__
+        if isinstance(payload, Lease):
+            return await self._call(self._respond, payload, spec, delivery)
+        return describe(result) if payload is None else wrap(payload, result, delivery.format)
+
+    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Response:
+        def run() -> Response:
+            with self.engine.get(key) as lease:
+                if spec is None and delivery.format != "json":
+                    delivery.admit(lease.nbytes)
+                return self._respond(lease, spec, delivery)
+
+        return await self._call(run)
+
+    def _respond(self, lease: Lease, spec: Transform | None, delivery: Delivery) -> Response:
+        with lease, timed("render"):
+            image: Tensor = self.engine._transform(lease, spec, delivery.admit) if spec else lease
+            height, width, _ = image.shape
+            stored = lease.key in self.engine
+            result = Result(lease.key, (height, width, 3), lease.cached, lease.decoder, stored)
+            if delivery.format == "json":
+                return describe(result)
+            return deliver(image, [result], delivery, image_headers(result))
+
+    async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
+        outcomes = await self._batcher.submit(sources, options, Want(Payload.NOTHING))
+        if self.engine.fault:  # no fault of the images'
+            raise DeviceFaultError(*self.engine.fault.args)
+        return [result for result, _ in outcomes]
+
+    async def batch(
+        self, sources: Sequence[Source], body: BatchBody, options: Options, delivery: Delivery
+    ) -> Response:
+        def run() -> Response:
+            items = Items(len(sources), body.boxes, body.flips)
+            order = Order(body.transform, items, admit=delivery.admit)
+            with timed("batch"):
+                batch = self.engine._batch(sources, order, options, body.on_error)
+            headers = {"X-Batch-Shape": ",".join(map(str, batch.shape))}
+            if batch.shape[0] < len(sources) and delivery.format != "frame":
+                headers["X-Skipped"] = ",".join(map(str, batch.errors))
+            with timed("render"):
+                return deliver(batch, batch.results, delivery, headers)
+
+        return await asyncio.get_running_loop().run_in_executor(self._batch_threads, run)
+
+    async def missing(self, keys: Sequence[Key]) -> list[Key]:
+        return self.engine.missing(keys)
+
+    async def info(self, key: Key) -> EntryInfo:
+        return self.engine.info(key)
+
+    async def keys(self) -> list[Key]:
+        return await self._call(self.engine.keys)
+
+    async def set_pinned(self, key: Key, pinned: bool) -> None:
+        await self._call(self.engine.pin if pinned else self.engine.unpin, key)
+
+    async def remove(self, key: Key) -> bool:
+        return await self._call(self.engine.remove, key)
+
+    async def clear(self) -> None:
+        await self._call(self.engine.clear)
+
+    async def stats(self) -> dict[str, Any]:
+        """On a thread of the loop's, so that a scrape does not queue behind answers."""
+        return await asyncio.to_thread(self.engine.stats) | self._batcher.stats()
+
+    async def metrics(self) -> list[Metric]:
+        try:
+            return families_of(await self.stats() | {"up": 1})
+        except DeviceError:
+            return families_of({"up": 0})
+
+    async def health(self) -> Health:
+        if self.engine.fault:
+            raise DeviceFaultError(*self.engine.fault.args)
+        return Health(status="ok", device=self.engine.device, decoder=self.engine.decoder)
+
+    async def readiness(self) -> Health:
+        if self._unfit:
+            raise NotReadyError(self._unfit)
+        return await self.health()
+
+    def close(self) -> None:
+        self._batcher.close()
+        self._threads.shutdown(cancel_futures=True)
+        self._batch_threads.shutdown(cancel_futures=True)

@@ -1,0 +1,89 @@
+"""Prometheus metrics. Timings belong to the process; the rest is read from stats when scraped."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+from fastapi import Response
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+
+from warmpix.service.stats import Stats
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+_SECONDS = [step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5)]
+_SECONDS = [round(bound, 5) for bound in _SECONDS]
+
+REQUESTS = Counter(
+    "warmpix_requests", "requests answered", ["method", "route", "status"], registry=REGISTRY
+)
+REQUEST_SECONDS = Histogram(
+    "warmpix_request_seconds", "time to answer", ["route"], registry=REGISTRY, buckets=_SECONDS
+)
+BATCH_SIZES = Histogram(
+    "warmpix_batch_size",
+    "images that were decoded together",
+    registry=REGISTRY,
+    buckets=[1 << power for power in range(13)],
+)
+_STAGE_SECONDS = Histogram(
+    "warmpix_stage_seconds", "time in each stage", ["stage"], registry=REGISTRY, buckets=_SECONDS
+)
+STAGES = {
+    stage: _STAGE_SECONDS.labels(stage)
+    for stage in ("upload", "queue", "decode", "batch", "render", "send")
+}
+
+
+class timed:
+    """Counts its scope as a stage. Cheaper than Histogram.time."""
+
+    def __init__(self, stage: str) -> None:
+        self._stage, self._start = stage, time.perf_counter()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        STAGES[self._stage].observe(time.perf_counter() - self._start)
+
+
+def families_of(stats: Mapping[str, Any]) -> list[Metric]:
+    families: list[Metric] = []
+    for name, value in stats.items():
+        if name == "up":
+            families.append(GaugeMetricFamily("warmpix_up", "0 once the device has failed", value))
+        field = Stats.model_fields.get(name)
+        if field is None or isinstance(value, str):
+            continue
+        kind = cast(dict[str, Any], field.json_schema_extra or {})
+        make = CounterMetricFamily if kind.get("counter") else GaugeMetricFamily
+        label = kind.get("label")
+        family = make(f"warmpix_{name}", str(field.description), labels=[label] if label else [])
+        for text, amount in value.items() if label else [("", value)]:
+            family.add_metric([text], amount)
+        families.append(family)
+    return families
+
+
+class _Scrape(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        """Families of one name are joined, as the format wants."""
+        joined: dict[str, Metric] = {}
+        for family in (*self._families, *REGISTRY.collect()):
+            if joined.setdefault(family.name, family) is not family:
+                joined[family.name].samples += family.samples
+        return joined.values()
+
+
+def exposition(families: list[Metric], accept: str) -> Response:
+    """`families`, and this process's own."""
+    encode, media_type = choose_encoder(accept)
+    return Response(encode(_Scrape(families)), media_type=media_type)

@@ -1,0 +1,88 @@
+"""Gives each request an id, a log line and its place in the metrics."""
+
+import functools
+import itertools
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable
+from http import HTTPMethod
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from warmpix.service.access import route_path
+from warmpix.service.logs import request_id
+from warmpix.service.metrics import REQUEST_SECONDS, REQUESTS
+from warmpix.service.problems import CODE, problem_of
+
+log = logging.getLogger("warmpix.requests")
+
+_HEADER = b"x-request-id"
+_PLAIN_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+
+
+@functools.cache
+def _meters(
+    method: str, route: str, status: int
+) -> tuple[Callable[[], None], Callable[[float], None]]:
+    return REQUESTS.labels(method, route, status).inc, REQUEST_SECONDS.labels(route).observe
+
+
+class Observing:
+    """Also answers for an error that nothing else has caught. `quiet` paths log only failures."""
+
+    def __init__(self, app: ASGIApp, quiet: frozenset[str]) -> None:
+        self._app, self._quiet = app, quiet
+        self._prefix, self._numbers = secrets.token_hex(6), itertools.count(1)
+
+    def _id_of(self, scope: Scope) -> bytes:
+        for name, value in scope["headers"]:
+            if name == _HEADER and _PLAIN_ID.fullmatch(value):
+                return bytes(value)
+        return f"{self._prefix}-{next(self._numbers)}".encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        start, identity, status = time.perf_counter(), self._id_of(scope), 0
+        headers: list[tuple[bytes, bytes]] = []
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status, headers
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                headers = message["headers"] = [*message["headers"], (_HEADER, identity)]
+            await send(message)
+
+        token = request_id.set(identity.decode())
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            if status:
+                raise
+            await problem_of(error).send(scope, receive, send_with_id)
+        finally:
+            self._note(scope, status, dict(headers), time.perf_counter() - start)
+            request_id.reset(token)
+
+    def _note(self, scope: Scope, status: int, headers: dict[bytes, bytes], seconds: float) -> None:
+        """Labels come from closed sets, or clients could make series without end."""
+        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+        count, observe = _meters(method, getattr(scope.get("route"), "path", "none"), status)
+        count()
+        observe(seconds)
+        routine = status < 400 and route_path(scope) in self._quiet
+        level = logging.WARNING if status >= 500 else logging.DEBUG if routine else logging.INFO
+        if log.isEnabledFor(level):
+            fields = {
+                "method": scope["method"],
+                "path": scope["path"][:256],
+                "status": status,
+                "ms": round(seconds * 1000, 2),
+                "client": (scope.get("client") or [None])[0],
+                "cache": headers.get(b"x-cache", b"").decode() or None,
+                "code": scope.get(CODE),
+            }
+            log.log(level, "request", extra={"fields": fields})
