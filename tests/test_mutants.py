@@ -1,12 +1,20 @@
 import ast
+import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
-from tests.support import mutants
+import warmpix
+from tests.support import fuzz_kernels, mutants
 from tests.support.emulated import sanitizer_environment
+from tests.support.jpeg_writer import segment
 from tests.support.server import ROOT
+
+needs_sanitizers = pytest.mark.skipif(
+    sys.platform != "linux", reason="preloads GCC's sanitizer runtime"
+)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -15,8 +23,48 @@ def test_damaged_files_give_pillows_pixels_or_a_named_error(open_engine, kernel_
     assert min(outcomes[kind] for kind in ("cuda", "pillow", "corrupt", "truncated")) > 20
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
+@needs_sanitizers
 def test_kernels_stay_in_bounds_under_sanitizers():
     command = [sys.executable, "-m", "tests.support.mutants", "sanitized", "600", "2"]
     printed = subprocess.check_output(command, cwd=ROOT, env=sanitizer_environment(), text=True)
     assert ast.literal_eval(printed)["cuda"] > 50
+
+
+@needs_sanitizers
+def test_the_kernel_fuzzer_reaches_every_stage():
+    outcomes = fuzz_kernels.run(5000, seed=1)
+    assert outcomes.total() == 5000
+    ends = ("bad_code", "short_scan", "bad_restart", "out_of_range")
+    assert min(outcomes[end] for end in ("decoded", *(f"scan: {end}" for end in ends))) > 50
+
+
+@needs_sanitizers
+def test_the_kernel_fuzzer_notices_one_stray_byte_and_keeps_the_files(tmp_path, monkeypatch, capfd):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from tests.support.emulated import EmulatedDevice as Device\n"
+        "allocate = Device.allocate\n"
+        "Device.allocate = lambda self, size, stream: allocate(self, size - size % 2, stream)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [tmp_path, ROOT])))
+    monkeypatch.setattr(fuzz_kernels, "FAILURES", tmp_path)
+    with pytest.raises(AssertionError, match="a batch failed"):
+        fuzz_kernels.run(1000, seed=1)
+    assert "heap-buffer-overflow" in capfd.readouterr().err
+    assert list(tmp_path.glob("1-*.jpg"))
+
+
+@pytest.mark.skipif(not find_spec("atheris"), reason="atheris is not installed")
+def test_the_header_walk_survives_atheris():
+    command = [sys.executable, "-m", "tests.support.fuzz_outline", "10000", "1"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr
+    assert "Done 10000 runs" in done.stderr
+    assert "\tNEW " in done.stderr  # coverage did guide it
+
+
+def test_headers_that_list_thousands_of_components_are_refused(open_engine):
+    """Work that grew with these lists would take hours."""
+    frame = segment(0xC2, b"\x08\0\x08\0\x08\x03" + b"\1\x11\0" * 21000)
+    scan = segment(0xDA, b"\1" + bytes(range(255)) * 250 + b"\0\xfe\0")
+    [result] = open_engine("cpu").add(b"\xff\xd8" + frame * 200 + scan * 250)
+    assert isinstance(result.error, warmpix.SourceError)

@@ -31,92 +31,136 @@ static struct {
   unsigned x;
 } threadIdx, blockIdx;
 
+// The scheduler is not what is being checked, and would take most of the time.
+#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
+
 namespace fibers {
 
-constexpr unsigned MAX_THREADS = 1024, STACK_BYTES = 64 << 10, SCHEDULER = MAX_THREADS;
+constexpr unsigned MAX_THREADS = 1024, STACK_BYTES = 64 << 10, HOST = MAX_THREADS;
 alignas(16) static char stacks[MAX_THREADS][STACK_BYTES];
 static void* dynamic_shared;
 static void (*body)();
-static bool finished[MAX_THREADS];
-
-struct Barrier {
-  unsigned members, arrived, generation;
-  uint32_t values[2][MAX_THREADS];  // by generation, as the first to leave may arrive again
-};
-static Barrier block, warps[MAX_THREADS / 32];
-static const Barrier* waits_at[MAX_THREADS];
-static unsigned waits_for[MAX_THREADS];
 static void start();
 
 #if defined(__x86_64__) && defined(__linux__)
 // swapcontext makes a system call for every switch, which is fifty times slower.
 static void* contexts[MAX_THREADS + 1];
-extern "C" void switch_stack(void** from, void* to);
+extern "C" __attribute__((visibility("hidden"))) void switch_stack(void** from, void* to);
 asm(".text\n.hidden switch_stack\nswitch_stack:\n"
     "push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15\n"
     "mov %rsp, (%rdi); mov %rsi, %rsp\n"
     "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; pop %rax; jmp *%rax\n");
-static void go(unsigned from, unsigned to) { switch_stack(&contexts[from], contexts[to]); }
-__attribute__((no_sanitize("address"))) static void create(unsigned t) {
+UNCHECKED inline void go(unsigned from, unsigned to) { switch_stack(&contexts[from], contexts[to]); }
+UNCHECKED inline void create(unsigned t) {
   void** top = (void**)(stacks[t] + STACK_BYTES) - 8 * (t % 64);  // spread over the cache's sets
   top[-2] = (void*)start;
   contexts[t] = top - 8;
 }
 #else
 static ucontext_t contexts[MAX_THREADS + 1];
-static void go(unsigned from, unsigned to) { swapcontext(&contexts[from], &contexts[to]); }
-static void create(unsigned t) {
+inline void go(unsigned from, unsigned to) { swapcontext(&contexts[from], &contexts[to]); }
+inline void create(unsigned t) {
   getcontext(&contexts[t]);
   contexts[t].uc_stack.ss_sp = stacks[t], contexts[t].uc_stack.ss_size = STACK_BYTES;
   makecontext(&contexts[t], start, 0);
 }
 #endif
 
-static void open_if_full(Barrier& barrier) {
-  if (barrier.arrived && barrier.arrived == barrier.members) barrier.arrived = 0, ++barrier.generation;
-}
+// A thread may run while its counter is past its mark.
+constexpr unsigned NEVER = ~0u;
+static struct {
+  const unsigned* counter;
+  unsigned mark;
+} waits[MAX_THREADS];
+static unsigned thread_count, unfinished, turn;
+static bool backwards;
 
-static void start() {
-  body();
-  finished[threadIdx.x] = true;
-  for (Barrier* barrier : {&block, &warps[threadIdx.x / 32]}) --barrier->members, open_if_full(*barrier);
-  go(threadIdx.x, SCHEDULER);
-}
-
-// Waits for the barrier's other members, and returns what each of them brought.
-static const uint32_t* meet(Barrier& barrier, unsigned place, uint32_t value) {
-  const unsigned t = threadIdx.x, generation = barrier.generation;
-  barrier.values[generation % 2][place] = value;
-  ++barrier.arrived;
-  open_if_full(barrier);
-  waits_at[t] = &barrier, waits_for[t] = generation;
-  go(t, SCHEDULER);
-  return barrier.values[generation % 2];
-}
-
-static const uint32_t* meet_warp(uint32_t value) {
-  return meet(warps[threadIdx.x / 32], threadIdx.x % 32, value);
-}
-
-static unsigned thread_count;
-
-static void run_block(unsigned threads) {
-  thread_count = block.members = threads;
-  for (unsigned t = 0; t < threads; ++t)
-    create(t), finished[t] = false, waits_at[t] = nullptr, warps[t / 32].members = 32;
-  // Alternate the order, so that a missing barrier is not hidden by one that happens to suit.
-  static bool backwards;
-  while (block.members) {
-    bool moved = false;
-    backwards = !backwards;
-    for (unsigned i = 0; i < threads; ++i) {
-      const unsigned t = backwards ? threads - 1 - i : i;
-      if (finished[t] || (waits_at[t] && waits_at[t]->generation == waits_for[t])) continue;
-      threadIdx.x = t, moved = true;
-      go(SCHEDULER, t);
-    }
-    if (!moved) fputs("threads wait at different barriers\n", stderr), abort();
+// Passes alternate in direction, so that a missing barrier is not hidden by an order that suits.
+UNCHECKED inline unsigned next_thread() {
+  for (unsigned tried = 0; tried < 2 * thread_count; ++tried) {
+    if (++turn >= thread_count) turn = 0, backwards = !backwards;
+    const unsigned t = backwards ? thread_count - 1 - turn : turn;
+    if (*waits[t].counter > waits[t].mark) return threadIdx.x = t;
   }
+  fputs("threads wait at different barriers\n", stderr), abort();
+}
+
+UNCHECKED inline void wait(const unsigned& counter, unsigned mark) {
+  const unsigned t = threadIdx.x;
+  waits[t] = {&counter, mark};
+  if (const unsigned next = next_thread(); next != t) go(t, next);
+}
+
+static struct {
+  unsigned generation, arrived, votes, result;
+} barrier;
+
+UNCHECKED inline void open_barrier_if_full() {
+  if (barrier.arrived == unfinished) barrier = {barrier.generation + 1, 0, 0, barrier.votes};
+}
+
+// A warp's collectives are numbered. A lane logs what it brings to each, and waits only for the
+// lanes that it reads, so most shuffles take no switch.
+constexpr unsigned LOG_DEPTH = 64;
+static unsigned joined[MAX_THREADS], progress[MAX_THREADS];  // alike until the thread has finished
+static uint32_t logs[LOG_DEPTH][MAX_THREADS];
+static struct {
+  unsigned all_joined, ballot, generation, joined_by_barrier;
+} warps[MAX_THREADS / 32];
+
+UNCHECKED static unsigned meet_block(bool vote) {
+  const unsigned t = threadIdx.x, generation = barrier.generation;
+  auto& warp = warps[t / 32];
+  if (warp.generation == generation && warp.joined_by_barrier != joined[t])
+    fputs("some lanes of a warp skipped a collective\n", stderr), abort();
+  warp.generation = generation, warp.joined_by_barrier = joined[t];
+  ++barrier.arrived, barrier.votes += vote;
+  open_barrier_if_full();
+  wait(barrier.generation, generation);
+  return barrier.result;
+}
+
+UNCHECKED inline unsigned join(uint32_t value) {
+  const unsigned t = threadIdx.x, number = joined[t];
+  logs[number % LOG_DEPTH][t] = value, progress[t] = ++joined[t];
+  return number;
+}
+
+// Waits for the whole warp, and returns the lanes that brought anything but zero.
+UNCHECKED inline unsigned ballot_of(unsigned number) {
+  const unsigned first = threadIdx.x & ~31u;
+  auto& warp = warps[first / 32];
+  unsigned bits = 0;
+  for (unsigned t = first; warp.all_joined <= number; ++t) {
+    if (progress[t] <= number) wait(progress[t], number);
+    bits |= unsigned(joined[t] > number && logs[number % LOG_DEPTH][t]) << t % 32;
+    if (t % 32 == 31 && warp.all_joined <= number) warp.all_joined = number + 1, warp.ballot = bits;
+  }
+  return warp.ballot;
+}
+
+UNCHECKED static unsigned ballot(bool vote) { return ballot_of(join(vote)); }
+
+UNCHECKED static uint32_t shuffle(uint32_t value, unsigned lane) {
+  const unsigned number = join(value), source = (threadIdx.x & ~31u) + lane % 32;
+  if (number % (LOG_DEPTH / 2) == LOG_DEPTH / 2 - 1) ballot_of(number);  // none laps another's log
+  if (progress[source] <= number) wait(progress[source], number);
+  return logs[number % LOG_DEPTH][source];
+}
+
+UNCHECKED static void start() {
+  body();
+  progress[threadIdx.x] = NEVER;
+  if (--unfinished == 0) go(threadIdx.x, HOST);
+  open_barrier_if_full();
+  wait(barrier.generation, NEVER);
+}
+
+UNCHECKED static void run_block(unsigned threads) {
+  turn = thread_count = unfinished = threads, barrier = {1};
+  for (unsigned t = 0; t < threads; ++t)
+    create(t), waits[t] = {&barrier.generation, 0}, joined[t] = progress[t] = 0, warps[t / 32] = {};
+  go(HOST, next_thread());
 }
 
 template <class... Parameters, size_t... I>
@@ -147,26 +191,14 @@ static bool launch(void (*kernel)(Parameters...), unsigned blocks, unsigned thre
     return fibers::launch(name, blocks, threads, shared, args, n);                               \
   }
 
-inline void __syncthreads() { fibers::meet(fibers::block, threadIdx.x, 0); }
-inline unsigned __syncthreads_count(bool vote) {
-  static unsigned counted = ~0u, total;
-  const unsigned generation = fibers::block.generation;
-  const uint32_t* votes = fibers::meet(fibers::block, threadIdx.x, vote);
-  if (counted != generation) {
-    counted = generation, total = 0;
-    for (unsigned t = 0; t < fibers::thread_count; ++t) total += votes[t];
-  }
-  return total;
-}
-inline bool __syncthreads_and(bool vote) { return __syncthreads_count(!vote) == 0; }
-inline unsigned __ballot_sync(unsigned, bool vote) {
-  const uint32_t* votes = fibers::meet_warp(vote);
-  unsigned bits = 0;
-  for (unsigned lane = 0; lane < 32; ++lane) bits |= votes[lane] << lane;
-  return bits;
-}
+inline void __syncthreads() { fibers::meet_block(false); }
+inline unsigned __syncthreads_count(bool vote) { return fibers::meet_block(vote); }
+inline bool __syncthreads_and(bool vote) { return !fibers::meet_block(!vote); }
+inline bool __syncthreads_or(bool vote) { return fibers::meet_block(vote); }
+inline void __syncwarp(unsigned = ~0u) { fibers::ballot(false); }
+inline unsigned __ballot_sync(unsigned, bool vote) { return fibers::ballot(vote); }
 inline unsigned __shfl_sync(unsigned, unsigned value, unsigned lane) {
-  return fibers::meet_warp(value)[lane % 32];
+  return fibers::shuffle(value, lane);
 }
 inline unsigned __shfl_up_sync(unsigned mask, unsigned value, unsigned distance) {
   const unsigned lane = threadIdx.x % 32;

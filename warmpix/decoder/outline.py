@@ -29,7 +29,7 @@ class Scan:
 
     @property
     def component_ids(self) -> bytes:
-        return self.header[1:-3:2]
+        return self.header[1:-3:2][:4]  # a damaged header may list thousands
 
 
 @dataclass
@@ -77,8 +77,8 @@ class Outline:
         if len(scan.component_ids) == 1:
             h, v = next((c[1:] for c in self.components if c[0] == scan.component_ids[0]), (1, 1))
         unit = 1 if self.lossless else 8
-        columns = -(-self.width * h // (unit * max(1, *(c[1] for c in self.components))))
-        rows = -(-self.height * v // (unit * max(1, *(c[2] for c in self.components))))
+        columns = -(-self.width * h // (unit * max([1, *(c[1] for c in self.components)])))
+        rows = -(-self.height * v // (unit * max([1, *(c[2] for c in self.components)])))
         markers = sum(1 for _ in _RESTART.finditer(data, scan.begin, scan.end))
         return (markers + 1) * scan.restart_interval >= columns * rows
 
@@ -118,9 +118,10 @@ def _read_frame(result: Outline, code: int, segment: bytes, limits: Limits) -> N
     precision, count = segment[0], segment[5]
     result.process = code & 15
     result.height, result.width = int.from_bytes(segment[1:3]), int.from_bytes(segment[3:5])
+    fields = segment[6 : 6 + 3 * count]
     result.components = [
         (identity, sampling >> 4, sampling & 15)
-        for identity, sampling in zip(segment[6::3], segment[7::3], strict=False)
+        for identity, sampling in zip(fields[::3], fields[1::3], strict=False)
     ]
     if not 2 <= precision <= 16:
         raise CorruptImageError("the JPEG's frame header is corrupt; was it sent as text?")

@@ -1,0 +1,126 @@
+"""Damaged files through the decoder's kernels, built as host C++ under ASan and UBSan.
+
+    python -m tests.support.fuzz_kernels COUNT [SEED]
+
+This checks safety only; mutants.py checks pixels. A crash, a stray access or a hang ends the run,
+and leaves the files of its batch in build/fuzz. `replay FILE...` in place of COUNT decodes files
+one at a time, to tell which it was.
+"""
+
+import faulthandler
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+from blake3 import blake3
+
+from tests.support import damage
+from tests.support.emulated import BUILD, EmulatedDevice, sanitizer_environment
+from warmpix.decoder.cuda import CudaDecoder
+from warmpix.decoder.limits import Limits
+from warmpix.device import Completions, Scratch, Sizing, Transfers
+
+FAILURES = BUILD.with_name("fuzz")
+HANG_SECONDS = 120  # for one batch, which takes some tens of milliseconds
+# A stray access shows only where it leaves an array, and a batch's files share theirs. So many
+# batches are small.
+BATCH_SIZES = (1, 2, 3, 8, 50)
+
+
+@contextmanager
+def open_decoder():
+    device = EmulatedDevice(sanitize=True)
+    completions = Completions(device)
+    try:
+        transfers = Transfers(device, completions, Sizing(1.1, 0), 64 << 20)
+        yield CudaDecoder(transfers, Limits(1 << 20, 1 << 20, 256))
+    finally:
+        completions.close()
+
+
+def decode(decoder, files, digests):
+    """How each file ends: `header: REASON`, `scan: REASON` or `decoded`."""
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+    with decoder.open(files, digests, exif=True) as batch:
+        if digests:
+            assert batch.digests() == [blake3(data).hexdigest() for data in files]
+        rounds, declined = batch.plan(list(range(len(files))), 1 << 30)
+        ends = [f"header: {reason}" for reason in declined.values()]
+        for work in rounds:
+            sizes = [3 * height * width for height, width, _ in work.shapes]
+            with Scratch(decoder.device, sizes, batch.stream) as targets:
+                batch.decode(work, targets)
+                doubts = batch.verdicts(batch.stream.record())
+            ends += [f"scan: {doubts[i]}" if i in doubts else "decoded" for i in range(len(sizes))]
+    return ends
+
+
+def batch_of(seed, number):
+    rng = random.Random(f"{seed}/{number}")
+    return damage.mutants(rng, rng.choice(BATCH_SIZES))
+
+
+def work(count, seed):
+    """Names each batch before it starts, as a sanitizer's report ends the process."""
+    outcomes, number = Counter(), 0
+    with open_decoder() as decoder:
+        while left := count - outcomes.total():
+            print(number, flush=True)
+            outcomes.update(decode(decoder, batch_of(seed, number)[:left], number % 16 == 0))
+            number += 1
+    print(json.dumps(outcomes))
+
+
+def replay(paths):
+    with open_decoder() as decoder:
+        for path in paths:
+            print(path, end=": ", flush=True)
+            print(*decode(decoder, [Path(path).read_bytes()], True))
+
+
+def run(count, seed):
+    """Returns how the files ended."""
+    command = [sys.executable, "-m", __spec__.name, "work", str(count), str(seed)]
+    done = subprocess.run(
+        command, cwd=BUILD.parents[1], env=sanitizer_environment(), stdout=subprocess.PIPE
+    )
+    assert done.stdout, "the kernels did not build or load"
+    last = json.loads(done.stdout.splitlines()[-1])
+    if isinstance(last, int):
+        FAILURES.mkdir(parents=True, exist_ok=True)
+        for place, data in enumerate(batch_of(seed, last)):
+            (FAILURES / f"{seed}-{last}-{place:02}.jpg").write_bytes(data)
+        raise AssertionError(f"a batch failed; its files are {FAILURES}/{seed}-{last}-*.jpg")
+    done.check_returncode()
+    return Counter(last)
+
+
+def main(first, *rest):
+    warnings.simplefilter("ignore")  # Pillow's, about damaged EXIF
+    if first == "work":
+        work(*map(int, rest))
+    elif first == "replay":
+        if "libasan" not in os.environ.get("LD_PRELOAD", ""):
+            os.execve(sys.executable, sys.orig_argv, sanitizer_environment())
+        replay(rest)
+    else:
+        count, start = int(first), time.monotonic()
+        outcomes = run(count, int(rest[0]) if rest else 0)
+        for outcome, number in sorted(outcomes.items()):
+            print(f"{number:9,} {outcome}")
+        declined = sum(n for outcome, n in outcomes.items() if outcome.startswith("header"))
+        print(
+            f"{count:,} files in {time.monotonic() - start:.0f} s, with no fault; "
+            f"{1 - declined / count:.0%} reached the entropy stage"
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
