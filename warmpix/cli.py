@@ -3,13 +3,16 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
-from typing import TypeVar
+from pathlib import Path
+from typing import TypeVar, get_args
 
 import warmpix
 from warmpix.errors import WarmpixError
 from warmpix.settings import EngineSettings, ServiceSettings, Settings
+from warmpix.transform.spec import Filter
 
 S = TypeVar("S", bound=Settings)
 
@@ -42,6 +45,39 @@ def _warm(args: argparse.Namespace) -> int:
         return warm(args.folder, client, args.exif, args.store_size)
 
 
+def _decode(args: argparse.Namespace) -> int:
+    from warmpix.convert import convert, plan
+
+    transform = warmpix.Transform(resize=args.resize, crop=args.crop, filter=args.filter)
+    jobs, failures = plan(args.sources, args.output, args.format)
+    with warmpix.Engine(**dict(_read_flags(args, EngineSettings))) as engine:
+        return convert(engine, jobs, failures, transform, args.exif)
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from warmpix.doctor import doctor
+
+    return doctor(_read_flags(args, EngineSettings))
+
+
+def _sides(text: str) -> int | tuple[int, int]:
+    if not (found := re.fullmatch(r"([0-9]+)(?:[x,]([0-9]+))?", text)):
+        raise argparse.ArgumentTypeError(f"expected a side or HEIGHT,WIDTH, not {text!r}")
+    return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+
+
+def _add_decode_flags(decode: argparse.ArgumentParser) -> None:
+    add = decode.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="a file, or a folder to search")
+    add("-o", "--output", type=Path, default=".", help="a folder, or one file's name [.]")
+    add("--format", choices=("npy", "png", "raw"), help="[npy]")
+    add("--resize", type=_sides, help="the shorter side, or HEIGHT,WIDTH")
+    add("--crop", type=_sides, help="a centre crop: a side, or HEIGHT,WIDTH")
+    add("--filter", choices=get_args(Filter), default="bilinear", help="[bilinear]")
+    add("--no-exif", dest="exif", action="store_false", help="do not turn images upright")
+    _add_flags(decode, EngineSettings)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="warmpix", description=warmpix.__doc__)
     parser.add_argument("--version", action="version", version=warmpix.__version__)
@@ -66,6 +102,13 @@ def _parser() -> argparse.ArgumentParser:
         "--no-exif", dest="exif", action="store_false", help="do not turn images upright"
     )
     warm.set_defaults(run=_warm)
+    decode = commands.add_parser("decode", help="convert files and folders, with no server")
+    _add_decode_flags(decode)
+    decode.set_defaults(run=_decode)
+    doctor = commands.add_parser("doctor", help="check the installation, and say how to mend it")
+    for name in ("device", "decoder"):
+        doctor.add_argument(f"--{name}", help=EngineSettings.model_fields[name].description)
+    doctor.set_defaults(run=_doctor)
     return parser
 
 

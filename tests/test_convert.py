@@ -1,0 +1,112 @@
+"""`warmpix decode`."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import warmpix
+from tests.conftest import GPU
+from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
+from tests.support.pipeline import transformed
+from warmpix import convert
+from warmpix.cli import main
+
+TURNED = jpeg(1, 50, 30, exif=exif_with(6))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def make(files):
+    for name, data in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(data)
+
+
+def decode(*arguments, device="cpu"):
+    return main(["decode", "--device", device, "--cache-size", "8MiB", *arguments])
+
+
+def listing(folder):
+    return sorted(str(p.relative_to(folder)) for p in Path(folder).rglob("*") if p.is_file())
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_a_tree_is_mirrored_and_bad_files_are_named(device, capsys):
+    good = {"in/a.b.JPG": TURNED, "in/d/é 猫.png": save(picture(2), "PNG"), "lone": jpeg(3)}
+    make(good | {"in/cut.jpg": TURNED[:700], "in/notes.txt": b"x", "none/notes.txt": b"x"})
+    assert decode("in", "lone", "lone", "gone.jpg", "none", "-o", "out", device=device) == 1
+    assert listing("out") == ["a.b.npy", "d/é 猫.npy", "lone.npy"]
+    for name, data in zip(listing("out"), good.values(), strict=True):
+        assert_same(np.load(f"out/{name}"), reference(data))
+    errors = capsys.readouterr().err
+    assert "'in/cut.jpg': the JPEG is truncated" in errors
+    assert "'gone.jpg': No such file" in errors
+    assert "'none' holds no" in errors
+    assert "3 converted, 3 failed" in errors
+
+
+def test_formats_and_transforms(capsysbinary):
+    odd = os.fsdecode(b"\xff.jpg")
+    make({"a.jpg": TURNED, odd: TURNED})
+    assert decode("a.jpg", "--resize=20", "--crop=12,16", "--filter=bicubic", "-o=x/b.png") == 0
+    spec = warmpix.Transform(resize=20, crop=(12, 16), filter="bicubic")
+    assert_same(np.asarray(Image.open("x/b.png")), transformed(TURNED, spec))
+    assert decode(odd, "--format", "raw", "--no-exif") == 0
+    assert Path(odd).with_suffix(".raw").read_bytes() == reference(TURNED, exif=False).tobytes()
+    assert capsysbinary.readouterr().out == b"30,50,3\t\xff.raw\n"
+
+
+@pytest.mark.parametrize("output", ["in", "link", "hard"])
+def test_inputs_are_never_overwritten(output, capsys):
+    original = save(picture(2), "PNG")
+    make({"in/a.jpg": TURNED, "in/a.png": original, "in/b.jpg": TURNED})
+    os.symlink("in", "link")
+    os.mkdir("hard")
+    os.link("in/a.png", "hard/a.png")
+    assert decode("in", "-o", output, "--format", "png") == 1
+    assert Path("in/a.png").read_bytes() == original
+    assert capsys.readouterr().err.count("it is an input") == 2
+    assert_same(np.asarray(Image.open(f"{output}/b.png")), reference(TURNED))
+
+
+def test_the_first_of_two_inputs_keeps_an_output_and_old_outputs_are_replaced(capsys):
+    make({"x/a.jpg": TURNED, "y/a.jpeg": jpeg(2), "out/a.npy": b"stale"})
+    assert decode("x", "y", "-o", "out") == 1
+    assert listing("out") == ["a.npy"]
+    assert_same(np.load("out/a.npy"), reference(TURNED))
+    expected = "'y/a.jpeg': cannot write 'out/a.npy': it is the output of 'x/a.jpg'"
+    assert expected in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cache_size", ["0", "30000"])
+def test_more_images_than_a_step_or_the_cache_holds(cache_size, monkeypatch):
+    monkeypatch.setattr(convert, "_FILES_PER_STEP", 7)
+    make({f"in/{n}.jpg": jpeg(n) for n in range(20)})
+    assert decode("in", "-o", "out", "--cache-size", cache_size) == 0
+    for n in range(20):
+        assert_same(np.load(f"out/{n}.npy"), reference(jpeg(n)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a.jpg", "a.jpg", "-o", "b.png"], "names one file"),
+        (["a.jpg", "-o", "b.png", "--format", "raw"], "--format is raw"),
+        (["a.jpg", "--resize", "0"], "resize must be from 1"),
+        (["a.jpg", "-o", "a.jpg/out"], "cannot write 'a.jpg/out/a.npy': Not a directory"),
+        (["a.jpg", "--max-pixels", "100"], "max_pixels is 100"),
+        (["a.jpg", "--resize", "60000,60000"], "max_output_size"),
+        ([""], "failed: "),
+    ],
+)
+def test_refusals_name_their_cause_and_leave_nothing(arguments, message, capsys):
+    make({"a.jpg": TURNED})
+    assert decode(*arguments) == 1
+    assert message in capsys.readouterr().err
+    assert listing(".") == ["a.jpg"]
