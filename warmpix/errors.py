@@ -14,7 +14,10 @@ WarmpixError
     SessionExpiredError
 """
 
-from typing import Self
+import copy
+from typing import Self, TypeVar
+
+E = TypeVar("E", bound=BaseException)
 
 
 class WarmpixError(Exception):
@@ -153,6 +156,18 @@ class SessionExpiredError(ServerError):
 
     code = "session_expired"
     status = 409
+
+
+def detached(error: E) -> E:
+    """One of ours without its traceback, for keeping or for raising a kept one.
+
+    A traceback's frames refer to whatever keeps the error. Leases and files in those frames would
+    then wait for the garbage collector. Other errors are bugs, and keep theirs.
+    """
+    if not isinstance(error, WarmpixError):
+        return error
+    fresh: E = copy.copy(error)
+    return fresh
 
 
 def error_from(code: str, detail: str) -> WarmpixError:

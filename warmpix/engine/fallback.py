@@ -11,7 +11,6 @@ from warmpix.decoder.limits import Limits
 from warmpix.decoder.pynvjpeg import PynvjpegDecoder
 from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Context, Request
-from warmpix.errors import SourceError
 from warmpix.keys import Options
 from warmpix.settings import EngineSettings
 from warmpix.sources import Item
@@ -109,8 +108,6 @@ class PillowPool:
                 except BaseException:
                     cache.abandon(entries, [stream.record()])
                     raise
-        except SourceError as error:  # a fresh one, without the frames that hold the file
-            self._flights.crash(request, item, type(error)(*error.args))
         except BaseException as error:
             self._flights.crash(request, item, error)
         else:

@@ -72,7 +72,7 @@ class Ingest:
             try:
                 item = items[index] = self._item_of(index, source)
             except SourceError as error:
-                flights.refuse(request, index, error.with_traceback(None))
+                flights.refuse(request, index, error)
                 continue
             if item.digest:
                 indices.append(index)

@@ -8,7 +8,7 @@ from warmpix.arrays import Lease
 from warmpix.cache import Entry
 from warmpix.device import Stream
 from warmpix.engine.requests import Admit, Context, Request, admit_all, result_of
-from warmpix.errors import WarmpixError
+from warmpix.errors import WarmpixError, detached
 from warmpix.keys import Key
 from warmpix.results import Result
 
@@ -53,7 +53,7 @@ class Notify(Request):
                 try:
                     admit(entry.nbytes)
                 except WarmpixError as error:
-                    outcomes[index] = Result.failure(result.key, error.with_traceback(None)), None
+                    outcomes[index] = Result.failure(result.key, detached(error)), None
                     continue
                 if payload is Payload.PIXELS and HEADROOM + entry.size <= transfers.largest_piece:
                     wanted[index] = entry

@@ -11,7 +11,7 @@ from warmpix import interrupts
 from warmpix.arrays import UINT8, Claim, Lease, Port, Tensor
 from warmpix.cache import Cache, Entry
 from warmpix.device import Scratch, Stream, Transfers
-from warmpix.errors import SourceError
+from warmpix.errors import SourceError, detached
 from warmpix.keys import Key
 from warmpix.results import Result
 from warmpix.transform.cuda import CudaResampler
@@ -67,12 +67,12 @@ class Request(ABC):
                 self._use(indices, entries, cached)
         except Exception as error:
             for index, entry in zip(indices, entries, strict=True):
-                self._refuse(index, Key(entry.key), error)
+                self._refuse(index, Key(entry.key), detached(error))
         finally:
             self._heard(len(indices))
 
     def fail(self, index: int, key: Key | None, error: BaseException) -> None:
-        self._refuse(index, key, error)
+        self._refuse(index, key, detached(error))
         self._heard(1)
 
     def _heard(self, count: int) -> None:
@@ -87,7 +87,7 @@ class Request(ABC):
             interrupts.allow()
         for error in self.errors.values():
             if not isinstance(error, SourceError):
-                raise error
+                raise detached(error)
 
     def raise_first(self, name_index: bool = True) -> None:
         """Raises the error of the first bad source, if any."""
@@ -95,7 +95,7 @@ class Request(ABC):
             index = min(self.errors)
             error = self.errors[index]
             assert isinstance(error, SourceError)
-            raise error.at(index) if name_index else type(error)(*error.args)
+            raise error.at(index) if name_index else detached(error)
 
 
 def result_of(entry: Entry, cached: bool) -> Result:

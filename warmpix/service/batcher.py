@@ -15,6 +15,7 @@ from typing import Any
 
 from warmpix.engine.engine import Engine
 from warmpix.engine.notifying import Outcome, Want
+from warmpix.errors import detached
 from warmpix.keys import Options
 from warmpix.service.metrics import BATCH_SIZES, STAGES
 from warmpix.sources import Source
@@ -45,7 +46,7 @@ def _settle(places: list[tuple[_Job, int]], outcomes: dict[int, Outcome]) -> Non
 def _fail(jobs: list[_Job], error: Exception) -> None:
     for job in jobs:
         if not job.future.done():
-            job.future.set_exception(error)
+            job.future.set_exception(detached(error))
 
 
 class Batcher:

@@ -14,7 +14,7 @@ from warmpix.arrays import Lease, Tensor
 from warmpix.engine.batching import Order
 from warmpix.engine.engine import Engine
 from warmpix.engine.notifying import Payload, Want
-from warmpix.errors import DeviceError, DeviceFaultError, NotReadyError, WarmpixError
+from warmpix.errors import DeviceError, DeviceFaultError, NotReadyError, WarmpixError, detached
 from warmpix.keys import Key, Options
 from warmpix.results import EntryInfo, Result
 from warmpix.service.backend import Backend
@@ -56,7 +56,7 @@ class LocalBackend(Backend):
         want = Want(plain if is_plain else Payload.LEASE, delivery.admit)
         ((result, payload),) = await self._batcher.submit([data], options, want)
         if result.error is not None:
-            raise type(result.error)(*result.error.args) from result.error.__cause__
+            raise detached(result.error) from result.error.__cause__
         if isinstance(payload, Lease):
             return await self._call(self._respond, payload, spec, delivery)
         return describe(result) if payload is None else wrap(payload, result, delivery.format)

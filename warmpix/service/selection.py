@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from warmpix import wire
 from warmpix.decoder.limits import Limits
-from warmpix.errors import ForbiddenPathError, InvalidArgumentError
+from warmpix.errors import ForbiddenPathError, InvalidArgumentError, detached
 from warmpix.keys import Key
 from warmpix.service.root import Root
 from warmpix.service.schemas import Selection
@@ -56,7 +56,7 @@ class Selector:
             )
         source = self._source_of(files[0])
         if isinstance(source, Refused):
-            raise source.error
+            raise detached(source.error)
         return source
 
     async def select(self, request: Request, model: type[Body]) -> Selected[Body]:
