@@ -9,6 +9,7 @@ import pytest
 import warmpix
 from tests.support import fuzz_kernels, mutants
 from tests.support.emulated import sanitizer_environment
+from tests.support.images import assert_same, jpeg, reference
 from tests.support.jpeg_writer import segment
 from tests.support.server import ROOT
 
@@ -68,3 +69,16 @@ def test_headers_that_list_thousands_of_components_are_refused(open_engine):
     scan = segment(0xDA, b"\1" + bytes(range(255)) * 250 + b"\0\xfe\0")
     [result] = open_engine("cpu").add(b"\xff\xd8" + frame * 200 + scan * 250)
     assert isinstance(result.error, warmpix.SourceError)
+
+
+def test_a_reserved_marker_in_a_scan_hides_neither_the_end_nor_later_scans(open_engine):
+    engine = open_engine("cpu", max_scans=4)
+    whole, progressive = (
+        jpeg(1, restart_marker_blocks=1, progressive=kind).replace(
+            b"\xff\xd1", b"\xff\x7f\xfb\x36\xff\xd1", 1
+        )
+        for kind in (False, True)
+    )
+    assert_same(engine.get(whole).numpy(), reference(whole))
+    with pytest.raises(warmpix.TooLargeError, match="max_scans"):
+        engine.get(progressive)

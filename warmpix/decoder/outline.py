@@ -13,7 +13,8 @@ from warmpix.errors import CorruptImageError, TooLargeError, UnsupportedImageErr
 SIGNATURE = b"\xff\xd8\xff"
 
 # Any marker but a restart. This passes over entropy-coded data, fill bytes and junk alike.
-_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+# Codes below 0xC0 are junk: libjpeg, seeking a restart, skips them without reading a length.
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
 _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _MAX_SIDE = 65500
@@ -95,7 +96,7 @@ def outline(data: bytes, limits: Limits) -> Outline:
         if code == 0xD9:
             result.ended = True
             return result
-        length = 0 if code in (0x01, 0xD8) else int.from_bytes(data[at : at + 2])
+        length = 0 if code == 0xD8 else int.from_bytes(data[at : at + 2])
         if at + length > len(data):
             return result
         segment = data[at + 2 : at + length]
