@@ -55,7 +55,7 @@ def staging():
 
 def exhaust(device, pool):
     for _ in range(pool.slot_count):
-        pool.release_after(pool.acquire(1024), device.default_stream)
+        pool.release_after([pool.acquire(1024)], device.default_stream)
 
 
 def wait_for_waiters(pool, count):
@@ -71,7 +71,7 @@ def test_a_full_pool_blocks_until_the_stream_has_passed_a_slot(staging):
         wait_for_waiters(pool, 1)
         assert not waiter.done()
         device.advance(1)
-        assert waiter.result(30).memory.size == 10
+        assert waiter.result(30).size == 10
     assert (pool.in_use, pool.capacity) == (4, 4096)
 
 
@@ -79,9 +79,9 @@ def test_a_stalled_stream_does_not_keep_back_the_slots_of_others(staging):
     device, pool = staging
     stalled = device.new_stream()
     device.stall(stalled)
-    pool.release_after(pool.acquire(1), stalled)
+    pool.release_after([pool.acquire(1)], stalled)
     for _ in range(20):
-        pool.release_after(pool.acquire(1), device.default_stream)
+        pool.release_after([pool.acquire(1)], device.default_stream)
         device.advance()
     while pool.in_use > 1:
         threading.Event().wait(0.002)
@@ -93,7 +93,7 @@ def test_releasing_what_was_not_acquired_does_nothing(staging):
     stale = pool.acquire(1)
     pool.release(stale)
     pool.acquire(1)
-    for slot in (None, Slot(np.empty(1, np.uint8)), stale):
+    for slot in (None, Slot(HostBuffer(Sizing(1, 1)), 1), stale):
         pool.release(slot)
     assert pool.in_use == 1
 
@@ -125,7 +125,9 @@ def test_transfers_larger_than_the_pinned_budget(open_engine, device):
     st.floats(0, 1),
 )
 def test_packing(native, layout, first, last):
-    pack = pytest.importorskip("warmpix.device._pack").pack if native else packing.pack_in_python
+    kind = (
+        pytest.importorskip("warmpix.device._pack").Packing if native else packing.PackingInPython
+    )
     rng = np.random.default_rng(0)
     whole, offsets, parts = b"", [], []
     for gap, size in layout:
@@ -133,9 +135,13 @@ def test_packing(native, layout, first, last):
         parts.append(rng.bytes(size))
         whole += bytes(gap) + parts[-1]
     start, end = sorted(int(share * len(whole)) for share in (first, last))
-    target = bytearray(end - start + 2)
-    pack(memoryview(target)[1:-1], start, offsets, parts, 4)
-    assert bool(target == b"\0" + whole[start:end] + b"\0")
+    targets = [bytearray(end - start + 2) for _ in range(4)]
+    jobs = [kind(memoryview(t)[1:-1], start, offsets, parts, n + 1) for n, t in enumerate(targets)]
+    del jobs[-1]  # one that is dropped must leave the queue whole
+    for job, target in zip(reversed(jobs), targets[2::-1], strict=True):
+        job.synchronize()
+        assert job.done()
+        assert bool(target == b"\0" + whole[start:end] + b"\0")
 
 
 def test_answer_memory_is_reused_only_once_its_views_are_gone(open_engine):

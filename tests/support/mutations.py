@@ -17,7 +17,7 @@ import warmpix
 PACKAGE = Path(warmpix.__file__).parent
 # What stands in a guard's place, where that is not `pass`.
 REPLACEMENTS = {
-    "staging-release": "self.release(slot)",
+    "staging-release": "self.release(*slots)",
     "split-keeps-fences": "self._link(start + size, rest, NO_FENCES)",
     "batch-fenced": "cache.release(entries, ())",
     "hold-keeps-memory": "if True:",

@@ -102,7 +102,7 @@ class GpuRig(Rig):
         # So could staging buffers; and pinning one during a stall may wait for it.
         pool = self.engine._core.transfers.pools[0]
         for slot in [pool.acquire(pool.slot_size) for _ in range(min(pool.slot_count, 8))]:
-            slot.memory[:] = 0
+            slot.memory[:] = bytes(slot.size)
             pool.release(slot)
         self._go_on = self.host(1, 1)
         self._stall(self.a, True)  # the first launch of a kernel may synchronise the device

@@ -59,8 +59,10 @@ class Cache:
         """
         entries = list(map(Entry, keys, shapes, itertools.repeat(decoder)))
         with self as space:
-            admit = space.policy.admit
-            former_users = space.place([e for e in entries if admit(e.key, e.nbytes)])
+            policy, admitted = space.policy, entries
+            if policy.selects:
+                admitted = [entry for entry in entries if policy.admit(entry.key, entry.nbytes)]
+            former_users = space.place(admitted)
             outside = [entry for entry in entries if not entry.address]
             self._rejections += len(outside)
         try:
@@ -99,7 +101,7 @@ class Cache:
         """Looks keys up. Each entry that is found counts as a hit and gains a hold."""
         with self as space:
             found = list(map(space.entries.get, keys))
-            hits = [entry for entry in found if entry is not None]
+            hits = list(filter(None, found))
             touch = space.policy.touch
             for entry in hits:
                 entry.holds += 1

@@ -8,6 +8,7 @@ class Policy:
     """The base admits everything and evicts nothing."""
 
     evicts = False
+    selects = False  # whether `admit` ever refuses
 
     def admit(self, key: str, size: int) -> bool:
         """Asked on every miss, before room is looked for."""
@@ -123,6 +124,8 @@ class S3Fifo(Policy):
 class Threshold(Policy):
     """Admits sizes from the threshold up while there is room, and never evicts."""
 
+    selects = True
+
     def __init__(self, threshold: int) -> None:
         self._threshold = threshold
 
@@ -136,6 +139,8 @@ class Largest(Policy):
     The pass is over when one of the chosen comes again. Room that the chosen leave goes to
     whichever other images fit into it first.
     """
+
+    selects = True
 
     def __init__(self, capacity: int, alignment: int) -> None:
         self._capacity = capacity

@@ -42,11 +42,11 @@ class Space:
         """
         regions = self.regions
         sizes = [entry.size for entry in entries]
-        ordinary = sum([size for size in sizes if size <= self._slack])
-        if self.policy.evicts and ordinary > regions.free_bytes:
+        remaining = sum(sizes)
+        if self.policy.evicts and remaining > regions.free_bytes:
+            ordinary = sum([size for size in sizes if size <= self._slack])
             self._evict(self._victims(ordinary - regions.free_bytes))
         former_users = NO_FENCES
-        remaining = sum(sizes)
         first = 0
         while first < len(entries):
             size = entries[first].size
@@ -69,13 +69,17 @@ class Space:
 
     def publish(self, entries: Iterable[Entry]) -> None:
         by_key, by_address, insert = self.entries, self._by_address, self.policy.insert
+        pixel_bytes = 0
         for entry in entries:
-            if entry.key in by_key:
-                self.withdraw([by_key[entry.key]])
-            by_key[entry.key] = by_address[entry.address] = entry
+            key = entry.key
+            if by_key.setdefault(key, entry) is not entry:
+                self.withdraw([by_key[key]])
+                by_key[key] = entry
+            by_address[entry.address] = entry
             entry.resident = entry.listed = True
-            self.pixel_bytes += entry.nbytes
-            insert(entry.key, entry.size)
+            pixel_bytes += entry.nbytes
+            insert(key, entry.size)
+        self.pixel_bytes += pixel_bytes
 
     def withdraw(self, entries: Iterable[Entry]) -> int:
         """Takes entries' keys away, and frees those that are not held. Returns the last hole."""

@@ -1,10 +1,11 @@
 """The host's side of the CUDA decoder. Launches per batch are fixed, whatever the batch holds.
 
-    survey   upload -> flag_pages -> read_headers      and beside them  hash_chunks -> hash_trees
-    decode   prepare -> decode_entropy -> inverse_dct -> write_pixels
+    survey   upload -> flag_pages -> read_headers -> hash_chunks -> hash_trees
+    begin    prepare -> decode_entropy
+    decode   inverse_dct -> write_pixels
 
-The host never looks inside a file. Between the two steps it learns each file's digest and size,
-and so can skip the hits and choose where the others' pixels go.
+The host never looks inside a file. From the survey it learns each file's digest and size, and so
+can skip the hits. While the longest kernel runs, it chooses where the others' pixels go.
 """
 
 import itertools
@@ -18,8 +19,9 @@ import numpy as np
 from warmpix.decoder import layout, pillow
 from warmpix.decoder.layout import CHUNK_BYTES, Column
 from warmpix.decoder.limits import Limits
-from warmpix.device import Device, Fence, Scratch, Transfers, switch_stream
-from warmpix.device.base import address_of
+from warmpix.device import Device, Fence, Scratch, Transfers
+from warmpix.device.base import Pending, address_of
+from warmpix.device.upload import Upload
 
 MAX_FILES = 1024  # in one batch
 
@@ -38,17 +40,19 @@ class Round(NamedTuple):
 
 
 class Lane:
-    """The streams of one batch in progress, and the host memory that its kernels use directly."""
+    """The stream of one batch in progress, and the host memory that its kernels use directly."""
 
     def __init__(self, device: Device) -> None:
-        self.stream, self.hash_stream = device.new_stream(), device.new_stream()
-        widths = (layout.DIGEST_WORDS, layout.JOB_WORDS, layout.SUMMARY_WORDS, 1)
+        self.stream = device.new_brisk_stream()
+        widths = (layout.DIGEST_WORDS, layout.JOB_WORDS, 2, layout.SUMMARY_WORDS, 1)
         ends = MAX_FILES * np.cumsum(widths)
         words = device.host_memory(4 * int(ends[-1])).view(np.uint32)
         parts = [part.reshape(MAX_FILES, -1) for part in np.split(words, ends[:-1])]
-        self.digests, self.jobs, self.summaries, self.verdicts = parts
-        self.digests_at, self.jobs_at, self.summaries_at, self.verdicts_at = map(address_of, parts)
-        self.targets = self.jobs.view(np.uint64)[:, 0]
+        self.digests, self.jobs, targets, self.summaries, verdicts = parts
+        self.digests_at, self.jobs_at, self.targets_at, self.summaries_at, self.verdicts_at = map(
+            address_of, parts
+        )
+        self.targets, self.verdicts = targets.view(np.uint64)[:, 0], verdicts[:, 0]
 
 
 class CudaDecoder:
@@ -67,7 +71,7 @@ class CudaDecoder:
     def open(
         self, files: Sequence[bytes | memoryview], digests: bool, exif: bool
     ) -> Iterator["Batch"]:
-        """Queues the upload and survey of up to MAX_FILES files, none of them empty."""
+        """Starts the upload of up to MAX_FILES files, none of them empty. Does not block."""
         try:
             lane = self._idle.pop()
         except IndexError:
@@ -88,58 +92,83 @@ class CudaDecoder:
 
 
 class Batch:
-    """Call `plan`, then `decode` and `verdicts` in turn for each round."""
+    """Call `plan`, then `decode` and `verdicts` in turn for each round.
+
+    `survey` and `begin` do the first parts of `plan` and `decode` ahead of time.
+    """
 
     def __init__(self, decoder: CudaDecoder, lane: Lane, files: Sequence[bytes | memoryview]):
         self.stream = lane.stream
         self._decoder, self._lane, self._files = decoder, lane, files
         self._scratch: Scratch | None = None
+        self._upload: Upload | None = None
+        self._surveyed: Fence | None = None
+        self._begun: tuple[Round, Scratch, int, int] | None = None
 
     def start(self, digests: bool, exif: bool) -> None:
         """The upload is the table of files, then each file from a chunk boundary on."""
-        decoder, lane, stream = self._decoder, self._lane, self.stream
-        sizes = list(map(len, self._files))
-        count = len(sizes)
-        *starts, chunks = itertools.accumulate(
-            -(-size // CHUNK_BYTES) for size in (8 * count, *sizes)
+        decoder, count = self._decoder, len(self._files)
+        sizes = [8 * count, *map(len, self._files)]
+        *offsets, end = itertools.accumulate(
+            [(size + CHUNK_BYTES - 1) & -CHUNK_BYTES for size in sizes], initial=0
         )
         table = array("I", bytes(8 * count))
-        table[::2], table[1::2] = array("I", starts), array("I", sizes)
-        pages = chunks * CHUNK_BYTES // layout.PAGE_BYTES
-        size = chunks * CHUNK_BYTES + 16  # the kernels read one vector ahead
+        table[::2] = array("I", [offset // CHUNK_BYTES for offset in offsets[1:]])
+        table[1::2] = array("I", sizes[1:])
+        self._end, self._hashing, self._exif = end, digests, exif
+        size = end + 16  # the kernels read one vector ahead
+        nodes = end // CHUNK_BYTES * 4 * layout.DIGEST_WORDS
+        sizes = [size, end // layout.PAGE_BYTES, count * layout.FRAME_BYTES, nodes]
+        self._scratch = Scratch(decoder.device, sizes, self.stream)
+        self._arrays = self._scratch.addresses
+        self._upload = decoder.transfers.new_upload(
+            self._arrays[0], size, offsets, [table.tobytes(), *self._files], self.stream
+        )
+        self._upload.begin()
 
-        sizes = [size, pages, count * layout.FRAME_BYTES, chunks * 4 * layout.DIGEST_WORDS]
-        self._scratch = Scratch(decoder.device, sizes, stream)
-        upload, flags, frames, nodes = self._scratch.addresses
-        self._upload, self._frames = upload, frames
-        offsets = [0, *[start * CHUNK_BYTES for start in starts]]
-        decoder.transfers.upload(upload, size, offsets, [table.tobytes(), *self._files], stream)
+    def survey(self) -> Iterator[Pending]:
+        """Yields each thing that it is about to wait for."""
+        if self._surveyed is None and self._upload is not None:
+            while self._upload.left:
+                yield self._upload
+                self._upload.step()
+            self._surveyed = self._launch_survey()
+            yield self._surveyed
+            self._surveyed.synchronize()
 
-        kernels = decoder.kernels
-        hash_stream = lane.hash_stream if digests else stream
-        with switch_stream(stream, hash_stream):
-            if digests:
-                blocks = -(-chunks // layout.HASH_THREADS)
-                kernels["hash_chunks"](hash_stream, blocks, upload, upload, count, chunks, nodes)
-                kernels["hash_trees"](hash_stream, count, upload, nodes, lane.digests_at)
-            kernels["flag_pages"](stream, -(-pages // layout.PAGES_PER_BLOCK), upload, pages, flags)
-            kernels["read_headers"](
-                *(stream, count, upload, upload, flags, int(exif), *decoder.bounds),
-                *(frames, lane.summaries_at),
-            )
-        self._surveyed = stream.record()
+    def _launch_survey(self) -> Fence:
+        decoder, lane, stream, count = self._decoder, self._lane, self.stream, len(self._files)
+        kernels, (upload, flags, frames, nodes) = decoder.kernels, self._arrays
+        pages, chunks = self._end // layout.PAGE_BYTES, self._end // CHUNK_BYTES
+        kernels["flag_pages"](stream, -(-pages // layout.PAGES_PER_BLOCK), upload, pages, flags)
+        kernels["read_headers"](
+            *(stream, count, upload, upload, flags, int(self._exif), *decoder.bounds),
+            *(frames, lane.summaries_at),
+        )
+        if self._hashing:
+            blocks = -(-chunks // layout.HASH_THREADS)
+            kernels["hash_chunks"](stream, blocks, upload, upload, count, chunks, nodes)
+            kernels["hash_trees"](stream, count, upload, nodes, lane.digests_at)
+        return stream.record()
+
+    def _finish_survey(self) -> None:
+        for _ in self.survey():
+            pass
 
     def digests(self) -> list[str]:
         """Each file's BLAKE3 in hex, if the batch was opened with `digests`. Blocks."""
-        self._surveyed.synchronize()
+        self._finish_survey()
         return self._lane.digests[: len(self._files)].tobytes().hex(" ", 32).split()
+
+    def _rows(self, places: list[int]) -> slice | list[int]:
+        """`places` rise, so if there are as many as files, they need no look-up."""
+        return slice(len(places)) if len(places) == len(self._files) else places
 
     def plan(self, wanted: list[int], budget: int) -> tuple[list[Round], dict[int, str]]:
         """Rounds that each take at most `budget` bytes of device memory, unless one file alone
-        takes more; and why the other files are declined. Blocks."""
-        if not self._surveyed.done():
-            self._surveyed.synchronize()
-        columns = self._lane.summaries[wanted, : Column.PLAIN].T.tolist()
+        takes more; and why the other files are declined. `wanted` must rise. Blocks."""
+        self._finish_survey()
+        columns = self._lane.summaries[self._rows(wanted), : Column.PLAIN].T.tolist()
         verdicts, heights, widths, orientations, costs = columns
         shapes = list(zip(heights, widths, itertools.repeat(3)))
         budget //= layout.COST_UNIT
@@ -170,22 +199,33 @@ class Batch:
             return None
         return (shape[1], shape[0], 3) if orientation >= 5 else shape
 
-    def decode(self, work: Round, targets: Sequence[int]) -> None:
-        """Queues the decoding of a round to `targets`, which must be valid on `stream`.
-
-        Does not block. The pixels can be trusted only once `verdicts` has passed them.
-        """
-        lane, stream, kernels = self._lane, self.stream, self._decoder.kernels
-        count = self._count = len(targets)
-        places = np.array(work.places)
-        found, host_jobs = lane.summaries[places], lane.jobs[:count]
+    def _write_jobs(self, places: list[int]) -> tuple[list[int], int]:
+        """Returns the sums of the files' amounts, and the most tables that a scan has."""
+        count = len(places)
+        found, jobs = self._lane.summaries[self._rows(places)], self._lane.jobs[:count]
+        if count == 1:  # NumPy's overhead would show in a lone image's latency
+            row = found[0].tolist()
+            jobs[0, 2:] = places[0], row[Column.ORIENTATION], 0, 0, 0, 0, 0, 0
+            return row[Column.AMOUNTS :], row[Column.MOST_TABLES]
         amounts = found[:, Column.AMOUNTS :]
-        ends = amounts.cumsum(axis=0)
-        lane.targets[:count] = targets
-        host_jobs[:, 2], host_jobs[:, 3] = places, found[:, Column.ORIENTATION]
-        host_jobs[:, 4:] = ends - amounts
+        ends = amounts.cumsum(axis=0, dtype=np.uint32)
+        jobs[:, 2], jobs[:, 3] = places, found[:, Column.ORIENTATION]
+        jobs[:, 4:] = ends - amounts
+        # Tiles start in the order of their numbers. Slow ones go first, or they would end last.
+        order = found[:, Column.EASE].argsort()
+        tiles = amounts[order, 0]
+        jobs[order, 4] = tiles.cumsum(dtype=np.uint32) - tiles
+        return ends[-1].tolist(), int(found[:, Column.MOST_TABLES].max())
+
+    def begin(self, work: Round) -> None:
+        """Queues the Huffman decoding of a round. Does not block."""
+        lane, stream, kernels = self._lane, self.stream, self._decoder.kernels
+        if self._begun is not None:  # given up, but its kernels still use the lane's memory
+            stream.record().synchronize()
+            self._end_round()
+        count = self._count = len(work.places)
+        (tiles, groups, patches, tables, blocks, quads), most = self._write_jobs(work.places)
         lane.verdicts[:count] = 0
-        tiles, groups, patches, tables, blocks, quads = ends[-1].tolist()
         runs = tiles * layout.TILE_RUNS
         sizes = (
             *(count * 4 * layout.JOB_WORDS, count * 4, 4),
@@ -193,26 +233,43 @@ class Batch:
             *(tiles * layout.NOTICE_BYTES, tiles * 2, groups * 2, patches * 2),
             *(runs * 16, runs * 64, quads * 8 + 16, blocks * 8, runs * 8, blocks * 64),
         )
-        with Scratch(self._decoder.device, sizes, stream) as arrays:
-            jobs, verdicts, next_tile, books, lookups, notices = arrays[:6]
-            tile_jobs, group_jobs, patch_jobs = arrays[6:9]
-            walls, memos, tokens, records, dc_bases, planes = arrays[9:]
-            batch = (self._upload, self._upload, self._frames, jobs)
-            kernels["prepare"](
-                stream, count * layout.PREPARE_PARTS, lane.jobs_at, self._frames, *arrays[:9]
-            )
-            kernels["decode_entropy"](
-                *(stream, tiles, *batch, tile_jobs, next_tile, books, lookups, notices, walls),
-                *(memos, tokens, records, dc_bases, verdicts),
-                shared=max(found[:, Column.MOST_TABLES].tolist()) * layout.LOOKUP_BYTES,
-            )
-            kernels["inverse_dct"](
-                *(stream, groups, *batch, group_jobs, tokens, records, dc_bases, planes),
-                *(verdicts, lane.verdicts_at),
-            )
-            kernels["write_pixels"](
-                stream, patches, self._frames, jobs, patch_jobs, planes, verdicts, lane.verdicts_at
-            )
+        scratch = Scratch(self._decoder.device, sizes, stream)
+        self._begun = work, scratch, groups, patches
+        arrays, (upload, _, frames, _) = scratch.addresses, self._arrays
+        jobs, verdicts, next_tile, books, lookups, notices, tile_jobs = arrays[:7]
+        kernels["prepare"](stream, count * layout.PREPARE_PARTS, lane.jobs_at, frames, *arrays[:9])
+        kernels["decode_entropy"](
+            *(stream, tiles, upload, upload, frames, jobs, tile_jobs, next_tile, books, lookups),
+            *(notices, *arrays[9:14], verdicts),
+            shared=most * layout.LOOKUP_BYTES,
+        )
+
+    def decode(self, work: Round, targets: Sequence[int]) -> None:
+        """Queues the decoding of a round to `targets`, which must be valid on `stream`.
+
+        Does not block. The pixels can be trusted only once `verdicts` has passed them.
+        """
+        lane, stream, kernels = self._lane, self.stream, self._decoder.kernels
+        if self._begun is None or self._begun[0] is not work:
+            self.begin(work)
+        assert self._begun is not None
+        (_, scratch, groups, patches), (upload, _, frames, _) = self._begun, self._arrays
+        jobs, verdicts = scratch.addresses[:2]
+        group_jobs, patch_jobs, _, _, tokens, records, dc_bases, planes = scratch.addresses[7:]
+        lane.targets[: len(targets)] = targets
+        kernels["inverse_dct"](
+            *(stream, groups, upload, upload, frames, jobs, group_jobs, tokens, records, dc_bases),
+            *(planes, verdicts, lane.verdicts_at, lane.targets_at),
+        )
+        kernels["write_pixels"](
+            stream, patches, frames, jobs, patch_jobs, planes, verdicts, lane.verdicts_at
+        )
+        self._end_round()
+
+    def _end_round(self) -> None:
+        begun, self._begun = self._begun, None
+        if begun is not None:
+            begun[1].free()
 
     def verdicts(self, written: Fence) -> dict[int, str]:
         """Why files of the last `decode` cannot be trusted, by their places in its round.
@@ -220,9 +277,14 @@ class Batch:
         Blocks until `written`, which must follow that `decode` on `stream`.
         """
         written.synchronize()  # guard: verdict-wait
-        found = self._lane.verdicts[: self._count, 0].tolist()
+        found = self._lane.verdicts[: self._count].tolist()
         return {i: layout.REASONS[v] for i, v in enumerate(found) if v} if any(found) else {}
 
     def free(self) -> None:
+        if self._upload is not None:
+            self._upload.close()
+        if self._begun is not None:
+            self.stream.record().synchronize()
+        self._end_round()
         if self._scratch is not None:
             self._scratch.free()

@@ -43,7 +43,7 @@ REASONS = (
 
 DIGEST_WORDS = 8
 JOB_WORDS = 10  # the pixels' address in two, file, orientation, amounts
-SUMMARY_WORDS = 13
+SUMMARY_WORDS = 14
 COST_UNIT = 1024
 
 
@@ -53,4 +53,5 @@ class Column:
     ORIENTATION = 3
     PLAIN = 5
     MOST_TABLES = 6
-    AMOUNTS = 7  # tiles, groups, patches, tables, blocks, quads
+    EASE = 7
+    AMOUNTS = 8  # tiles, groups, patches, tables, blocks, quads

@@ -48,6 +48,10 @@ class _NvjpegBatch(Batch):
             shared_out += [part for part in parts if part.places]
         return shared_out, declined
 
+    def begin(self, work: Round) -> None:
+        if work.decoder == "cuda":
+            super().begin(work)
+
     def decode(self, work: Round, targets: Sequence[int]) -> None:
         """For nvJPEG's rounds, this blocks until the former users of `targets` are done."""
         self._refused = None

@@ -1,4 +1,4 @@
-/* packing.pack on several threads, without the GIL. Optional: packing.py has the reference.
+/* packing.Packing on background threads. Optional: packing.py has the reference.
  *
  * One core copies about 7 GB/s, a seventh of what the bus takes, and Python threads lose as much
  * in passing the GIL around as they gain. */
@@ -11,37 +11,65 @@
 #include <stdatomic.h>
 #include <string.h>
 #include <time.h>
+#include <emmintrin.h>
 
 enum {
-  MAX_HELPERS = 7,
-  SPAN = 64 << 10,         /* bytes of the target that a thread takes at a time */
+  MAX_HELPERS = 15,
+  SPAN = 64 << 10, /* bytes of the target that a thread takes at a time */
   WORTH_WAKING = 512 << 10,
-  SPIN_NS = 150000,        /* how long a helper stays awake: pieces come in quick succession */
 };
+static int SPIN_NS = 150000; /* how long a helper stays awake: jobs come in quick succession */
+static int STREAMING = 0, HELP = 1;
+static atomic_int ACTIVE;
 
-typedef struct {
-  char *target;
-  Py_ssize_t size, count;
-  const Py_ssize_t *offsets;
-  const Py_buffer *parts;
-  atomic_long next_span;
+typedef struct Job {
+  PyObject_HEAD
+  Py_buffer target, *parts;
+  Py_ssize_t count, *offsets;
+  atomic_long next; /* the start of the first span that no thread has taken */
+  atomic_int visitors;
+  int queued_in; /* the process's `forks` + 1 while helpers may find the job, else 0 */
+  struct Job *later;
 } Job;
 
-static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER; /* held by the caller who has the helpers */
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
-static _Atomic(Job *) current;
-static atomic_uint jobs_posted, helpers_inside;
-static int helpers;
+static atomic_flag queue_lock = ATOMIC_FLAG_INIT; /* a mutex would put helpers to sleep */
+static Job *queue;
+static atomic_uint jobs_posted;
+static int helpers, forks;
+
+static void relax(unsigned turn) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause(); /* leaves the core to its other hardware thread */
+#endif
+  if (turn % 1024 == 1023) sched_yield();
+}
+
+static void lock_queue(void) {
+  for (unsigned turn = 0; atomic_flag_test_and_set(&queue_lock); ++turn) relax(turn);
+}
+
+static void copy(char *to, const char *from, size_t size) {
+  if (STREAMING && !((size_t)to & 15)) {
+    for (; size >= 64; size -= 64, to += 64, from += 64) {
+      __builtin_prefetch(from + 2048, 0, 2);
+      for (int i = 0; i < 4; ++i) _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
+    }
+    _mm_sfence();
+  }
+  memcpy(to, from, size);
+}
 
 static void copy_spans(Job *job) {
-  Py_ssize_t i = 0, start;
-  while ((start = atomic_fetch_add(&job->next_span, 1) * SPAN) < job->size) {
-    const Py_ssize_t end = start + SPAN < job->size ? start + SPAN : job->size;
+  const Py_ssize_t size = job->target.len;
+  for (Py_ssize_t i = 0, start; (start = atomic_fetch_add(&job->next, SPAN)) < size;) {
+    const Py_ssize_t end = start + SPAN < size ? start + SPAN : size;
     for (; i < job->count && job->offsets[i] < end; ++i) {
       const Py_ssize_t offset = job->offsets[i], stop = offset + job->parts[i].len;
       const Py_ssize_t from = offset > start ? offset : start, to = stop < end ? stop : end;
-      if (from < to) memcpy(job->target + from, (char *)job->parts[i].buf + (from - offset), to - from);
+      if (from < to)
+        copy((char *)job->target.buf + from, (char *)job->parts[i].buf + (from - offset), to - from);
       if (stop > end) break;
     }
   }
@@ -53,19 +81,24 @@ static long long now_ns(void) {
   return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
+static void await_more_than(unsigned seen) {
+  for (const long long until = now_ns() + SPIN_NS; jobs_posted == seen && now_ns() < until;) relax(0);
+  if (jobs_posted != seen) return;
+  pthread_mutex_lock(&sleep_lock);
+  while (jobs_posted == seen) pthread_cond_wait(&wake, &sleep_lock);
+  pthread_mutex_unlock(&sleep_lock);
+}
+
 static void *help(void *unused) {
-  for (unsigned seen = 0;;) {
-    for (const long long until = now_ns() + SPIN_NS; jobs_posted == seen && now_ns() < until;) {}
-    if (jobs_posted == seen) {
-      pthread_mutex_lock(&sleep_lock);
-      while (jobs_posted == seen) pthread_cond_wait(&wake, &sleep_lock);
-      pthread_mutex_unlock(&sleep_lock);
-    }
-    seen = jobs_posted;
-    ++helpers_inside; /* before the job is read, so that its owner cannot leave unseen */
-    Job *job = current;
-    if (job) copy_spans(job);
-    --helpers_inside;
+  for (;;) {
+    const unsigned seen = jobs_posted;
+    lock_queue();
+    Job *job = queue;
+    while (job && job->next >= job->target.len) job = job->later;
+    if (job) ++job->visitors; /* within the lock, so that its owner cannot leave unseen */
+    atomic_flag_clear(&queue_lock);
+    if (job) copy_spans(job), --job->visitors;
+    else await_more_than(seen);
   }
   return unused;
 }
@@ -79,67 +112,111 @@ static void start_helpers(int wanted) {
   pthread_sigmask(SIG_SETMASK, &former, NULL);
 }
 
-static void run(Job *job, int threads) {
-  const int wanted = threads - 1 < MAX_HELPERS ? threads - 1 : MAX_HELPERS;
-  if (wanted < 1 || job->size < WORTH_WAKING || pthread_mutex_trylock(&turn)) {
-    copy_spans(job);
-    return;
-  }
-  if (helpers < wanted) start_helpers(wanted);
-  current = job;
-  pthread_mutex_lock(&sleep_lock);
-  ++jobs_posted;
-  pthread_mutex_unlock(&sleep_lock);
-  pthread_cond_broadcast(&wake);
-  copy_spans(job);
-  current = NULL;
-  while (helpers_inside) sched_yield();
-  pthread_mutex_unlock(&turn);
-}
-
 static void forget_helpers(void) { /* a forked child has none */
-  pthread_mutex_init(&turn, NULL);
   pthread_mutex_init(&sleep_lock, NULL);
   pthread_cond_init(&wake, NULL);
-  current = NULL, helpers_inside = 0, helpers = 0;
+  atomic_flag_clear(&queue_lock);
+  queue = NULL, helpers = 0, ++forks;
 }
 
-static PyObject *pack(PyObject *module, PyObject *args) {
-  Py_buffer target;
-  Py_ssize_t start, taken = 0;
-  PyObject *offset_list, *part_list;
+/* Puts `job` at the end of the queue, or takes it out. */
+static void requeue(Job *job, int add) {
+  lock_queue();
+  Job **link = &queue;
+  while (*link && *link != job) link = &(*link)->later;
+  if (add) *link = job;
+  else if (*link) *link = job->later;
+  atomic_flag_clear(&queue_lock);
+}
+
+static void finish(Job *job) {
+  if (!HELP) while (job->next < job->target.len) relax(0);
+  copy_spans(job);
+  requeue(job, 0);
+  for (unsigned turn = 0; job->visitors; ++turn) relax(turn);
+}
+
+static int is_done(Job *job) { return job->next >= job->target.len && !job->visitors; }
+
+static PyObject *done(PyObject *self, PyObject *unused) {
+  (void)unused;
+  return PyBool_FromLong(is_done((Job *)self));
+}
+
+static PyObject *synchronize(PyObject *self, PyObject *unused) {
+  Job *job = (Job *)self;
+  (void)unused;
+  if (is_done(job)) Py_RETURN_NONE;
+  Py_BEGIN_ALLOW_THREADS
+  finish(job);
+  Py_END_ALLOW_THREADS
+  Py_RETURN_NONE;
+}
+
+static void drop(PyObject *self) {
+  Job *job = (Job *)self;
+  PyTypeObject *type = Py_TYPE(self);
+  if (job->queued_in == forks + 1) finish(job);
+  while (job->count) PyBuffer_Release(&job->parts[--job->count]);
+  PyBuffer_Release(&job->target);
+  PyMem_Free(job->offsets), PyMem_Free(job->parts), PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+static int read_parts(Job *job, Py_ssize_t start, PyObject *offsets, PyObject *parts) {
+  const Py_ssize_t count = PyList_Size(parts);
+  job->offsets = PyMem_Malloc((count + 1) * sizeof *job->offsets);
+  job->parts = PyMem_Malloc((count + 1) * sizeof *job->parts);
+  if (!job->offsets || !job->parts) return PyErr_NoMemory(), 0;
+  for (Py_ssize_t i = 0; i < count; job->count = ++i) {
+    PyObject *offset = PyList_GetItem(offsets, i), *part = PyList_GetItem(parts, i);
+    if (!offset || !part) return 0;
+    job->offsets[i] = PyLong_AsSsize_t(offset) - start;
+    if (PyErr_Occurred() || PyObject_GetBuffer(part, &job->parts[i], PyBUF_SIMPLE)) return 0;
+  }
+  return 1;
+}
+
+static PyObject *begin(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+  Job *job = (Job *)PyType_GenericAlloc(type, 0);
+  PyObject *offsets, *parts;
+  Py_ssize_t start;
   int threads;
-  (void)module;
-  if (!PyArg_ParseTuple(args, "w*nO!O!i", &target, &start, &PyList_Type, &offset_list, &PyList_Type,
-                        &part_list, &threads))
+  (void)keywords;
+  if (!job) return NULL;
+  if (!PyArg_ParseTuple(args, "w*nO!O!i", &job->target, &start, &PyList_Type, &offsets, &PyList_Type,
+                        &parts, &threads) ||
+      !read_parts(job, start, offsets, parts)) {
+    Py_DECREF(job);
     return NULL;
-  const Py_ssize_t count = PyList_Size(part_list);
-  Py_ssize_t *offsets = PyMem_Malloc((count + 1) * sizeof *offsets);
-  Py_buffer *parts = PyMem_Malloc((count + 1) * sizeof *parts);
-  if (!offsets || !parts) PyErr_NoMemory();
-  for (; taken < count && !PyErr_Occurred(); ++taken) {
-    PyObject *offset = PyList_GetItem(offset_list, taken), *part = PyList_GetItem(part_list, taken);
-    if (!offset || !part) break;
-    offsets[taken] = PyLong_AsSsize_t(offset) - start;
-    if (PyErr_Occurred() || PyObject_GetBuffer(part, &parts[taken], PyBUF_SIMPLE)) break;
   }
-  if (!PyErr_Occurred()) {
-    Job job = {target.buf, target.len, count, offsets, parts, 0};
-    Py_BEGIN_ALLOW_THREADS
-    run(&job, threads);
-    Py_END_ALLOW_THREADS
+  if (job->target.len < WORTH_WAKING) {
+    copy_spans(job);
+  } else if (threads > 1) {
+    if (helpers < threads - 1 && helpers < MAX_HELPERS)
+      start_helpers(threads - 1 < MAX_HELPERS ? threads - 1 : MAX_HELPERS);
+    job->queued_in = forks + 1;
+    requeue(job, 1);
+    pthread_mutex_lock(&sleep_lock);
+    ++jobs_posted;
+    pthread_mutex_unlock(&sleep_lock);
+    pthread_cond_broadcast(&wake);
   }
-  while (taken) PyBuffer_Release(&parts[--taken]);
-  PyMem_Free(offsets);
-  PyMem_Free(parts);
-  PyBuffer_Release(&target);
-  return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+  return (PyObject *)job;
 }
 
-static PyMethodDef methods[] = {{"pack", pack, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_pack", .m_methods = methods};
+static PyMethodDef methods[] = {
+    {"done", done, METH_NOARGS, NULL}, {"synchronize", synchronize, METH_NOARGS, NULL}, {0}};
+static PyType_Slot slots[] = {{Py_tp_new, begin}, {Py_tp_dealloc, drop}, {Py_tp_methods, methods}, {0}};
+static PyType_Spec spec = {"warmpix.device._pack.Packing", sizeof(Job), 0, Py_TPFLAGS_DEFAULT, slots};
+static PyObject *tune(PyObject *m, PyObject *args) { PyArg_ParseTuple(args, "iii", &SPIN_NS, &STREAMING, &HELP); Py_RETURN_NONE; }
+static PyMethodDef functions[] = {{"tune", tune, METH_VARARGS, NULL}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_pack", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__pack(void) {
+  PyObject *module = PyModule_Create(&definition), *type = module ? PyType_FromSpec(&spec) : NULL;
+  if (!type || PyModule_AddObjectRef(module, "Packing", type)) Py_CLEAR(module);
+  Py_XDECREF(type);
   pthread_atfork(NULL, NULL, forget_helpers);
-  return PyModule_Create(&definition);
+  return module;
 }

@@ -84,6 +84,11 @@ class Stream(ABC):
             self.wait(other.record())
 
 
+class Pending(Protocol):
+    def done(self) -> bool:
+        """Whether waiting for it would return at once."""
+
+
 class Kernel(Protocol):
     def __call__(self, stream: Stream, blocks: int, *args: int, shared: int = 0) -> None:
         """Queues a launch of `blocks` thread blocks, each of the size the kernel declares."""
@@ -119,6 +124,12 @@ class Device(ABC):
     @abstractmethod
     def new_stream(self) -> Stream:
         """A stream that does not synchronise with the default stream."""
+
+    def new_brisk_stream(self) -> Stream:
+        """One whose queue stays short, as its user waits for it often, and that copies only
+        memory from this device and `host_memory`. So queuing on it never blocks, and its work may
+        go before that of others. One thread at a time may launch kernels on it."""
+        return self.new_stream()
 
     @abstractmethod
     def stream(self, given: object) -> Stream:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warmpix.device.base import Bytes
+from warmpix.device.base import Bytes, address_of
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class HostBuffer:
         self._pin = pin
         self._limit = limit  # growth beyond what is asked for stops here
         self._memory = _pageable(0)
+        self.address = 0
 
     @property
     def capacity(self) -> int:
@@ -49,4 +50,5 @@ class HostBuffer:
             capacity = size
         if capacity != self._memory.size:
             self._memory = (self._pin or _pageable)(capacity)
+            self.address = address_of(self._memory)
         return self._memory[:size]

@@ -2,23 +2,24 @@
 
 import threading
 
-from warmpix.device.base import Bytes, Device, Stream
+from warmpix.device.base import Device, Stream
 from warmpix.device.completions import Completions
 from warmpix.device.host_buffer import HostBuffer, Sizing
-from warmpix.errors import ClosedError, WarmpixError
+from warmpix.errors import ClosedError, WarmpixError, detached
 
 
 class Slot:
     """One loan of a buffer. A new object each time, so a stale one cannot release a later loan."""
 
-    __slots__ = ("memory",)
+    __slots__ = ("address", "memory", "size")
 
-    def __init__(self, memory: Bytes) -> None:
-        self.memory = memory
+    def __init__(self, buffer: HostBuffer, size: int) -> None:
+        self.memory, self.size = buffer.resize(size).data, size
+        self.address = buffer.address
 
 
 class StagingPool:
-    """Hold one slot at a time: a thread that waits for a second could wait for ever."""
+    """Whoever waits for a slot must hold none from `acquire`, or could wait for ever."""
 
     def __init__(
         self, device: Device, completions: Completions, sizing: Sizing, budget: int, slot_size: int
@@ -27,12 +28,13 @@ class StagingPool:
         self.slot_size = min(slot_size, 1 << (budget // 8).bit_length() - 1)
         # Pinned blocks come in powers of two, so all that a slot outgrows is less than its size.
         self.slot_count = budget // (2 * self.slot_size)
-        self.waits = 0
+        self.device, self.waits = device, 0
         pin = device.host_memory if device.pins_memory else None
         self._idle = [HostBuffer(sizing, pin, self.slot_size) for _ in range(self.slot_count)]
         self._lent: dict[Slot, HostBuffer] = {}
         self._completions = completions
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._failure: WarmpixError | None = None
         completions.on_fault.append(self.fail)
 
@@ -45,31 +47,44 @@ class StagingPool:
         with self._changed:
             return sum(buffer.capacity for buffer in (*self._idle, *self._lent.values()))
 
+    def reclaim(self) -> None:
+        """Takes back what has just fallen due: a warm buffer is better than a new one."""
+        if self._lent:
+            self._completions.poll()
+
     def acquire(self, size: int) -> Slot:
         """A slot of `size` bytes, at most `slot_size`. Blocks while every slot is in use."""
-        if self._lent:
-            self._completions.poll()  # reuse a warm buffer rather than grow a new one
+        self.reclaim()
         with self._changed:
             self.waits += not self._idle
             while not self._idle and not self._failure:
                 self._changed.wait()
-            if self._failure:
-                raise type(self._failure)(*self._failure.args)
-            slot = Slot(self._idle[-1].resize(size))
-            self._lent[slot] = self._idle.pop()
-            return slot
+            return self._lend(size)
 
-    def release(self, slot: Slot | None) -> None:
-        """Makes the slot's buffer available at once. Does nothing for a slot that is not lent."""
-        with self._changed:
-            if slot in self._lent:
-                self._idle.append(self._lent.pop(slot))
-                self._changed.notify()
+    def spare(self, size: int) -> Slot | None:
+        """A slot that may be kept while its holder waits, unless half are in use. Never blocks."""
+        with self._lock:
+            return self._lend(size) if len(self._lent) < self.slot_count // 2 else None
 
-    def release_after(self, slot: Slot, stream: Stream) -> None:
-        """Releases the slot once `stream` has passed what is queued on it. Does not block."""
+    def _lend(self, size: int) -> Slot:
+        if self._failure:
+            raise detached(self._failure)
+        slot = Slot(self._idle[-1], size)
+        self._lent[slot] = self._idle.pop()
+        return slot
+
+    def release(self, *slots: Slot | None) -> None:
+        """Makes slots' buffers available at once. Does nothing for a slot that is not lent."""
+        with self._lock:
+            for slot in slots:
+                if slot in self._lent:
+                    self._idle.append(self._lent.pop(slot))
+            self._changed.notify(len(slots))
+
+    def release_after(self, slots: list[Slot], stream: Stream) -> None:
+        """Releases slots once `stream` has passed what is queued on it. Does not block."""
         fence = stream.record()
-        self._completions.watch(fence, lambda: self.release(slot))  # guard: staging-release
+        self._completions.watch(fence, lambda: self.release(*slots))  # guard: staging-release
 
     def fail(self, error: WarmpixError) -> None:
         """Makes every waiting and later `acquire` raise `error`."""

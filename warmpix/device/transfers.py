@@ -1,7 +1,6 @@
 """Copies to, from and within a device. Host data goes through staging slots, piece by piece,
 so a transfer of any size takes a bounded amount of pinned memory."""
 
-import bisect
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -11,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.device.base import Bytes, Device, Stream, address_of, aligned
+from warmpix.device.base import Bytes, Device, Stream, aligned
 from warmpix.device.completions import Completions
 from warmpix.device.host_buffer import Sizing
-from warmpix.device.packing import THREADS, Part, pack
+from warmpix.device.packing import THREADS, Packing, Part
 from warmpix.device.program import Program
 from warmpix.device.scratch import Scratch
 from warmpix.device.staging import StagingPool
+from warmpix.device.upload import Upload
 
 GATHER = Program(Path(__file__).parent / "kernels", ("gather.cu",))
 
@@ -44,24 +44,21 @@ class Transfers:
     def _pool_for(self, size: int) -> StagingPool:
         return self.pools[size > self.pools[0].slot_size]
 
+    def new_upload(
+        self, target: int, size: int, offsets: list[int], parts: list[Part], stream: Stream
+    ) -> Upload:
+        return Upload(self._pool_for(size), target, size, offsets, parts, stream)
+
     def upload(
         self, target: int, size: int, offsets: list[int], parts: list[Part], stream: Stream
     ) -> None:
-        """Fills `size` bytes with parts at rising offsets, the first 0. Gaps are undefined.
-
-        The data is valid on `stream`. The parts may be reused on return. The host blocks only
-        while every staging slot is in use.
-        """
-        staging = self._pool_for(size)
-        for start in range(0, size, staging.slot_size):
-            end = min(start + staging.slot_size, size)
-            inside = slice(bisect.bisect(offsets, start) - 1, bisect.bisect(offsets, end))
-            slot = staging.acquire(end - start)
-            try:
-                pack(slot.memory.data, start, offsets[inside], parts[inside], THREADS)
-                self.device.copy(target + start, address_of(slot.memory), end - start, stream)
-            finally:
-                staging.release_after(slot, stream)
+        """A whole Upload. The host blocks only while every staging slot is in use."""
+        upload = self.new_upload(target, size, offsets, parts, stream)
+        try:
+            while upload.left:
+                upload.step()
+        finally:
+            upload.close()
 
     def upload_array(self, target: int, array: NDArray[Any], stream: Stream) -> None:
         """`upload` for one C-ordered array."""
@@ -117,13 +114,12 @@ class Transfers:
         staging = self._pool_for(piece.size)
         slot = staging.acquire(piece.size)
         try:
-            start = address_of(slot.memory)
             for offset, source, size in copies:
-                self.device.copy(start + offset, source, size, stream)
+                self.device.copy(slot.address + offset, source, size, stream)
             stream.record().synchronize()  # guard: download-wait
-            pack(piece.data, 0, [0], [slot.memory.data], THREADS)
+            Packing(piece.data, 0, [0], [slot.memory], THREADS).synchronize()
         except BaseException:
-            staging.release_after(slot, stream)  # a copy may still be queued
+            staging.release_after([slot], stream)  # a copy may still be queued
             raise
         staging.release(slot)
 

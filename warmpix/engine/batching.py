@@ -33,8 +33,7 @@ class Transforming(Reporting):
     def __init__(
         self, context: Context, settings: EngineSettings, order: Order, stream: Stream
     ) -> None:
-        self._count = len(order.items.flips)
-        super().__init__(context, self._count)
+        super().__init__(context, len(order.items.flips))
         self._settings, self._order, self._stream = settings, order, stream
         self._output = threading.Lock()
         self._over = False
@@ -83,7 +82,7 @@ class Transforming(Reporting):
     def _use(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
         cache, stream = self._context.cache, self._stream
         try:
-            places = np.array(indices)
+            places = np.fromiter(indices, np.int64, len(indices))
             sides = itertools.chain.from_iterable([entry.shape for entry in entries])
             sizes = np.fromiter(sides, np.int64).reshape(-1, 3)[:, :2].copy()
             items = self._order.items

@@ -69,12 +69,13 @@ class Core:
             )
             port = Port(device, self.gate, self.transfers)
             self.context = Context(self.cache, self.transfers, resampler, port)
+            self.answer_stream = device.new_brisk_stream()
             self.flights = Flights(self.cache)
             first_choice = PynvjpegDecoder() if name == "pynvjpeg" else None
             pillow = PillowPool(self.context, self.flights, limits, settings, first_choice)
             teardown.callback(pillow.close)
             self.workshop = Workshop(
-                self.cache, self.flights, Files(sizing), decoder, pillow, resampler, launch_budget
+                self.context, self.flights, Files(sizing), decoder, pillow, launch_budget
             )
             self.ingest = Ingest(self.workshop, limits)
             self._teardown: ExitStack | None = teardown.pop_all()

@@ -205,7 +205,7 @@ class Engine:
     ) -> None:
         """`add` for the service: reports by callback, and does not wait for Pillow."""
         with self._call() as core:
-            request = Notify(core.context, wants, core.device.stream(None), report)
+            request = Notify(core.context, wants, core.answer_stream, report)
             core.ingest.run(sources, options, request)
 
     def __contains__(self, key: object) -> bool:

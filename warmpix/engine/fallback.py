@@ -9,11 +9,11 @@ from PIL import Image
 from warmpix.decoder import pillow
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.pynvjpeg import PynvjpegDecoder
+from warmpix.device.packing import Part
 from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Context, Request
-from warmpix.keys import Options
+from warmpix.keys import Key, Options
 from warmpix.settings import EngineSettings
-from warmpix.sources import Item
 from warmpix.transform.host import apply_plan
 from warmpix.transform.plan import REDUCTION, reduction_plan
 
@@ -76,11 +76,11 @@ class PillowPool:
             _Room(settings.max_pixels_in_flight),
         )
 
-    def submit(self, request: Request, item: Item, options: Options) -> None:
-        """Takes over a claimed item. Blocks while too many files wait already."""
-        data = bytes(item.data)  # a path's data lies in a buffer that is about to be reused
+    def submit(self, request: Request, index: int, key: Key, file: Part, options: Options) -> None:
+        """Takes over a claimed key. Blocks while too many files wait already."""
+        data = bytes(file)  # a path's data lies in a buffer that is about to be reused
         self._queued_bytes.take(len(data))
-        self._threads.submit(self._run, request, item, data, options)
+        self._threads.submit(self._run, request, index, key, data, options)
 
     def decode(self, data: bytes, exif: bool, limits: Limits) -> tuple[Image.Image, str]:
         """On this thread. Also names the decoder."""
@@ -90,7 +90,7 @@ class PillowPool:
             self._flights.count_fallback("pynvjpeg_declined")
         return pillow.decode(data, exif, limits), "pillow"
 
-    def _run(self, request: Request, item: Item, data: bytes, options: Options) -> None:
+    def _run(self, request: Request, index: int, key: Key, data: bytes, options: Options) -> None:
         cache, transfers = self._context[:2]
         stream, turn = self.stream, _Turn(**vars(self._limits), room=self._pixels, taken=[])
         try:
@@ -101,7 +101,7 @@ class PillowPool:
                     image = apply_plan(image, plan, 0, REDUCTION)
                 shape, pixels = (image.height, image.width, 3), image.tobytes()
                 del image
-                entries = cache.reserve([item.key], [shape], decoder, stream)
+                entries = cache.reserve([key], [shape], decoder, stream)
                 try:
                     transfers.upload(entries[0].address, len(pixels), [0], [pixels], stream)
                     cache.publish(entries, stream.record())
@@ -109,9 +109,9 @@ class PillowPool:
                     cache.abandon(entries, [stream.record()])
                     raise
         except BaseException as error:
-            self._flights.crash(request, item, error)
+            self._flights.crash(request, index, key, error)
         else:
-            self._flights.land(request, [item.index], entries)
+            self._flights.land(request, [index], entries)
         finally:
             turn.end()
             self._queued_bytes.give(len(data))

@@ -8,7 +8,6 @@ from warmpix.cache import Cache, Entry
 from warmpix.engine.requests import Request
 from warmpix.errors import NotCachedError
 from warmpix.keys import Key
-from warmpix.sources import Item
 
 
 class Flights:
@@ -21,7 +20,8 @@ class Flights:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._lock = threading.Lock()
-        self._waiting: dict[str, tuple[tuple[Request, int], ...]] = {}
+        self._flying: set[str] = set()
+        self._waiting: dict[str, list[tuple[Request, int]]] = {}
         self._counts = Counter(misses=0, decodes=0, failures=0, coalesced=0)
         self._decodes_by_decoder: Counter[str] = Counter()
         self._fallbacks: Counter[str] = Counter()
@@ -34,7 +34,7 @@ class Flights:
     def _deliver_hits(
         request: Request, indices: Sequence[int], found: Sequence[Entry | None]
     ) -> list[int]:
-        hits = [entry for entry in found if entry is not None]
+        hits = list(filter(None, found))
         if len(hits) == len(found):
             if hits:
                 request.deliver(indices, hits, True)
@@ -48,41 +48,37 @@ class Flights:
             self._counts["misses"] += 1
         request.fail(index, key, NotCachedError.of(key))
 
-    def claim(
-        self, request: Request, items: Sequence[Item], keys: Sequence[Key], owned: dict[str, Item]
-    ) -> list[int]:
-        """Delivers hits and joins flights. The rest are added to `owned`, and their places in
-        `items` returned."""
-        mine = []
-        waiting = self._waiting
+    def claim(self, request: Request, indices: Sequence[int], keys: Sequence[Key]) -> list[int]:
+        """Delivers hits and joins flights. Returns the places of the rest, which are claimed."""
+        flying, distinct = self._flying, set(keys)
         with self._lock:  # around the look-up too, or a flight could land unseen in between
             found = self._cache.acquire(keys)
-            fresh: dict[str, tuple[()]] = dict.fromkeys(keys, ())
-            if not any(found) and len(fresh) == len(keys) and waiting.keys().isdisjoint(fresh):
-                owned.update(zip(keys, items, strict=True))
-                waiting.update(fresh)
+            if not any(found) and len(distinct) == len(keys) and flying.isdisjoint(distinct):
+                flying |= distinct  # a cold batch takes no step in Python for each key
                 self._counts["misses"] += len(keys)
                 return list(range(len(keys)))
-            for place, (item, entry) in enumerate(zip(items, found, strict=True)):
+            mine = []
+            for place, (key, entry) in enumerate(zip(keys, found, strict=True)):
                 if entry is not None:
                     continue
-                if item.key in waiting:
-                    waiting[item.key] += ((request, item.index),)
+                if key in flying:
+                    self._waiting.setdefault(key, []).append((request, indices[place]))
                     self._counts["coalesced"] += 1
                 else:
-                    owned[item.key] = item
-                    waiting[item.key] = ()
+                    flying.add(key)
                     mine.append(place)
             self._counts["misses"] += len(mine)
-        self._deliver_hits(request, [item.index for item in items], found)
+        self._deliver_hits(request, indices, found)
         return mine
 
     def land(self, request: Request, indices: Sequence[int], entries: Sequence[Entry]) -> None:
         """Hands published entries, and the writer's holds on them, to all who asked."""
+        waiting = self._waiting
         with self._lock:
-            joined = [
-                (entry, others) for entry in entries if (others := self._waiting.pop(entry.key))
-            ]
+            self._flying.difference_update([entry.key for entry in entries])
+            joined = (
+                [(e, waiting.pop(e.key)) for e in entries if e.key in waiting] if waiting else []
+            )
             self._counts["decodes"] += len(entries)
             self._decodes_by_decoder[entries[0].decoder] += len(entries)
         for entry, others in joined:
@@ -91,13 +87,14 @@ class Flights:
                 other.deliver([index], [entry], entry.resident)
         request.deliver(indices, entries, False)
 
-    def crash(self, request: Request, item: Item, error: BaseException) -> None:
+    def crash(self, request: Request, index: int, key: Key, error: BaseException) -> None:
         with self._lock:
-            others = self._waiting.pop(item.key)
+            self._flying.remove(key)
+            others = self._waiting.pop(key, [])
             self._counts["misses"] += len(others)
             self._counts["failures"] += 1 + len(others)
-        for other, index in ((request, item.index), *others):
-            other.fail(index, item.key, error)
+        for other, place in ((request, index), *others):
+            other.fail(place, key, error)
 
     def refuse(self, request: Request, index: int, error: BaseException) -> None:
         """Fails a source that never got as far as a key."""

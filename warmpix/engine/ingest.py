@@ -10,14 +10,16 @@ from typing import cast
 from warmpix import interrupts
 from warmpix.decoder.cuda import MAX_FILES
 from warmpix.decoder.limits import Limits
+from warmpix.device.base import Pending
 from warmpix.engine.group import Group, Steps, Workshop
 from warmpix.engine.requests import Request
 from warmpix.errors import SourceError
 from warmpix.keys import Key, Options
 from warmpix.sources import Item, Source
 
-# A call's files go to the GPU in groups, so that it decodes one while the host copies the next.
+# A call's files go to the GPU in groups, so that it decodes one while the host prepares the next.
 _GROUP_BYTES = 16 << 20
+_WORTH_HALVING = 128  # files; with fewer, a second group costs the host more than it hides
 _GROUPS_IN_FLIGHT = 3
 _CALLS_ON_GPU = 2  # more at once would take more scratch, and go no faster
 
@@ -30,32 +32,30 @@ class Ingest:
 
     def run(self, sources: Sequence[Source], options: Options, request: Request) -> None:
         """Returns when the GPU's part is over. Pillow, and others' flights, may report later."""
-        items = self._find_hits(sources, options, request)
-        if not items:
+        kinds = set(map(type, sources))
+        files = cast(Sequence[bytes], sources)
+        sizes = list(map(len, files)) if kinds == {bytes} else [0]
+        if min(sizes) > 0 and max(sizes) <= self._limits.file_size:  # no step in Python for each
+            indices = range(len(sizes))
+            groups = (
+                Group(self._workshop, request, options).run(indices[part], files[part])
+                for part in _parts(sizes)
+            )
+        elif items := self._find_hits(sources, kinds, options, request):
+            groups = (
+                Group(self._workshop, request, options).read_and_run(items[part])
+                for part in _parts([item.size for item in items])
+            )
+        else:
             return
-        with self._turns, ExitStack() as cleanup:
-            running: list[Steps] = []
-            for group in _groups(items):
-                interrupts.allow()
-                while len(running) >= _GROUPS_IN_FLIGHT:
-                    running = _advance(running)
-                steps = Group(self._workshop, request, options).run(group)
-                cleanup.callback(steps.close)
-                running = _advance([steps, *running])
-            while running:
-                running = _advance(running)
+        with self._turns:
+            _interleave(groups)
 
     def _find_hits(
-        self, sources: Sequence[Source], options: Options, request: Request
+        self, sources: Sequence[Source], kinds: set[type], options: Options, request: Request
     ) -> list[Item]:
         """Serves all whose key is known, before any miss can evict them. Returns the work left."""
         flights = self._workshop.flights
-        kinds = set(map(type, sources))
-        if kinds == {bytes}:  # the usual calls go without a step in Python for each source
-            files = cast(Sequence[bytes], sources)
-            sizes = list(map(len, files))
-            if min(sizes) > 0 and max(sizes) <= self._limits.file_size:
-                return list(map(Item, range(len(files)), sizes, files))
         if kinds == {Key}:
             named = cast(Sequence[Key], sources)
             for index in flights.look_up(request, range(len(named)), named):
@@ -94,16 +94,45 @@ class Ingest:
         return item
 
 
-def _groups(items: list[Item]) -> Iterator[list[Item]]:
-    ends = list(itertools.accumulate([item.size for item in items], initial=0))
-    first = 0
-    while first < len(items):
-        fitting = bisect.bisect(ends, ends[first] + _GROUP_BYTES) - 1
-        last = min(max(fitting, first + 1), first + MAX_FILES)
-        yield items[first:last]
+def _parts(sizes: list[int]) -> Iterator[slice]:
+    """Of about equal size. Only a single file makes one much larger than _GROUP_BYTES."""
+    ends = list(itertools.accumulate(sizes, initial=0))
+    count = max(-(-ends[-1] // _GROUP_BYTES), 1 + (len(sizes) >= _WORTH_HALVING))
+    first, share = 0, ends[-1] // count
+    while first < len(sizes):
+        last = min(bisect.bisect_left(ends, ends[first] + share, first + 1), len(sizes))
+        last -= last > first + 1 and ends[last] - ends[first] > _GROUP_BYTES * 3 // 2
+        last = min(last, first + MAX_FILES)
+        yield slice(first, last)
         first = last
 
 
-def _advance(running: list[Steps]) -> list[Steps]:
-    """Takes each to its next wait, and returns those that are not finished."""
-    return [steps for steps in running if next(steps, False) is None]
+def _interleave(groups: Iterator[Steps]) -> None:
+    """Goes on with whichever has waited longest among those that need not, else among all."""
+    running: dict[Steps, Pending] = {}
+    try:
+        while True:
+            steps = None
+            if len(running) < _GROUPS_IN_FLIGHT:
+                interrupts.allow()
+                steps = next(groups, None)
+            if steps is None:
+                if not running:
+                    return
+                steps = next(iter(running))
+                if len(running) > 1:
+                    steps = next((s for s, pending in running.items() if _is_over(pending)), steps)
+                del running[steps]
+            if (pending := next(steps, None)) is not None:
+                running[steps] = pending
+    finally:
+        with ExitStack() as cleanup:
+            for steps in running:
+                cleanup.callback(steps.close)
+
+
+def _is_over(pending: Pending) -> bool:
+    try:
+        return pending.done()
+    except Exception:  # its group meets the fault itself, and fails its images with it
+        return True

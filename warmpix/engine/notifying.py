@@ -58,7 +58,8 @@ class Notify(Request):
                 if payload is Payload.PIXELS and HEADROOM + entry.size <= transfers.largest_piece:
                     wanted[index] = entry
                 else:
-                    outcomes[index] = result, self._context.lease(held.pop(index), cached, stream)
+                    home = cache.device.stream(None)  # kernels may follow, from any thread
+                    outcomes[index] = result, self._context.lease(held.pop(index), cached, home)
             cache.order_reads(wanted.values(), stream)  # guard: download-after-ready
             parts = [(entry.address, entry.nbytes) for entry in wanted.values()]
             copies = transfers.download_many(parts, HEADROOM, stream)

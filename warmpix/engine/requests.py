@@ -5,7 +5,7 @@ import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from warmpix import interrupts
 from warmpix.arrays import UINT8, Claim, Lease, Port, Tensor
@@ -99,12 +99,23 @@ class Request(ABC):
 
 
 def result_of(entry: Entry, cached: bool) -> Result:
-    fields = entry.key, entry.shape, cached, entry.decoder, entry.resident, None
-    return tuple.__new__(Result, fields)  # a third of the cost of calling the class
+    return Result(cast(Key, entry.key), entry.shape, cached, entry.decoder, entry.resident)
 
 
-def _results_of(outcomes: list[Any]) -> list[Result]:
-    return [outcome if type(outcome) is Result else result_of(*outcome) for outcome in outcomes]
+_Delivery: TypeAlias = tuple[Sequence[int], Sequence[Entry], bool]
+
+
+def _results_of(
+    count: int, deliveries: list[_Delivery], failures: dict[int, Result]
+) -> list[Result]:
+    results: list[Any] = [None] * count
+    new = tuple.__new__
+    for indices, entries, cached in deliveries:
+        for index, e in zip(indices, entries, strict=True):  # a third of result_of's cost
+            results[index] = new(Result, (e.key, e.shape, cached, e.decoder, e.resident, None))
+    for index, failure in failures.items():
+        results[index] = failure
+    return results
 
 
 class Reporting(Request):
@@ -112,20 +123,20 @@ class Reporting(Request):
 
     def __init__(self, context: Context, count: int) -> None:
         super().__init__(context, count)
-        self._outcomes: list[Any] = [None] * count
+        self._count = count
+        self._deliveries: list[_Delivery] = []
+        self._failures: dict[int, Result] = {}
 
     def _note(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
-        outcomes = self._outcomes
-        for index, entry in zip(indices, entries, strict=True):
-            outcomes[index] = entry, cached
+        self._deliveries.append((indices, entries, cached))
 
     def _refuse(self, index: int, key: Any, error: Any) -> None:
         super()._refuse(index, key, error)
-        self._outcomes[index] = Result.failure(key, error)
+        self._failures[index] = Result.failure(key, error)
 
     def reporter(self) -> Callable[[], list[Result]]:
         """Results are made when asked for, so `stored` allows for what the call itself evicted."""
-        return functools.partial(_results_of, self._outcomes)
+        return functools.partial(_results_of, self._count, self._deliveries, self._failures)
 
 
 class Add(Reporting):

@@ -46,24 +46,22 @@ struct Tile {
 };
 
 struct Counter {
-  u32 counts = 0;
+  u32 symbols = 0, blocks = 0;
 
-  DEVICE void symbol(u32, Step, u32, u32) { ++counts; }
-  DEVICE void count_block(bool ended) {
-    if (ended) counts += 1 << 16;
-  }
-  DEVICE void wall(const Cursor&, u32) { counts &= 0xffff; }
+  DEVICE void symbol(u32, u32, u32, u32) { ++symbols; }
+  DEVICE void end_block() { ++blocks; }
+  DEVICE void wall(const Cursor&, u32) { blocks = 0; }
 };
 
 struct Writer {
   const Scan& scan;
-  uint2* quads;     // where the next four tokens go
+  uint2* quads;     // the image's
   Record* records;  // the scan's
-  u16* dc;          // this thread's column of Tile.dc
+  Shared dc;        // this thread's column of Tile.dc
   u32 token, run, marker, walls;
   u32 block = 0, block_limit = 0;  // blocks from the limit on are padding, and ignored
   uint2 held = {0, 0};
-  u32 verdict = ACCEPTED;
+  u32 largest_entry = 0, verdict = ACCEPTED;
 
   DEVICE void enter_interval(u32 blocks_done) {
     const u32 first = (u32)min((u64)walls * scan.interval, (u64)scan.blocks);
@@ -72,27 +70,24 @@ struct Writer {
 
   DEVICE void emit(u32 value) {
     held.x = __funnelshift_r(held.x, held.y, 16), held.y = __funnelshift_r(held.y, value, 16);
-    if (++token % 4 == 0) *quads++ = held;
+    if (token % 4 == 3) quads[token / 4] = held;
+    ++token;
   }
 
-  DEVICE void symbol(u32 zigzag, Step step, u32 entry, u32 window) {
+  DEVICE void symbol(u32 zigzag, u32 dc_row, u32 entry, u32 window) {
     const u32 count = entry_value_bits(entry);
-    const u32 bits = window << (entry_length(entry) - count);
+    const u32 bits = window << ((entry - count) & 31);
     // A leading 0 marks a negative value, stored as its ones' complement.
     const u32 negative = ~(u32)((i32)bits >> 31);
-    u32 value = (__funnelshift_l(bits ^ negative, 0, count) ^ negative) - negative;
-    if (zigzag == 0) {
-      u16& sum = dc[step.component() * TILE_RUNS];
-      value = sum += value;
-      if (block < block_limit) records[block] = {token, run};
-    } else {
-      value = (entry_advance(entry) - 1) << 12 | (value & 0xfff);
-    }
-    emit(value);
-    if (entry == INVALID_ENTRY && block < block_limit) verdict = BAD_CODE;
+    const u32 value = __funnelshift_l(bits, negative, count) - negative;
+    u32 out = ((entry * 8 - 0x1000) & ~0xfffu) | (value & 0xfff);  // the advance less one, on top
+    if (zigzag == 0) out = at_shared<u16>(dc + dc_row) += value;
+    if (zigzag == 0 && block < block_limit) records[block] = {token, run};
+    if (block < block_limit) largest_entry = max(largest_entry, entry);
+    emit(out);
   }
 
-  DEVICE void count_block(bool ended) { block += ended; }
+  DEVICE void end_block() { ++block; }
 
   // The interval's last block must have ended by `bit`.
   DEVICE void check_interval(const Cursor& cursor, u32 bit) {
@@ -105,7 +100,7 @@ struct Writer {
     if ((marker++ - walls++) & 7) verdict = BAD_RESTART;
     enter_interval(0);
     run = AFTER_RESTART;
-    for (u32 c = 0; c < MAX_COMPONENTS; ++c) dc[c * TILE_RUNS] = 0;
+    for (u32 c = 0; c < MAX_COMPONENTS; ++c) at_shared<u16>(dc + c * TILE_RUNS * 2) = 0;
   }
 };
 
@@ -161,7 +156,7 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const 
       Counter counter;
       decode_run(tile.words, run, size >> 1, size & 1 ? walls[run] : Walls{0, 0}, coding, cursor,
                  counter);
-      tile.exits[run] = cursor.packed(), tile.counts[run] = counter.counts;
+      tile.exits[run] = cursor.packed(), tile.counts[run] = counter.blocks << 16 | counter.symbols;
       if (rounds >= NOTE_FROM_ROUND) memos[run].note(tile.entries[run], cursor.packed(), rounds);
     }
     __syncthreads();
@@ -196,9 +191,11 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
   for (u32 i = t, n = scan.tables * (sizeof(Lookup) / 16); i < n; i += TILE_RUNS)
     tables[i] = ((const uint4*)(lookups + first_table))[i];
   const bool needs_search = __syncthreads_count(t < scan.tables && books[first_table + t].needs_search());
-  Coding coding = {(const u8*)tables, tile.guessing, scan.period, books + first_table, needs_search};
-  if (t < scan.mcu_blocks)
-    tile.guessing[t] = Step::of(scan, t, scan.period), tile.writing[t] = Step::of(scan, t, scan.mcu_blocks);
+  Coding coding = {(const Lookup*)tables, tile.guessing, scan.period, books + first_table, needs_search};
+  if (t < scan.mcu_blocks) {
+    tile.guessing[t] = Step::of(scan, coding.lookups, tile.guessing, t, scan.period);
+    tile.writing[t] = Step::of(scan, coding.lookups, tile.writing, t, scan.mcu_blocks);
+  }
 
   const u32 first_run = scan.begin / RUN_BYTES + index * TILE_RUNS;
   const u32 runs_left = ceil_div(scan.end, RUN_BYTES) - first_run, runs = min(runs_left, TILE_RUNS);
@@ -226,9 +223,10 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
   for (u32 c = 0; c < MAX_COMPONENTS; ++c) tile.dc[c][t] = 0;
   if (t < runs && (u64)before.quads + work.quads > scan.quads) verdict = BAD_CODE;
   if (t < runs && verdict == ACCEPTED) {
-    Writer writer = {scan, quads + job.first.quads + scan.first_quad + before.quads,
-                     records + job.first.blocks + scan.first_record, &tile.dc[0][0] + t,
-                     4 * (scan.first_quad + before.quads), run, own.first_marker, before.walls};
+    Writer writer = {scan, opaque(quads + job.first.quads),
+                     opaque(records + job.first.blocks + scan.first_record),
+                     opaque(shared_address(&tile.dc[0][t])), 4 * (scan.first_quad + before.quads), run,
+                     own.first_marker, before.walls};
     writer.enter_interval(before.blocks);
     Cursor cursor = Cursor::unpack(entry);
     // The guesses knew the block only modulo the period. Where the two differ, an earlier tile
@@ -242,7 +240,7 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
       writer.check_interval(cursor, 0);
       if (writer.block_limit < scan.blocks) writer.verdict = SHORT_SCAN;
     }
-    verdict = writer.verdict;
+    verdict = writer.largest_entry == INVALID_ENTRY ? (u32)BAD_CODE : writer.verdict;
   }
   if (verdict != ACCEPTED) atomicMax(&verdicts[job_index], verdict);
 

@@ -50,12 +50,13 @@ struct Summary {
   u32 cost;           // KiB of scratch and pixels
   u32 plain;          // whole, baseline, one scan, usual sampling: what nvJPEG's engines take
   u32 most_tables;
+  u32 ease;           // the lower, the longer its Huffman rounds are likely to take
   Amounts amounts;
 };
 
 // Written by the host for each image that it wants decoded.
 struct Job {
-  u64 pixels;
+  u64 pixels;  // chosen later, and filled in by inverse_dct
   u32 file, orientation;
   Amounts first;
 };
@@ -113,5 +114,5 @@ struct Notice {
   u32 link, unused;
 };
 
-static_assert(sizeof(Summary) == 52 && sizeof(Job) == 40, "see layout.py");
+static_assert(sizeof(Summary) == 56 && sizeof(Job) == 40, "see layout.py");
 static_assert(sizeof(Frame) == 632 && sizeof(Notice) == 32, "see layout.py");

@@ -228,6 +228,12 @@ struct HeaderWalk {
     return plain;
   }
 
+  // A guess falls into step only after some MCUs, so this is the MCUs in a tile.
+  DEVICE u32 ease() const {
+    const Scan& scan = frame.scans[0];
+    return (u64)scan.blocks * RUN_BYTES * TILE_RUNS / scan.period / (scan.end - scan.begin);
+  }
+
   // The large arrays of Batch.decode, and the pixels.
   DEVICE u32 cost() const {
     const Amounts& a = frame.amounts;
@@ -254,5 +260,5 @@ read_headers(const u8* upload, const File* files, const u8* flags, i64 exif, i64
   frames[blockIdx.x] = frame;
   summaries[blockIdx.x] = {verdict, swap ? frame.width : frame.height, swap ? frame.height : frame.width,
                            orientation, walk.cost(), !verdict && walk.is_plain(), walk.most_tables,
-                           frame.amounts};
+                           verdict ? 0 : walk.ease(), frame.amounts};
 }

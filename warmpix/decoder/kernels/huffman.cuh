@@ -13,7 +13,7 @@ constexpr u32 COARSE_ENTRIES = FINE_START >> 6;
 constexpr u32 TABLE_ENTRIES = COARSE_ENTRIES + (0x10000 - FINE_START);
 
 constexpr u32 ADVANCE_END = 65;  // ends any block, and leaves a zero run of 0 in the token
-constexpr u32 INVALID_ENTRY = 127 << 9 | 16;
+constexpr u32 INVALID_ENTRY = 127 << 9 | 16;  // larger than any other
 constexpr u32 MAX_VALUE_BITS = 11;  // all that 8-bit samples can need
 
 struct alignas(16) Lookup {

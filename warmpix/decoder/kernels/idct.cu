@@ -70,14 +70,15 @@ DEVICE u32 expand_tokens(const uint2* quads, u32 token, u32 dc_base, const u16* 
 }
 
 KERNEL(GROUP_BLOCKS)
-inverse_dct(const u8* upload, const File* files, const Frame* frames, const Job* jobs,
+inverse_dct(const u8* upload, const File* files, const Frame* frames, Job* jobs,
             const u16* group_jobs, const uint2* quads, const Record* records, const u16* dc_bases,
-            u8* planes, const u32* verdicts, u32* host_verdicts) {
+            u8* planes, const u32* verdicts, u32* host_verdicts, const u64* host_targets) {
   __shared__ uint4 coefficients[(PAST_END + 1) * GROUP_BLOCKS / 8];
   __shared__ u16 quant[MAX_COMPONENTS][PAST_END + 2];
   const u32 t = threadIdx.x, job_index = group_jobs[blockIdx.x];
   if (verdicts[job_index] != ACCEPTED) return;  // its records may be unwritten
   const Job& job = jobs[job_index];
+  if (blockIdx.x == job.first.groups && t == 0) jobs[job_index].pixels = host_targets[job_index];
   const Frame& frame = frames[job.file];
   const u8* file = upload + (u64)files[job.file].first_chunk * CHUNK_BYTES;
   for (u32 i = t; i < frame.component_count * 64; i += GROUP_BLOCKS) {

@@ -86,25 +86,21 @@ struct Cursor {
   static DEVICE Cursor unpack(u32 state) { return {state & 31, state >> 5 & 63, state >> 11}; }
 };
 
-// How one block of the MCU is coded, in one word. Tables are given by their offsets in bytes,
-// whose low five bits are free for the other fields.
+// How one block of the MCU is coded. A scan's steps form a ring.
 struct Step {
-  u32 word;
+  Shared table;  // for the next symbol: at first the DC table
+  Shared ac_table, following;
+  u32 dc_row;  // its component's, in bytes from the first of Tile.dc
 
-  static DEVICE Step of(const Scan& scan, u32 block, u32 blocks) {
-    static_assert(sizeof(Lookup) % 32 == 0 && sizeof(Lookup) * MAX_TABLES <= 0x10000, "must fit");
+  static DEVICE Step of(const Scan& scan, const Lookup* lookups, const Step* ring, u32 block, u32 blocks) {
     const auto field = [&](u32 packed) { return packed >> 3 * block & 7; };
-    const u32 dc = field(scan.dc_tables) * sizeof(Lookup), ac = field(scan.ac_tables) * sizeof(Lookup);
-    return {(dc | field(scan.components)) << 16 | ac | (block + 1) % blocks};
+    return {shared_address(lookups + field(scan.dc_tables)), shared_address(lookups + field(scan.ac_tables)),
+            shared_address(ring + (block + 1) % blocks), field(scan.components) * TILE_RUNS * 2};
   }
-  DEVICE u32 dc_table() const { return word >> 16 & 0xffe0; }
-  DEVICE u32 component() const { return word >> 16 & 3; }
-  DEVICE u32 ac_table() const { return word & 0xffe0; }
-  DEVICE u32 following() const { return word & 15; }
 };
 
 struct Coding {
-  const u8* lookups;  // in shared memory, as are the steps
+  const Lookup* lookups;  // in shared memory, as are the steps
   const Step* steps;
   u32 blocks;
   const Codebook* books;
@@ -112,30 +108,38 @@ struct Coding {
 };
 
 // Decodes the symbols that start before `stop`. Most of the decoder's time goes here, and each
-// symbol depends on the last. So the next block's step is fetched whether it is needed or not, and
-// the branch for long codes is compiled out for the scans that have none.
+// symbol depends on the last, so the following bits are fetched beside the table's entry and not
+// after it. The branch for long codes is compiled out for the scans that have none. Keep volatile
+// loads out: the compiler then lets the warp's lanes drift apart, which costs a third.
 template <bool SEARCH, class Sink>
 DEVICE void decode_until(const TileWords& words, u32 run, u32 stop, const Coding coding,
                          Cursor& cursor, Sink& sink) {
-  const u8* column = (const u8*)&words[0][run];
+  const Shared column = shared_address(&words[0][run]);
+  const auto bits_at = [&](u32 bit, u32 words_on) {
+    const u32* at = &at_shared<u32>(column + bit / 32 * (4 * TILE_RUNS)) + words_on * TILE_RUNS;
+    return __funnelshift_l(at[TILE_RUNS], at[0], bit);
+  };
   Step step = coding.steps[cursor.block];
-  u32 bit = cursor.bit, zigzag = cursor.zigzag;
-  const u8* table = coding.lookups + (zigzag ? step.ac_table() : step.dc_table());
+  u32 bit = cursor.bit, zigzag = cursor.zigzag, window = bits_at(bit, 0);
+  if (zigzag) step.table = step.ac_table;
   while (bit < stop) {
-    const u32* at = (const u32*)(column + (bit & ~31u) * (TILE_RUNS / 8));
-    const u32 window = __funnelshift_l(at[TILE_RUNS], at[0], bit);
-    const Step next = {((const volatile u32*)coding.steps)[step.following()]};
-    u32 entry = ((const u16*)table)[lookup_index(window)];
-    if (SEARCH && entry == 0)
-      entry = search_codebook(coding.books[(u32)(table - coding.lookups) / sizeof(Lookup)], window >> 16);
-    sink.symbol(zigzag, step, entry, window);
-    bit += entry_length(entry), zigzag += entry_advance(entry);
-    const bool ends = zigzag > 63;
-    sink.count_block(ends);
-    table = coding.lookups + (ends ? next.dc_table() : step.ac_table());
-    step = ends ? next : step, zigzag = ends ? 0 : zigzag;
+    u32 entry = at_shared<u16>(step.table + 2 * lookup_index(window));
+    const u32 ahead = bits_at(bit, 1);
+    if (SEARCH && entry == 0) {
+      const u32 slot = (step.table - shared_address(coding.lookups)) / sizeof(Lookup);
+      entry = search_codebook(coding.books[slot], window >> 16);
+    }
+    sink.symbol(zigzag, step.dc_row, entry, window);
+    zigzag += entry_advance(entry), step.table = step.ac_table;
+    if (zigzag > 63) {
+      zigzag = 0, step = at_shared<Step>(step.following);
+      sink.end_block();
+    }
+    window = __funnelshift_l(ahead, window, entry);  // which uses only the entry's length
+    bit += entry_length(entry);
   }
-  cursor = {bit, zigzag, (step.following() ? step.following() : coding.blocks) - 1};
+  const u32 following = (step.following - shared_address(coding.steps)) / sizeof(Step);
+  cursor = {bit, zigzag, (following ? following : coding.blocks) - 1};
 }
 
 // Decodes every symbol that starts in the run, and leaves `cursor` relative to the next run.

@@ -17,6 +17,29 @@ typedef long long i64;
 #define DYNAMIC_SHARED(name) extern __shared__ uint4 name[]
 #endif
 
+// A place in shared memory. Unlike a pointer it takes one register, also when it is stored.
+#ifdef __CUDA_ARCH__
+typedef u32 Shared;
+DEVICE Shared shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+template <class T>
+DEVICE T& at_shared(Shared address) { return *(T*)__cvta_shared_to_generic(address); }
+// Keeps a value in registers. The compiler would rather work it out again in each turn of a loop.
+DEVICE u32 opaque(u32 value) { return __shfl_sync(__activemask(), value, threadIdx.x); }
+template <class T>
+DEVICE T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+#else
+template <class T>
+DEVICE T opaque(T value) { return value; }
+typedef u64 Shared;
+DEVICE Shared shared_address(const void* pointer) { return (Shared)pointer; }
+template <class T>
+DEVICE T& at_shared(Shared address) { return *(T*)address; }
+#endif
+
 constexpr u32 WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 
