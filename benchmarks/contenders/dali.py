@@ -1,5 +1,6 @@
 """DALI's mixed decoder and its cache, with its own prefetching."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -31,12 +32,12 @@ def _decoding(files, threads, **options):
     return graph()
 
 
-def _caching(paths, resize):
-    @pipeline_def(batch_size=len(paths), num_threads=4, device_id=0)
+def _caching(paths, threads, resize):
+    @pipeline_def(batch_size=len(paths), num_threads=threads, device_id=0)
     def graph():
         encoded, _ = fn.readers.file(files=paths, skip_cached_images=True)
         images = fn.decoders.image(
-            encoded, device="mixed", cache_size=2048, cache_threshold=0, cache_type="threshold"
+            encoded, device="mixed", cache_size=1024, cache_threshold=0, cache_type="threshold"
         )
         if not resize:
             return images
@@ -60,5 +61,6 @@ def measure(images):
         paths = [f"{folder}/{number}.jpg" for number in range(len(files))]
         for path, data in zip(paths, files, strict=True):
             Path(path).write_bytes(data)
-        for work in ("read", "batch"):
-            yield work, "", _rate(_caching(paths, work == "batch"), images.batch)
+        for work, threads in itertools.product(("read", "batch"), (2, 8)):
+            rate = _rate(_caching(paths, threads, work == "batch"), images.batch)
+            yield work, f"{threads} threads", rate

@@ -7,7 +7,7 @@ from warmpix.settings import usable_cores
 
 Part: TypeAlias = bytes | memoryview
 
-THREADS = min(usable_cores() // 2, 8)
+THREADS = min(usable_cores() * 3 // 4, 12)
 
 
 class PackingInPython:

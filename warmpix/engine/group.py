@@ -22,7 +22,16 @@ from warmpix.transform.plan import REDUCTION, Plan, reduction_plan
 _GPU_HASH_BYTES = 512 << 10
 
 T = TypeVar("T")
-Steps: TypeAlias = Generator[Pending, None, None]  # yields what it is about to wait for
+
+
+class Wait(NamedTuple):
+    """What a group is about to wait for."""
+
+    pending: Pending
+    last: bool = False  # the GPU has all its work
+
+
+Steps: TypeAlias = Generator[Wait, None, None]
 
 
 class Workshop(NamedTuple):
@@ -90,7 +99,7 @@ class Group:
                 return
         assert decoder is not None
         with decoder.open(self._files, hash_on_gpu, self._options.exif) as batch:
-            yield from batch.survey()
+            yield from map(Wait, batch.survey())
             mine = self._claim(batch.digests()) if hash_on_gpu else sorted(self._owned)
             if not mine:
                 return
@@ -147,7 +156,7 @@ class Group:
             else:
                 self._decode_reduced(batch, work, reduction, targets)
             written = batch.stream.record()
-            yield written
+            yield Wait(written, last=True)
             if doubts := batch.verdicts(written):
                 good = [entry for i, entry in enumerate(entries) if i not in doubts]
                 places = [place for i, place in enumerate(places) if i not in doubts]

@@ -11,7 +11,7 @@ from warmpix import interrupts
 from warmpix.decoder.cuda import MAX_FILES
 from warmpix.decoder.limits import Limits
 from warmpix.device.base import Pending
-from warmpix.engine.group import Group, Steps, Workshop
+from warmpix.engine.group import Group, Steps, Wait, Workshop
 from warmpix.engine.requests import Request
 from warmpix.errors import SourceError
 from warmpix.keys import Key, Options
@@ -108,8 +108,7 @@ def _parts(sizes: list[int]) -> Iterator[slice]:
 
 
 def _interleave(groups: Iterator[Steps]) -> None:
-    """Goes on with whichever has waited longest among those that need not, else among all."""
-    running: dict[Steps, Pending] = {}
+    running: dict[Steps, Wait] = {}
     try:
         while True:
             steps = None
@@ -119,16 +118,20 @@ def _interleave(groups: Iterator[Steps]) -> None:
             if steps is None:
                 if not running:
                     return
-                steps = next(iter(running))
-                if len(running) > 1:
-                    steps = next((s for s, pending in running.items() if _is_over(pending)), steps)
-                del running[steps]
-            if (pending := next(steps, None)) is not None:
-                running[steps] = pending
+                del running[steps := _most_urgent(running)]
+            if (wait := next(steps, None)) is not None:
+                running[steps] = wait
     finally:
         with ExitStack() as cleanup:
             for steps in running:
                 cleanup.callback(steps.close)
+
+
+def _most_urgent(running: dict[Steps, Wait]) -> Steps:
+    """One that need not wait, and then one with more work for the GPU, and then the oldest."""
+    if len(running) == 1:
+        return next(iter(running))
+    return min(running, key=lambda s: (not _is_over(running[s].pending), running[s].last))
 
 
 def _is_over(pending: Pending) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 
 import warmpix
 from warmpix.decoder.limits import Limits
@@ -18,6 +19,7 @@ from warmpix.service.root import Root
 from warmpix.service.routes import build_router
 from warmpix.service.selection import Selector
 from warmpix.service.sharing import Sharing
+from warmpix.service.shortcut import Shortcut
 from warmpix.service.uploads import BodyLimits
 from warmpix.settings import ServiceSettings
 
@@ -52,7 +54,9 @@ def build_app(
     router = build_router(backend, selector, load, sharing)
     app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
     app.include_router(router)
-    app.add_middleware(Admission, load=load, exempt=_WATCHING_PATHS)  # the innermost
+    busiest = next(r for r in router.routes if isinstance(r, APIRoute) and r.path == "/v1/decode")
+    app.add_middleware(Shortcut, route=busiest)  # the innermost
+    app.add_middleware(Admission, load=load, exempt=_WATCHING_PATHS)
     if settings.api_key:
         key = settings.api_key.get_secret_value()
         app.add_middleware(RequireKey, key=key, open_paths=_OPEN_PATHS)

@@ -1,5 +1,6 @@
 """Log lines as JSON or as text, each with the id of the request that caused it."""
 
+import functools
 import json
 import logging
 import sys
@@ -11,6 +12,11 @@ from warmpix.settings import ServiceSettings
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
+@functools.lru_cache(1)
+def _second(since_epoch: int) -> str:
+    return datetime.fromtimestamp(since_epoch, UTC).strftime("%Y-%m-%dT%H:%M:%S")
+
+
 class Formatter(logging.Formatter):
     """A record may bring more `fields`. Their values are escaped, so a client cannot add a line."""
 
@@ -19,7 +25,7 @@ class Formatter(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        time = f"{_second(int(record.created))}.{int(record.msecs):03}Z"
         fields = {"request_id": request_id.get(), **getattr(record, "fields", {})}
         fields = {name: value for name, value in fields.items() if value is not None}
         trace = self.formatException(record.exc_info) if record.exc_info else None

@@ -85,4 +85,6 @@ class Observing:
                 "cache": headers.get(b"x-cache", b"").decode() or None,
                 "code": scope.get(CODE),
             }
-            log.log(level, "request", extra={"fields": fields})
+            record = logging.LogRecord(log.name, level, __file__, 0, "request", None, None)
+            record.fields = fields
+            log.handle(record)  # `log.log` would walk the stack, too

@@ -16,6 +16,7 @@ from warmpix.errors import WarmpixError
 
 MEDIA_TYPE = "application/problem+json"
 CODE = "warmpix.code"  # in a request's scope: the problem that it was answered with
+EXPECTED = (WarmpixError, RequestValidationError, HTTPException, ClientDisconnect)
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -80,9 +81,7 @@ def install(app: FastAPI, router: APIRouter) -> None:
             methods = {method for route in routes for method in getattr(route, "methods", ())}
             headers = {"Allow": ", ".join(sorted(methods))} if methods else headers
         request.scope[CODE] = problem.code
-        # Its frames and the futures that carried it form a cycle, which holds the upload.
-        error.__traceback__ = None
         return problem.response(headers)
 
-    for kind in (WarmpixError, RequestValidationError, HTTPException, ClientDisconnect):
+    for kind in EXPECTED:
         app.add_exception_handler(kind, handle)

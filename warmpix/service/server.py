@@ -1,5 +1,6 @@
 """Runs the application on uvicorn."""
 
+import gc
 import logging
 import os
 import signal
@@ -60,4 +61,5 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
         if not settings.api_key and _is_public(listener):
             log.warning("whoever can reach this address can use the service; set WARMPIX_API_KEY")
         log.info("listening on %s", _url_of(listener))
+        gc.freeze()  # or each full collection would walk every module, and stall all requests
         server.run([listener])

@@ -56,27 +56,25 @@ async def _read(
         if size > limit:
             raise TooLargeError(f"the request body is larger than {setting}, {limit:,} bytes")
 
-    ticket, loop = ticket_of(request), asyncio.get_running_loop()
-    declared, patience = int(request.headers.get("content-length", 0)), ticket.load.stall_timeout
+    ticket, declared = ticket_of(request), int(request.headers.get("content-length", 0))
     check(declared)
     ticket.take_body(declared, keep=False)  # counted as it comes, or mere promises could fill us
-    size, milestone, more = 0, PROGRESS_BYTES, True
+    size, more, patience = 0, True, ticket.load.stall_timeout
     try:
         with timed("upload"):
-            async with asyncio.timeout(patience) as deadline:
-                while more:
-                    message = await request.receive()
-                    if message["type"] != "http.request":
-                        raise ClientDisconnect
-                    chunk, more = message.get("body", b""), message.get("more_body", False)
-                    size += len(chunk)
-                    check(size)
-                    ticket.take_body(len(chunk))
-                    if chunk:
-                        take(chunk)
-                    if more and size >= milestone:
-                        milestone = size + PROGRESS_BYTES
-                        deadline.reschedule(loop.time() + patience)
+            while more:
+                milestone = size + PROGRESS_BYTES
+                async with asyncio.timeout(patience):
+                    while more and size < milestone:
+                        message = await request.receive()
+                        if message["type"] != "http.request":
+                            raise ClientDisconnect
+                        chunk, more = message.get("body", b""), message.get("more_body", False)
+                        size += len(chunk)
+                        check(size)
+                        ticket.take_body(len(chunk))
+                        if chunk:
+                            take(chunk)
     except TimeoutError:
         raise StalledError(
             f"the upload stalled after {size:,} bytes; stall_timeout is {patience:g} seconds"

@@ -6,8 +6,8 @@
 // then looks the whole chain up. The result is only a better guess: the next round checks it.
 
 constexpr u32 NOTE_FROM_ROUND = 12;
-constexpr u32 RECALL_FROM_ROUND = 60;
-constexpr u32 RECALL_EVERY = 4;
+constexpr u32 RECALL_FROM_ROUND = 40;
+constexpr u32 RECALL_EVERY = 2;
 constexpr u32 MEMO_SLOTS = 16;
 
 struct Memo {
