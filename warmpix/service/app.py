@@ -9,7 +9,7 @@ from fastapi.routing import APIRoute
 import warmpix
 from warmpix.decoder.limits import Limits
 from warmpix.engine.engine import Engine
-from warmpix.service import openapi, problems
+from warmpix.service import openapi, page, problems
 from warmpix.service.access import RequireKey
 from warmpix.service.backend import Backend
 from warmpix.service.load import Admission, Load
@@ -23,7 +23,7 @@ from warmpix.service.shortcut import Shortcut
 from warmpix.service.uploads import BodyLimits
 from warmpix.settings import ServiceSettings
 
-_OPEN_PATHS = frozenset({"/healthz", "/readyz"})  # need no key
+_OPEN_PATHS = frozenset({"/healthz", "/readyz"}) | page.PATHS  # need no key
 _WATCHING_PATHS = _OPEN_PATHS | {"/metrics", "/v1/stats"}  # answer under any load
 
 
@@ -54,6 +54,7 @@ def build_app(
     router = build_router(backend, selector, load, sharing)
     app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
     app.include_router(router)
+    app.include_router(page.router)
     busiest = next(r for r in router.routes if isinstance(r, APIRoute) and r.path == "/v1/decode")
     app.add_middleware(Shortcut, route=busiest)  # the innermost
     app.add_middleware(Admission, load=load, exempt=_WATCHING_PATHS)
