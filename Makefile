@@ -5,9 +5,11 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (12|13).*/cu
 # The tests compile the kernels with NVRTC even without a GPU.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 BUILD_INPUTS := pyproject.toml setup.py warmpix/device/_pack.c
+COUNT ?= 1000000
+SEED ?= 0
 comma := ,
 
-.PHONY: run test lint pynvjpeg
+.PHONY: run test lint fuzz pynvjpeg
 
 run: $(VENV)/.run$(CUDA)
 	$(VENV)/bin/warmpix serve $(ARGS)
@@ -19,6 +21,11 @@ lint: $(VENV)/.test$(TEST_CUDA)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+fuzz: $(VENV)/.test$(TEST_CUDA)
+	$(VENV)/bin/python -m pip install -q -e ".[fuzz]"
+	$(VENV)/bin/python -m tests.support.fuzz_outline $(COUNT) $(SEED)
+	$(VENV)/bin/python -m tests.support.fuzz_kernels $(COUNT) $(SEED)
 
 # pynvjpeg has no wheel, and its build names neither its needs nor where CUDA is.
 pynvjpeg: | $(VENV)/bin/python
