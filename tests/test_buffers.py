@@ -135,13 +135,16 @@ def test_packing(native, layout, first, last):
         parts.append(rng.bytes(size))
         whole += bytes(gap) + parts[-1]
     start, end = sorted(int(share * len(whole)) for share in (first, last))
-    targets = [bytearray(end - start + 2) for _ in range(4)]
-    jobs = [kind(memoryview(t)[1:-1], start, offsets, parts, n + 1) for n, t in enumerate(targets)]
+    targets = [bytearray(end - start + 17) for _ in range(4)]
+    jobs = [
+        kind(memoryview(t)[16:-1], start, offsets, parts, n + 1, n != 1)
+        for n, t in enumerate(targets)
+    ]
     del jobs[-1]  # one that is dropped must leave the queue whole
     for job, target in zip(reversed(jobs), targets[2::-1], strict=True):
         job.synchronize()
         assert job.done()
-        assert bool(target == b"\0" + whole[start:end] + b"\0")
+        assert bool(target == bytes(16) + whole[start:end] + b"\0")
 
 
 def test_answer_memory_is_reused_only_once_its_views_are_gone(open_engine):

@@ -1,7 +1,6 @@
 """The `warmpix` command."""
 
 import argparse
-import logging
 import os
 import re
 import sys
@@ -32,8 +31,6 @@ def _read_flags(args: argparse.Namespace, kind: type[S]) -> S:
 def _serve(args: argparse.Namespace) -> int:
     from warmpix.service.server import serve  # FastAPI is slow to import
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("uvicorn").setLevel(logging.WARNING)
     serve(_read_flags(args, EngineSettings), _read_flags(args, ServiceSettings))
     return 0
 

@@ -102,12 +102,10 @@ class Cache:
         with self as space:
             found = list(map(space.entries.get, keys))
             hits = list(filter(None, found))
-            touch = space.policy.touch
             for entry in hits:
                 entry.holds += 1
                 entry.reads += 1
-                if entry.listed:
-                    touch(entry.key)
+            space.policy.touch([entry.key for entry in hits if entry.listed])
             space.held.update(hits)
             self._hits += len(hits)
         return found
@@ -154,23 +152,25 @@ class Cache:
                 self._lock.release()
 
     def _end_holds(self, entries: Sequence[Entry], fences: Sequence[Fence]) -> None:
-        if fences:
-            before: Fences | None = None
-            after = NO_FENCES
-            for entry in entries:
-                if entry.users is not before:  # entries that are used together share one mapping
-                    before, after = entry.users, merge_fences(entry.users, fences)
-                entry.users = after  # guard: release-records
-        unheld = []
+        before: Fences | None = None
+        after = NO_FENCES
+        unheld, unlisted = [], []
         for entry in entries:
+            if entry.users is not before:  # entries that are used together share one mapping
+                before = entry.users
+                after = merge_fences(before, fences) if fences else before
+            entry.users = after  # guard: release-records
             entry.holds -= 1
-            if entry.holds:
-                continue
-            if entry.overflow is None:
+            if not entry.holds:
                 unheld.append(entry)
+                if not entry.listed:
+                    unlisted.append(entry)
+        self._space.held.difference_update(unheld)
+        for entry in unlisted:
+            if entry.overflow is None:
+                self._space.let_go(entry)
             else:
                 entry.overflow.free(entry.users.values())
-        self._space.let_go(unheld)
 
     def peek(self, key: str) -> Entry | None:
         """For its description only: no hold is taken and no hit counted."""

@@ -1,7 +1,8 @@
 """What to admit and what to evict. A policy sees keys and sizes, never memory or streams."""
 
 import heapq
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Iterable
 
 
 class Policy:
@@ -20,8 +21,8 @@ class Policy:
     def insert(self, key: str, size: int) -> None:
         """The key was stored, or was named as a victim and had to stay."""
 
-    def touch(self, key: str) -> None:
-        """A hit."""
+    def touch(self, keys: Iterable[str]) -> None:
+        """Hits."""
 
     def remove(self, key: str) -> None:
         """The key left without being named as a victim."""
@@ -45,8 +46,8 @@ class Lru(Policy):
     def insert(self, key: str, size: int) -> None:
         self._order[key] = None
 
-    def touch(self, key: str) -> None:
-        self._order.move_to_end(key)
+    def touch(self, keys: Iterable[str]) -> None:
+        deque(map(self._order.move_to_end, keys), maxlen=0)
 
     def remove(self, key: str) -> None:
         del self._order[key]
@@ -83,8 +84,10 @@ class S3Fifo(Policy):
             self._small[key] = size
             self._small_bytes += size
 
-    def touch(self, key: str) -> None:
-        self._hits[key] = min(self._hits[key] + 1, 3)
+    def touch(self, keys: Iterable[str]) -> None:
+        hits = self._hits
+        for key in keys:
+            hits[key] += hits[key] < 3
 
     def remove(self, key: str) -> None:
         del self._hits[key]

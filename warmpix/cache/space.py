@@ -94,16 +94,12 @@ class Space:
                 unheld.append(entry)
         return self._vacate(unheld)
 
-    def let_go(self, entries: Sequence[Entry]) -> None:
-        """The entries' last holds have ended."""
-        self.held.difference_update(entries)
-        for entry in entries:
-            if entry.listed:
-                continue
-            if entry.resident:
-                self._relist(entry)
-            else:
-                self._vacate([entry])
+    def let_go(self, entry: Entry) -> None:
+        """The last hold has ended on an entry that the policy does not know of."""
+        if entry.resident:
+            self._relist(entry)
+        else:
+            self._vacate([entry])
 
     def _vacate(self, entries: list[Entry]) -> int:
         """Neighbours with the same users are given back as one."""

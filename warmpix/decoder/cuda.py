@@ -43,7 +43,7 @@ class Lane:
     """The stream of one batch in progress, and the host memory that its kernels use directly."""
 
     def __init__(self, device: Device) -> None:
-        self.stream = device.new_brisk_stream()
+        self.stream = device.new_urgent_stream()
         widths = (layout.DIGEST_WORDS, layout.JOB_WORDS, 2, layout.SUMMARY_WORDS, 1)
         ends = MAX_FILES * np.cumsum(widths)
         words = device.host_memory(4 * int(ends[-1])).view(np.uint32)

@@ -11,16 +11,16 @@
 #include <stdatomic.h>
 #include <string.h>
 #include <time.h>
+#if defined(__x86_64__)
 #include <emmintrin.h>
+#endif
 
 enum {
   MAX_HELPERS = 15,
   SPAN = 64 << 10, /* bytes of the target that a thread takes at a time */
   WORTH_WAKING = 512 << 10,
+  SPIN_NS = 400000, /* how long a helper stays awake: jobs come in quick succession */
 };
-static int SPIN_NS = 150000; /* how long a helper stays awake: jobs come in quick succession */
-static int STREAMING = 0, HELP = 1;
-static atomic_int ACTIVE;
 
 typedef struct Job {
   PyObject_HEAD
@@ -28,6 +28,7 @@ typedef struct Job {
   Py_ssize_t count, *offsets;
   atomic_long next; /* the start of the first span that no thread has taken */
   atomic_int visitors;
+  int for_device;
   int queued_in; /* the process's `forks` + 1 while helpers may find the job, else 0 */
   struct Job *later;
 } Job;
@@ -41,7 +42,7 @@ static int helpers, forks;
 
 static void relax(unsigned turn) {
 #if defined(__x86_64__)
-  __builtin_ia32_pause(); /* leaves the core to its other hardware thread */
+  _mm_pause(); /* leaves the core to its other hardware thread */
 #endif
   if (turn % 1024 == 1023) sched_yield();
 }
@@ -50,14 +51,17 @@ static void lock_queue(void) {
   for (unsigned turn = 0; atomic_flag_test_and_set(&queue_lock); ++turn) relax(turn);
 }
 
-static void copy(char *to, const char *from, size_t size) {
-  if (STREAMING && !((size_t)to & 15)) {
+static void copy(char *to, const char *from, size_t size, int for_device) {
+#if defined(__x86_64__)
+  if (for_device && (size_t)to % 16 == 0) { /* past the caches: no core will read it */
     for (; size >= 64; size -= 64, to += 64, from += 64) {
       __builtin_prefetch(from + 2048, 0, 2);
-      for (int i = 0; i < 4; ++i) _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
+      for (int i = 0; i < 4; ++i)
+        _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
     }
     _mm_sfence();
   }
+#endif
   memcpy(to, from, size);
 }
 
@@ -69,7 +73,8 @@ static void copy_spans(Job *job) {
       const Py_ssize_t offset = job->offsets[i], stop = offset + job->parts[i].len;
       const Py_ssize_t from = offset > start ? offset : start, to = stop < end ? stop : end;
       if (from < to)
-        copy((char *)job->target.buf + from, (char *)job->parts[i].buf + (from - offset), to - from);
+        copy((char *)job->target.buf + from, (char *)job->parts[i].buf + (from - offset), to - from,
+             job->for_device);
       if (stop > end) break;
     }
   }
@@ -87,6 +92,7 @@ static void await_more_than(unsigned seen) {
   pthread_mutex_lock(&sleep_lock);
   while (jobs_posted == seen) pthread_cond_wait(&wake, &sleep_lock);
   pthread_mutex_unlock(&sleep_lock);
+  pthread_cond_broadcast(&wake);
 }
 
 static void *help(void *unused) {
@@ -112,6 +118,16 @@ static void start_helpers(int wanted) {
   pthread_sigmask(SIG_SETMASK, &former, NULL);
 }
 
+/* Waking a thread can take 20 us of the waker's time, so the first helper wakes the others. */
+static void call_helpers(int threads) {
+  const int wanted = threads - 1 < MAX_HELPERS ? threads - 1 : MAX_HELPERS;
+  if (helpers < wanted) start_helpers(wanted);
+  pthread_mutex_lock(&sleep_lock);
+  ++jobs_posted;
+  pthread_mutex_unlock(&sleep_lock);
+  pthread_cond_signal(&wake);
+}
+
 static void forget_helpers(void) { /* a forked child has none */
   pthread_mutex_init(&sleep_lock, NULL);
   pthread_cond_init(&wake, NULL);
@@ -130,7 +146,6 @@ static void requeue(Job *job, int add) {
 }
 
 static void finish(Job *job) {
-  if (!HELP) while (job->next < job->target.len) relax(0);
   copy_spans(job);
   requeue(job, 0);
   for (unsigned turn = 0; job->visitors; ++turn) relax(turn);
@@ -184,8 +199,8 @@ static PyObject *begin(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   int threads;
   (void)keywords;
   if (!job) return NULL;
-  if (!PyArg_ParseTuple(args, "w*nO!O!i", &job->target, &start, &PyList_Type, &offsets, &PyList_Type,
-                        &parts, &threads) ||
+  if (!PyArg_ParseTuple(args, "w*nO!O!ip", &job->target, &start, &PyList_Type, &offsets, &PyList_Type,
+                        &parts, &threads, &job->for_device) ||
       !read_parts(job, start, offsets, parts)) {
     Py_DECREF(job);
     return NULL;
@@ -193,24 +208,26 @@ static PyObject *begin(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   if (job->target.len < WORTH_WAKING) {
     copy_spans(job);
   } else if (threads > 1) {
-    if (helpers < threads - 1 && helpers < MAX_HELPERS)
-      start_helpers(threads - 1 < MAX_HELPERS ? threads - 1 : MAX_HELPERS);
     job->queued_in = forks + 1;
     requeue(job, 1);
-    pthread_mutex_lock(&sleep_lock);
-    ++jobs_posted;
-    pthread_mutex_unlock(&sleep_lock);
-    pthread_cond_broadcast(&wake);
+    call_helpers(threads);
   }
   return (PyObject *)job;
+}
+
+static PyObject *rouse(PyObject *module, PyObject *count) {
+  const long threads = PyLong_AsLong(count);
+  (void)module;
+  if (PyErr_Occurred()) return NULL;
+  call_helpers((int)threads);
+  Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
     {"done", done, METH_NOARGS, NULL}, {"synchronize", synchronize, METH_NOARGS, NULL}, {0}};
 static PyType_Slot slots[] = {{Py_tp_new, begin}, {Py_tp_dealloc, drop}, {Py_tp_methods, methods}, {0}};
 static PyType_Spec spec = {"warmpix.device._pack.Packing", sizeof(Job), 0, Py_TPFLAGS_DEFAULT, slots};
-static PyObject *tune(PyObject *m, PyObject *args) { PyArg_ParseTuple(args, "iii", &SPIN_NS, &STREAMING, &HELP); Py_RETURN_NONE; }
-static PyMethodDef functions[] = {{"tune", tune, METH_VARARGS, NULL}, {0}};
+static PyMethodDef functions[] = {{"rouse", rouse, METH_O, NULL}, {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_pack", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__pack(void) {

@@ -125,10 +125,8 @@ class Device(ABC):
     def new_stream(self) -> Stream:
         """A stream that does not synchronise with the default stream."""
 
-    def new_brisk_stream(self) -> Stream:
-        """One whose queue stays short, as its user waits for it often, and that copies only
-        memory from this device and `host_memory`. So queuing on it never blocks, and its work may
-        go before that of others. One thread at a time may launch kernels on it."""
+    def new_urgent_stream(self) -> Stream:
+        """One that the host waits for, so its work goes ahead of what other streams have queued."""
         return self.new_stream()
 
     @abstractmethod

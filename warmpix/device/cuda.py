@@ -12,15 +12,8 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from warmpix.device import driver
 from warmpix.device.base import Bytes, Device, Kernel, Stream, View
-from warmpix.device.cuda_streams import (
-    BriskStream,
-    CudaFence,
-    CudaStream,
-    current_streams,
-    handle_of,
-)
+from warmpix.device.cuda_streams import CudaFence, CudaStream, current_streams, handle_of
 from warmpix.device.program import OPTIONS, Program
 from warmpix.errors import (
     DeviceError,
@@ -117,8 +110,9 @@ class CudaDevice(Device):
         stream = cupy.cuda.Stream(non_blocking=True)
         return CudaStream(self, stream.ptr, stream)
 
-    def new_brisk_stream(self) -> Stream:
-        return BriskStream(self)
+    def new_urgent_stream(self) -> Stream:
+        stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        return CudaStream(self, stream.ptr, stream)
 
     def stream(self, given: object) -> Stream:
         if isinstance(given, CudaStream):
@@ -139,22 +133,17 @@ class CudaDevice(Device):
         runtime.free(address)
 
     def allocate(self, size: int, stream: Stream) -> int:
-        if type(stream) is BriskStream:
-            return driver.allocate(size, self._pool, stream.ptr)
         return int(runtime.mallocFromPoolAsync(size, self._pool, stream.ptr))
 
     def free(self, address: int, stream: Stream) -> None:
-        if type(stream) is BriskStream:
-            driver.call("cuMemFreeAsync", address, stream.ptr)
-        else:
-            runtime.freeAsync(address, stream.ptr)
-        held = driver.pool_size(self._pool, runtime.cudaMemPoolAttrReservedMemCurrent)
+        runtime.freeAsync(address, stream.ptr)
+        held = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrReservedMemCurrent)
         if held > self._budget and held > self._used() + self._budget:
             fence = cast(CudaFence, stream.record())
             self.watch(fence, functools.partial(self._trim, fence.event))
 
     def _used(self) -> int:
-        return driver.pool_size(self._pool, runtime.cudaMemPoolAttrUsedMemCurrent)
+        return int(runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemCurrent))
 
     def _trim(self, freed: Any) -> None:
         if freed.done:
@@ -170,10 +159,7 @@ class CudaDevice(Device):
         return np.frombuffer(self._pinned.malloc(size), np.uint8, size)
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
-        if type(stream) is BriskStream:
-            driver.call("cuMemcpyAsync", target, source, size, stream.ptr)
-        else:
-            runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
 
     def load(self, program: Program) -> Mapping[str, Kernel]:
         try:
@@ -197,10 +183,7 @@ class CudaDevice(Device):
         function, block = kernel.kernel, (threads,)
 
         def launch(stream: Stream, blocks: int, *args: int, shared: int = 0) -> None:
-            if type(stream) is BriskStream:
-                stream.launcher.launch(function.ptr, blocks, threads, shared, args)
-            else:
-                function((blocks,), block, args, shared, stream)
+            function((blocks,), block, args, shared, stream)
 
         return launch
 

@@ -1,19 +1,19 @@
 """CUDA streams and events, and the adoption of other libraries' streams."""
 
+import ctypes
+import functools
 import sys
 from typing import Any
 
 import cupy
 from cupy.cuda import runtime
 
-from warmpix.device import driver
 from warmpix.device.base import Device, Fence, Stream
 from warmpix.errors import InvalidArgumentError
 
 _NOT_READY = 600
 _LEGACY = 1
 _PER_THREAD = 2
-PRIORITY = -1
 
 
 class CudaFence(Fence):
@@ -23,7 +23,7 @@ class CudaFence(Fence):
         super().__init__(stream.id)
         self._device = stream.device
         self.event = cupy.cuda.Event(disable_timing=True)  # None once it is known to be done
-        stream.mark(self.event.ptr)
+        runtime.eventRecord(self.event.ptr, stream.ptr)
 
     def done(self) -> bool:
         event = self.event
@@ -53,7 +53,7 @@ class CudaStream(Stream):
         if ptr in (0, _LEGACY, _PER_THREAD):
             super().__init__("default", _LEGACY)
         else:
-            super().__init__(driver.stream_id(ptr), ptr)
+            super().__init__(_stream_id(ptr), ptr)
         self.device = device
         self._owner = owner
 
@@ -64,30 +64,21 @@ class CudaStream(Stream):
         assert isinstance(fence, CudaFence)
         event = fence.event
         if event is not None:
-            self._await(event.ptr)
-
-    def mark(self, event: int) -> None:
-        runtime.eventRecord(event, self.ptr)
-
-    def _await(self, event: int) -> None:
-        runtime.streamWaitEvent(self.ptr, event)
+            runtime.streamWaitEvent(self.ptr, event.ptr)
 
 
-class BriskStream(CudaStream):
-    """Its calls keep the GIL."""
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.PyDLL("libcuda.so.1")  # the calls are short, so they keep the GIL
 
-    __slots__ = ("launcher",)
 
-    def __init__(self, device: Device) -> None:
-        stream = cupy.cuda.Stream(non_blocking=True, priority=PRIORITY)
-        super().__init__(device, stream.ptr, stream)
-        self.launcher = driver.Launcher(stream.ptr)
-
-    def mark(self, event: int) -> None:
-        driver.call("cuEventRecord", event, self.ptr)
-
-    def _await(self, event: int) -> None:
-        driver.call("cuStreamWaitEvent", self.ptr, event, 0)
+def _stream_id(ptr: int) -> int:
+    """Unlike its address, a stream's id is not reused after the stream is destroyed."""
+    identity = ctypes.c_ulonglong()
+    status = _driver().cuStreamGetId(ctypes.c_void_p(ptr), ctypes.byref(identity))
+    if status:
+        raise cupy.cuda.driver.CUDADriverError(status)
+    return identity.value
 
 
 def handle_of(given: Any, index: int) -> int:

@@ -1,6 +1,7 @@
 """Gathers files into a staging buffer: the largest cost of a miss on the host."""
 
 import importlib
+from types import ModuleType
 from typing import TypeAlias
 
 from warmpix.settings import usable_cores
@@ -15,7 +16,13 @@ class PackingInPython:
     the `len(target)` bytes from `start`, at the latest when `synchronize` is called."""
 
     def __init__(
-        self, target: memoryview, start: int, offsets: list[int], parts: list[Part], threads: int
+        self,
+        target: memoryview,
+        start: int,
+        offsets: list[int],
+        parts: list[Part],
+        threads: int,
+        for_device: bool,
     ) -> None:
         size = len(target)
         for offset, part in zip(offsets, parts, strict=True):
@@ -31,8 +38,16 @@ class PackingInPython:
         pass
 
 
-Packing: type[PackingInPython]
+_native: ModuleType | None
 try:
-    Packing = importlib.import_module("warmpix.device._pack").Packing
+    _native = importlib.import_module("warmpix.device._pack")
 except ImportError:  # installed without a C compiler
-    Packing = PackingInPython
+    _native = None
+
+Packing: type[PackingInPython] = _native.Packing if _native else PackingInPython
+
+
+def rouse() -> None:
+    """Says that a large Packing is about to be made. Its threads take some time to wake."""
+    if _native:
+        _native.rouse(THREADS)

@@ -117,7 +117,7 @@ class Transfers:
             for offset, source, size in copies:
                 self.device.copy(slot.address + offset, source, size, stream)
             stream.record().synchronize()  # guard: download-wait
-            Packing(piece.data, 0, [0], [slot.memory], THREADS).synchronize()
+            Packing(piece.data, 0, [0], [slot.memory], THREADS, False).synchronize()
         except BaseException:
             staging.release_after([slot], stream)  # a copy may still be queued
             raise

@@ -3,9 +3,8 @@
 import bisect
 from collections import deque
 
-from warmpix.device import packing
 from warmpix.device.base import Stream
-from warmpix.device.packing import Packing, PackingInPython, Part
+from warmpix.device.packing import THREADS, Packing, PackingInPython, Part
 from warmpix.device.staging import Slot, StagingPool
 
 
@@ -45,7 +44,7 @@ class Upload:
         start, end, offsets = self._started, self._started + slot.size, self._offsets
         inside = slice(bisect.bisect(offsets, start) - 1, bisect.bisect(offsets, end))
         self._sent.append(slot)  # for `close`, should this fail
-        job = Packing(slot.memory, start, offsets[inside], self._parts[inside], packing.THREADS)
+        job = Packing(slot.memory, start, offsets[inside], self._parts[inside], THREADS, True)
         self._packing.append((job, self._sent.pop(), start))
         self._started = end
 

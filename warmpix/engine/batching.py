@@ -1,8 +1,8 @@
 """The request behind `Engine.batch`: images are transformed into place as they become available."""
 
-import itertools
 import math
 import threading
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -82,9 +82,13 @@ class Transforming(Reporting):
     def _use(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
         cache, stream = self._context.cache, self._stream
         try:
-            places = np.fromiter(indices, np.int64, len(indices))
-            sides = itertools.chain.from_iterable([entry.shape for entry in entries])
-            sizes = np.fromiter(sides, np.int64).reshape(-1, 3)[:, :2].copy()
+            if isinstance(indices, range):
+                places = np.arange(indices.start, indices.stop)
+            else:
+                places = np.array(indices)
+            # Column by column: NumPy is several times slower along rows of two.
+            heights, widths, _ = zip(*[entry.shape for entry in entries], strict=True)
+            sizes = np.frombuffer(array("q", heights + widths), np.int64).reshape(2, -1).T
             items = self._order.items
             plan = make_plan(
                 self._order.spec, sizes, items.boxes_of(places, sizes), items.flips[places]
@@ -93,7 +97,7 @@ class Transforming(Reporting):
             fits = self._within_limits(plan, indices, entries)
             if not fits.any():
                 return
-            sources = np.array([entry.address for entry in entries])
+            sources = np.frombuffer(array("q", [entry.address for entry in entries]), np.int64)
             if not fits.all():
                 plan, places, sources = plan.part(fits), places[fits], sources[fits]
             cache.order_reads(entries, stream)  # guard: batch-after-ready

@@ -69,7 +69,7 @@ class Core:
             )
             port = Port(device, self.gate, self.transfers)
             self.context = Context(self.cache, self.transfers, resampler, port)
-            self.answer_stream = device.new_brisk_stream()
+            self.answer_stream = device.new_urgent_stream()
             self.flights = Flights(self.cache)
             first_choice = PynvjpegDecoder() if name == "pynvjpeg" else None
             pillow = PillowPool(self.context, self.flights, limits, settings, first_choice)

@@ -1,5 +1,6 @@
 """One group of files on its way into the cache: read, hash, claim, decode, publish."""
 
+import enum
 from collections.abc import Generator, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -24,11 +25,17 @@ _GPU_HASH_BYTES = 512 << 10
 T = TypeVar("T")
 
 
-class Wait(NamedTuple):
-    """What a group is about to wait for."""
+class Stage(enum.IntEnum):
+    SURVEYING = enum.auto()
+    BEGUN = enum.auto()
+    QUEUED = enum.auto()
 
-    pending: Pending
-    last: bool = False  # the GPU has all its work
+
+class Wait(NamedTuple):
+    """Where a group lets others go on, and what it will next wait for."""
+
+    pending: Pending | None
+    stage: Stage = Stage.SURVEYING
 
 
 Steps: TypeAlias = Generator[Wait, None, None]
@@ -141,6 +148,7 @@ class Group:
 
     def _decode_into_cache(self, batch: Batch, work: Round) -> Steps:
         batch.begin(work)
+        yield Wait(None, Stage.BEGUN)
         cache, places, shapes = self._cache, work.places, work.shapes
         reduction = None
         if self._options.store_size:
@@ -156,7 +164,9 @@ class Group:
             else:
                 self._decode_reduced(batch, work, reduction, targets)
             written = batch.stream.record()
-            yield Wait(written, last=True)
+            yield Wait(None, Stage.QUEUED)
+            self._request.expect(_pick(self._indices, places), entries)
+            yield Wait(written, Stage.QUEUED)
             if doubts := batch.verdicts(written):
                 good = [entry for i, entry in enumerate(entries) if i not in doubts]
                 places = [place for i, place in enumerate(places) if i not in doubts]

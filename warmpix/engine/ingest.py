@@ -10,6 +10,7 @@ from typing import cast
 from warmpix import interrupts
 from warmpix.decoder.cuda import MAX_FILES
 from warmpix.decoder.limits import Limits
+from warmpix.device import packing
 from warmpix.device.base import Pending
 from warmpix.engine.group import Group, Steps, Wait, Workshop
 from warmpix.engine.requests import Request
@@ -20,6 +21,7 @@ from warmpix.sources import Item, Source
 # A call's files go to the GPU in groups, so that it decodes one while the host prepares the next.
 _GROUP_BYTES = 16 << 20
 _WORTH_HALVING = 128  # files; with fewer, a second group costs the host more than it hides
+_WORTH_ROUSING = 8
 _GROUPS_IN_FLIGHT = 3
 _CALLS_ON_GPU = 2  # more at once would take more scratch, and go no faster
 
@@ -32,6 +34,8 @@ class Ingest:
 
     def run(self, sources: Sequence[Source], options: Options, request: Request) -> None:
         """Returns when the GPU's part is over. Pillow, and others' flights, may report later."""
+        if len(sources) > _WORTH_ROUSING and type(sources[0]) is bytes and self._workshop.decoder:
+            packing.rouse()
         kinds = set(map(type, sources))
         files = cast(Sequence[bytes], sources)
         sizes = list(map(len, files)) if kinds == {bytes} else [0]
@@ -128,14 +132,14 @@ def _interleave(groups: Iterator[Steps]) -> None:
 
 
 def _most_urgent(running: dict[Steps, Wait]) -> Steps:
-    """One that need not wait, and then one with more work for the GPU, and then the oldest."""
+    """One that need not wait, then the one with the most left to give the GPU, then the oldest."""
     if len(running) == 1:
         return next(iter(running))
-    return min(running, key=lambda s: (not _is_over(running[s].pending), running[s].last))
+    return min(running, key=lambda s: (not _is_over(running[s].pending), running[s].stage))
 
 
-def _is_over(pending: Pending) -> bool:
+def _is_over(pending: Pending | None) -> bool:
     try:
-        return pending.done()
+        return pending is None or pending.done()
     except Exception:  # its group meets the fault itself, and fails its images with it
         return True

@@ -58,7 +58,7 @@ class Notify(Request):
                 if payload is Payload.PIXELS and HEADROOM + entry.size <= transfers.largest_piece:
                     wanted[index] = entry
                 else:
-                    home = cache.device.stream(None)  # kernels may follow, from any thread
+                    home = cache.device.stream(None)  # its copy would hold the others up
                     outcomes[index] = result, self._context.lease(held.pop(index), cached, home)
             cache.order_reads(wanted.values(), stream)  # guard: download-after-ready
             parts = [(entry.address, entry.nbytes) for entry in wanted.values()]

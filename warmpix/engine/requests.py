@@ -60,6 +60,10 @@ class Request(ABC):
     def _refuse(self, index: int, key: Key | None, error: BaseException) -> None:
         self.errors[index] = error
 
+    def expect(self, indices: Sequence[int], entries: Sequence[Entry]) -> None:
+        """These are likely to be delivered as misses, and the caller has time to spare."""
+        return
+
     def deliver(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
         """Never raises an Exception: the thread may be at work for another request."""
         try:
@@ -106,13 +110,15 @@ _Delivery: TypeAlias = tuple[Sequence[int], Sequence[Entry], bool]
 
 
 def _results_of(
-    count: int, deliveries: list[_Delivery], failures: dict[int, Result]
+    results: list[Any], deliveries: list[_Delivery], failures: dict[int, Result]
 ) -> list[Result]:
-    results: list[Any] = [None] * count
-    new = tuple.__new__
+    """Completes and corrects `results`."""
+    new = tuple.__new__  # a third of the cost of calling the class
     for indices, entries, cached in deliveries:
-        for index, e in zip(indices, entries, strict=True):  # a third of result_of's cost
-            results[index] = new(Result, (e.key, e.shape, cached, e.decoder, e.resident, None))
+        for index, e in zip(indices, entries, strict=True):
+            known = results[index]
+            if known is None or known[1] is not e.shape or not e.resident:
+                results[index] = new(Result, (e.key, e.shape, cached, e.decoder, e.resident, None))
     for index, failure in failures.items():
         results[index] = failure
     return results
@@ -124,6 +130,7 @@ class Reporting(Request):
     def __init__(self, context: Context, count: int) -> None:
         super().__init__(context, count)
         self._count = count
+        self._results: list[Any] = [None] * count
         self._deliveries: list[_Delivery] = []
         self._failures: dict[int, Result] = {}
 
@@ -136,10 +143,15 @@ class Reporting(Request):
 
     def reporter(self) -> Callable[[], list[Result]]:
         """Results are made when asked for, so `stored` allows for what the call itself evicted."""
-        return functools.partial(_results_of, self._count, self._deliveries, self._failures)
+        return functools.partial(_results_of, self._results, self._deliveries, self._failures)
 
 
 class Add(Reporting):
+    def expect(self, indices: Sequence[int], entries: Sequence[Entry]) -> None:
+        results, new = self._results, tuple.__new__
+        for index, e in zip(indices, entries, strict=True):
+            results[index] = new(Result, (e.key, e.shape, False, e.decoder, True, None))
+
     def _use(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
         self._context.cache.release(entries, ())
         self._note(indices, entries, cached)
@@ -174,5 +186,6 @@ class Read(Request):
             copied = stream.record()
             cache.release(entries, [copied])
         claim.written = copied
+        tensors = self.tensors
         for index, target, entry in zip(indices, targets, entries, strict=True):
-            self.tensors[index] = Tensor(claim, target, entry.shape, UINT8)
+            tensors[index] = Tensor(claim, target, entry.shape, UINT8)

@@ -1,5 +1,6 @@
 """Gives each request an id, a log line and its place in the metrics."""
 
+import asyncio
 import functools
 import itertools
 import logging
@@ -18,6 +19,7 @@ from warmpix.service.problems import CODE, problem_of
 
 log = logging.getLogger("warmpix.requests")
 
+_METHODS = frozenset(HTTPMethod)
 _HEADER = b"x-request-id"
 _PLAIN_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 
@@ -35,6 +37,7 @@ class Observing:
     def __init__(self, app: ASGIApp, quiet: frozenset[str]) -> None:
         self._app, self._quiet = app, quiet
         self._prefix, self._numbers = secrets.token_hex(6), itertools.count(1)
+        self._answered: list[tuple[Scope, int, list[tuple[bytes, bytes]], float]] = []
 
     def _id_of(self, scope: Scope) -> bytes:
         for name, value in scope["headers"]:
@@ -47,7 +50,7 @@ class Observing:
             await self._app(scope, receive, send)
             return
         start, identity, status = time.perf_counter(), self._id_of(scope), 0
-        headers: list[tuple[bytes, bytes]] = []
+        headers = [(_HEADER, identity)]
 
         async def send_with_id(message: Message) -> None:
             nonlocal status, headers
@@ -64,19 +67,29 @@ class Observing:
                 raise
             await problem_of(error).send(scope, receive, send_with_id)
         finally:
-            self._note(scope, status, dict(headers), time.perf_counter() - start)
             request_id.reset(token)
+            if not self._answered:
+                asyncio.get_running_loop().call_soon(self._note_all)
+            self._answered.append((scope, status, headers, time.perf_counter() - start))
+
+    def _note_all(self) -> None:
+        """Together, as each answer's bytes push this code out of the processor's caches."""
+        answered, self._answered = self._answered, []
+        for scope, status, headers, seconds in answered:
+            self._note(scope, status, dict(headers), seconds)
 
     def _note(self, scope: Scope, status: int, headers: dict[bytes, bytes], seconds: float) -> None:
         """Labels come from closed sets, or clients could make series without end."""
-        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+        method = scope["method"] if scope["method"] in _METHODS else "other"
         count, observe = _meters(method, getattr(scope.get("route"), "path", "none"), status)
         count()
         observe(seconds)
         routine = status < 400 and route_path(scope) in self._quiet
         level = logging.WARNING if status >= 500 else logging.DEBUG if routine else logging.INFO
         if log.isEnabledFor(level):
-            fields = {
+            record = logging.LogRecord(log.name, level, __file__, 0, "request", None, None)
+            record.fields = {
+                "request_id": headers[_HEADER].decode(),
                 "method": scope["method"],
                 "path": scope["path"][:256],
                 "status": status,
@@ -85,6 +98,4 @@ class Observing:
                 "cache": headers.get(b"x-cache", b"").decode() or None,
                 "code": scope.get(CODE),
             }
-            record = logging.LogRecord(log.name, level, __file__, 0, "request", None, None)
-            record.fields = fields
             log.handle(record)  # `log.log` would walk the stack, too

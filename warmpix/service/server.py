@@ -44,6 +44,7 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
             http=watched_connections(settings.stall_timeout),
             ws="none",
             proxy_headers=False,
+            server_header=False,
             log_config=None,
             access_log=False,
             timeout_graceful_shutdown=settings.drain_timeout,
@@ -62,4 +63,5 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
             log.warning("whoever can reach this address can use the service; set WARMPIX_API_KEY")
         log.info("listening on %s", _url_of(listener))
         gc.freeze()  # or each full collection would walk every module, and stall all requests
+        gc.set_threshold(20_000)
         server.run([listener])

@@ -48,10 +48,13 @@ class CudaResampler:
         end_used = (start + plan.window * scale + reach + 1).astype(np.int64)
         used = np.maximum(np.minimum(end_used, plan.image) - first_used, 1)
         down_first = _down_first(plan)
-        between = np.where(down_first[:, None] == (True, False), plan.window, used)
+        between = used.copy(order="F")
+        between[:, 1] = plan.window[:, 1]
+        if down_first.any():
+            between[down_first] = np.column_stack([plan.window[:, 0], used[:, 1]])[down_first]
 
         # By item: words of weights down and across, pixels between the passes, tiles of each pass.
-        amounts = np.empty((count, 5), np.int64)
+        amounts = np.empty((count, 5), np.int64, order="F")
         amounts[:, :2] = (taps + 2) * plan.window
         amounts[:, 2] = between[:, 0] * between[:, 1]
         for column, size in ((3, between), (4, plan.window)):
@@ -66,8 +69,9 @@ class CudaResampler:
         starts = ends - amounts
         starts[:, 1] += down_words
 
-        items = np.empty((count, 2 * _AXIS_FIELDS + 6), np.int64)
-        reverse = plan.flip[:, None] & (False, True)
+        items = np.empty((count, 2 * _AXIS_FIELDS + 6), np.int64, order="F")
+        reverse = np.zeros_like(used)
+        reverse[:, 1] = plan.flip
         for field, pair in enumerate((*plan[:6], reverse, starts[:, :2], first_used, used)):
             items[:, field : 2 * _AXIS_FIELDS : _AXIS_FIELDS] = pair
         items[:, -6], items[:, -5], items[:, -4] = sources, targets, down_first

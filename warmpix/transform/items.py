@@ -119,7 +119,8 @@ class Items:
     def boxes_of(self, indices: Ints, sizes: Ints) -> Ints:
         if isinstance(self.boxes, RandomBoxes):
             return self.boxes.draw(sizes, indices)
-        whole = np.hstack([np.zeros_like(sizes), sizes])
+        whole = np.zeros((len(sizes), 4), np.int64, order="F")
+        whole[:, 2:] = sizes
         if self.boxes is None:
             return whole
         given = self.boxes[indices]
