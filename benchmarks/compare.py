@@ -31,7 +31,7 @@ CONTENDERS = {
     "pynvjpeg": "pynvjpeg",
     "pillow": "pillow",
 }
-SECONDS_EACH = 90
+SECONDS_EACH = 120
 
 
 def against_pillow(files, decoded):

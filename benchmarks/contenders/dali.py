@@ -1,6 +1,5 @@
 """DALI's mixed decoder and its cache, with its own prefetching."""
 
-import itertools
 import tempfile
 from pathlib import Path
 
@@ -18,7 +17,7 @@ def _rate(pipeline, batch):
             pipeline.run()
         cupy.cuda.runtime.deviceSynchronize()
 
-    return 8 * batch / median_seconds(eight_runs, warm_up=1, least=3)
+    return 8 * batch / median_seconds(eight_runs, seconds=0.3, warm_up=1, least=3)
 
 
 def _decoding(files, threads, **options):
@@ -52,7 +51,7 @@ def _caching(paths, threads, resize):
 
 def measure(images):
     files, cores = images.fresh(), usable_cores()
-    for threads, load in ((4, 1.0), (cores, 0.9), (cores, 0.65)):
+    for threads, load in ((4, 1.0), (cores, 0.9), (cores, 0.75)):
         rate = _rate(_decoding(files, threads, hw_decoder_load=load), images.batch)
         yield "cold", f"{threads} threads, hardware load {load}", rate
     decoded = _decoding(images.files, 4, hw_decoder_load=1.0).run()[0].as_cpu()
@@ -61,6 +60,5 @@ def measure(images):
         paths = [f"{folder}/{number}.jpg" for number in range(len(files))]
         for path, data in zip(paths, files, strict=True):
             Path(path).write_bytes(data)
-        for work, threads in itertools.product(("read", "batch"), (2, 8)):
-            rate = _rate(_caching(paths, threads, work == "batch"), images.batch)
-            yield work, f"{threads} threads", rate
+        for work in ("read", "batch"):  # more threads are slower
+            yield work, "2 threads", _rate(_caching(paths, 2, work == "batch"), images.batch)

@@ -212,6 +212,10 @@ inline std::common_type_t<A, B> min(A a, B b) { return a < b ? a : b; }
 template <class A, class B>
 inline std::common_type_t<A, B> max(A a, B b) { return a > b ? a : b; }
 inline unsigned atomicAdd(unsigned* at, unsigned value) { return std::exchange(*at, *at + value); }
+inline unsigned atomicExch(unsigned* at, unsigned value) { return std::exchange(*at, value); }
+inline unsigned atomicCAS(unsigned* at, unsigned expected, unsigned value) {
+  return std::exchange(*at, *at == expected ? value : *at);
+}
 inline unsigned atomicMax(unsigned* at, unsigned value) { return std::exchange(*at, max(*at, value)); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __ffsll(uint64_t x) { return __builtin_ffsll(x); }

@@ -33,6 +33,7 @@ DEVICE u64 await(const u64& word) {
 struct Tile {
   TileWords words;
   u16 sizes[TILE_RUNS];  // cleaned bytes << 1 | has walls
+  u8 twins[TILE_RUNS];
   union {
     struct {
       u16 entries[TILE_RUNS], exits[TILE_RUNS];
@@ -126,18 +127,23 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const 
   // Scattered, for memo.cuh; and zero, the truth, for the scan's first run.
   const u32 dice = (index * TILE_RUNS + t) * 0x9e3779b1u, thrown = (dice ^ dice >> 15) * 0x85ebca6bu;
   const u32 first_guess = Cursor{thrown >> 27, 0, (thrown >> 8 & 0xffff) % coding.blocks}.packed();
-  u32 rounds = 0, recalled = 0;
+  u32 rounds = 0, note_from = NOTE_FROM_ROUND, recall_at = RECALL_FROM_ROUND;
+  bool paired = false;
   while (rounds < MAX_ROUNDS) {
     u32 wanted = rounds ? tile.entries[t] : first_guess;
     if (t == 0 && index > 0) {
       if (const u32 link = peek(notices[index - 1].link)) wanted = link >> 15 & STATE_MASK;
     }
-    if (rounds == NOTE_FROM_ROUND) memos[t] = {};
-    if (rounds >= RECALL_FROM_ROUND && rounds >= recalled + RECALL_EVERY) {
+    if (rounds == TWIN_ROUND && !paired) {
+      const u32 twin = tile.twins[t] = find_twin(tile.words, tile.sizes, runs, tile.queue);
+      memos[t] = {}, paired = true;
+      if (__syncthreads_count(twin != t) >= MANY_TWINS) note_from = rounds, recall_at = rounds + 2;
+    }
+    if (rounds >= recall_at) {
       __syncthreads();  // the exits have been announced
-      if (t < WARP) recall(memos, runs, __shfl_sync(ALL_LANES, wanted, 0), tile.exits);
+      if (t < WARP) recall(memos, tile.twins, runs, __shfl_sync(ALL_LANES, wanted, 0), tile.exits);
       __syncthreads();
-      recalled = rounds;
+      recall_at = rounds + RECALL_EVERY;
     }
     if (t > 0 && t < runs && rounds) wanted = tile.exits[t - 1];
     const bool stale = t < runs && (!rounds || wanted != tile.entries[t]);
@@ -157,7 +163,7 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const 
       decode_run(tile.words, run, size >> 1, size & 1 ? walls[run] : Walls{0, 0}, coding, cursor,
                  counter);
       tile.exits[run] = cursor.packed(), tile.counts[run] = counter.blocks << 16 | counter.symbols;
-      if (rounds >= NOTE_FROM_ROUND) memos[run].note(tile.entries[run], cursor.packed(), rounds);
+      if (rounds >= note_from) memos[tile.twins[run]].note(tile.entries[run], cursor.packed(), rounds);
     }
     __syncthreads();
     announce(GUESSING);
