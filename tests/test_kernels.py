@@ -92,13 +92,15 @@ def test_streams_that_resynchronise_badly(kernels, optimize):
     check(kernels, [*files, save(squares.convert("RGB"), quality=90, optimize=optimize)])
 
 
-@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"restart_marker_blocks": 300}])
+@pytest.mark.parametrize(
+    "options", [{}, {"optimize": True}, {"optimize": True, "restart_marker_blocks": 700}]
+)
 def test_flat_areas_with_specks(kernels, options):
     """Their runs are alike but for what follows them, or for a marker."""
     files = []
-    for seed in range(4):
+    for seed in range(8):
         rng, pixels = np.random.default_rng(seed), np.full((1200, 2000, 3), 90, np.uint8)
-        pixels[rng.integers(1200, size=25), rng.integers(2000, size=25)] = 255
+        pixels[rng.integers(1200, size=90), rng.integers(2000, size=90)] = 255
         files.append(save(Image.fromarray(pixels), quality=90, **options))
     check(kernels, files)
 
