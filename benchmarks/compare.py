@@ -50,7 +50,7 @@ def run_contender(name, sets, path):
             for label, folder in sets.items():
                 images = Images(folder)
                 for work, settings, value in measure(images):
-                    value = against_pillow(images.files, value) if work == "pixels" else value
+                    value = against_pillow(images.files, value) if "pixels" in work else value
                     row = {"set": label, "work": work, "contender": name, "settings": settings}
                     print(json.dumps(row | {"value": value}), file=log)
         except ImportError as error:
@@ -96,7 +96,7 @@ def draw(results, path):
 def report(rows):
     for (label, work), contenders in best_of(rows).items():
         values = {name: row["value"] for name, row in contenders.items()}
-        if work != "pixels":
+        if "pixels" not in work:
             unit = 1e6 if work == "latency" else 1
             values = {name: f"{value * unit:,.0f}" for name, value in values.items()}
         heading = "latency in us" if work == "latency" else work

@@ -10,6 +10,7 @@ from blake3 import blake3
 
 import warmpix
 from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
+from tests.support.queued import QueuedDevice
 from warmpix.decoder import pillow
 from warmpix.device.select import why_no_gpu
 
@@ -157,6 +158,19 @@ def test_running_out_of_memory_fails_only_the_image_that_does_not_fit(open_engin
         engine.add(files)
     assert engine.missing(map(warmpix.Key.of, files)) == [warmpix.Key.of(files[1])]
     assert counts(engine, "leased_entries", "scratch_used_bytes") == (0, 0)
+
+
+def test_a_round_that_runs_out_of_memory_is_over_before_its_halves_begin(monkeypatch):
+    with warmpix.Engine(QueuedDevice(), "8MiB") as engine:
+        failures = [warmpix.OutOfMemoryError()]
+
+        def run(*args):
+            if failures:
+                raise failures.pop()
+
+        monkeypatch.setattr(engine._core.context.resampler, "run", run)
+        files = [jpeg(0, 300, 200), jpeg(1, 900, 700), jpeg(2, 200, 100), jpeg(3, 600, 900)]
+        assert [result.decoder for result in engine.add(files, store_size=64)] == ["cuda"] * 4
 
 
 @pytest.mark.skipif(why_no_gpu() is None, reason="there is a GPU")

@@ -1,5 +1,6 @@
 """What the service does when its device runs out, fails or lies, and when it is told to stop."""
 
+import asyncio
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,10 @@ from tests.support.emulated import EmulatedDevice
 from tests.support.images import assert_same, jpeg, reference
 from tests.support.server import IDLE, Server, await_stats, pixels, post_head, problem
 from warmpix import selftest
+from warmpix.decoder import pillow
+from warmpix.keys import Options
 from warmpix.service.app import create_app
+from warmpix.service.local import LocalBackend
 
 # The service, with a real failure on SIGUSR1. Without a GPU, a made-up one.
 FAILING = """
@@ -125,4 +129,20 @@ def test_sigterm_lets_a_running_request_finish(device):
                 time.sleep(0.01)
         finishing.sendall(data[100:])
         assert finishing.makefile("rb").read().endswith(reference(data).tobytes())
+        assert b'"code":"closed"' in stuck.makefile("rb").read()
         assert server.process.wait(30) == 0
+
+
+def test_stopping_drops_the_files_that_wait_for_pillow(open_engine, monkeypatch):
+    engine, decode, begun = open_engine("cpu", pillow_threads=1), pillow.decode, []
+    monkeypatch.setattr(pillow, "decode", lambda *a: (begun.append(time.sleep(0.2)), decode(*a))[1])
+    backend = LocalBackend(engine)
+
+    async def give_up():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(backend.add(list(map(jpeg, range(100))), Options()), 0.3)
+
+    asyncio.run(give_up())
+    backend.close()
+    assert engine.add(jpeg(99))[0][2:5] == (False, "pillow", True)
+    assert len(begun) < 50

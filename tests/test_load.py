@@ -1,6 +1,7 @@
 """Overload, stalls and disconnects, against a real server."""
 
 import contextlib
+import http.client
 import io
 import socket
 import threading
@@ -98,6 +99,46 @@ def test_clients_that_leave_at_any_point_leak_nothing(server):
             server.await_stats(**IDLE)
 
 
+def test_a_large_request_is_served_beside_small_ones(server):
+    with server.connect() as holder:
+        holder.sendall(post_head("/v1/decode", 500) + b"x")
+        server.await_stats(bytes_in_flight=1)
+        assert server.http.post("/v1/decode", content=jpeg(1) + bytes(2 << 20)).status_code == 200
+
+
+def test_what_pillow_resizes_on_the_way_counts_as_pixels():
+    with Server("--device", "cpu", "--max-pixels-in-flight", 13_000_000) as server:
+        assert server.http.post("/v1/decode?resize=2000&crop=1", content=jpeg(0)).is_success
+        with server.connect() as holder:
+            holder.sendall(post_head("/v1/decode", len(LARGE)) + LARGE)
+            server.await_stats(pixels_in_flight=12_000_000)
+            refused(server.http.post("/v1/decode?resize=2000&crop=1", content=jpeg(0)))
+
+
+def test_refusals_come_before_the_body_ends():
+    form = b'--b\r\nContent-Disposition: form-data; name="f"; filename="a"\r\n\r\n'
+    multipart = b"\r\nContent-Type: multipart/form-data; boundary=b\r\n\r\n"
+    with Server("--device", "cpu", "--max-file-size", "1MiB", "--max-items", 10) as server:
+        for start, size, limit in (
+            (post_head("/v1/decode", 1 << 29)[:-4] + multipart + form, 1_100_000, b"max_file_size"),
+            (post_head("/v1/images/missing", 1 << 20), 20_000, b"max_items"),
+            (post_head("/v1/batch", 1 << 20) + b"{", 20_000, b"max_items"),
+        ):
+            with server.connect() as peer:
+                peer.sendall(start + b" " * size)
+                answer = http.client.HTTPResponse(peer)
+                answer.begin()
+                assert (answer.status, limit in answer.read()) == (413, True)
+
+
+def test_pipelining_is_bounded(server):
+    request = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
+    for count, answered in ((20, True), (1500, False)):
+        with server.connect() as peer:
+            peer.sendall(request * (count - 1) + request[:-2] + b"Connection: close\r\n\r\n")
+            assert (until_closed(peer).count(b" 200 OK") == count) == answered
+
+
 def test_a_flood_gets_right_pixels_or_429(server):
     files = [jpeg(seed, 300, 200, progressive=True) for seed in range(96)]
     with ThreadPoolExecutor(32) as clients:
@@ -138,6 +179,13 @@ def test_stalls_end():
         assert len(until_closed(deaf)) < 36_000_000
         for peer in peers:
             peer.close()
+
+        with server.connect() as reader:
+            reader.sendall(post_head("/v1/decode", len(LARGE)) + LARGE)
+            for _ in range(30):
+                assert len(reader.recv(100_000, socket.MSG_WAITALL))
+                time.sleep(0.1)
+            assert server.stats()["requests_in_flight"] == 1
 
         def slowly(piece, count):
             for _ in range(count):

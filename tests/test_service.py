@@ -109,6 +109,7 @@ def test_ways_to_upload(server):
         for kind in ("application/x-www-form-urlencoded", "application/json", "multipart/form-data")
     ]
     ways += [
+        {"content": data, "headers": {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c"}},
         {"content": iter([data[:100], data[100:]])},
         {"files": {"any": ("a.jpg", data)}, "data": {"note": "not an image"}},
         {"files": {"any": (None, data)}},

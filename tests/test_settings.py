@@ -3,7 +3,7 @@ import pytest
 from tests.support.server import ROOT
 from warmpix import InvalidArgumentError
 from warmpix.cli import main
-from warmpix.settings import EngineSettings, ServiceSettings
+from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings, usable_cores
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,14 @@ def test_argument_beats_variable_beats_default(monkeypatch):
     assert EngineSettings.load(buffer_growth_factor=3).buffer_growth_factor == 3
 
 
+def test_cores_are_counted_within_a_containers_limit(monkeypatch, tmp_path):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr("warmpix.settings._CPU_LIMIT", tmp_path / "cpu.max")
+    for text, cores in (("250000 100000\n", 3), ("max 100000\n", 64)):
+        (tmp_path / "cpu.max").write_text(text)
+        assert usable_cores() == cores
+
+
 def test_unknown_setting():
     with pytest.raises(InvalidArgumentError, match="no setting named 'cachesize'"):
         EngineSettings.load(cachesize=1)
@@ -52,5 +60,9 @@ def test_the_command_reports_a_bad_flag_in_one_line(capsys):
 
 def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
-    names = [*EngineSettings.model_fields, *ServiceSettings.model_fields]
+    names = [
+        *EngineSettings.model_fields,
+        *ServiceSettings.model_fields,
+        *ClusterSettings.model_fields,
+    ]
     assert [name for name in names if f"`{name}`" not in page] == []

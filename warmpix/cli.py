@@ -10,10 +10,12 @@ from typing import TypeVar, get_args
 
 import warmpix
 from warmpix.errors import WarmpixError
-from warmpix.settings import EngineSettings, ServiceSettings, Settings
+from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings, Settings
 from warmpix.transform.spec import Filter
 
 S = TypeVar("S", bound=Settings)
+
+_CLUSTER_SETTINGS = (ClusterSettings, ServiceSettings, EngineSettings)
 
 
 def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
@@ -32,6 +34,19 @@ def _serve(args: argparse.Namespace) -> int:
     from warmpix.service.server import serve  # FastAPI is slow to import
 
     serve(_read_flags(args, EngineSettings), _read_flags(args, ServiceSettings))
+    return 0
+
+
+def _cluster(args: argparse.Namespace) -> int:
+    from warmpix.cluster import command
+    from warmpix.cluster.plan import Plan
+
+    names = [name for kind in _CLUSTER_SETTINGS for name in kind.model_fields]
+    plan = Plan.load(**{name: getattr(args, name, None) for name in names})
+    if args.stop:
+        command.stop(plan)
+    else:
+        command.run(plan, args.detach)
     return 0
 
 
@@ -87,6 +102,15 @@ def _parser() -> argparse.ArgumentParser:
     _add_flags(serve, ServiceSettings)
     _add_flags(serve, EngineSettings)
     serve.set_defaults(run=_serve)
+    cluster = commands.add_parser(
+        "cluster", help="run the service over many GPUs or hosts, on Ray", epilog=serve.epilog
+    )
+    ending = cluster.add_mutually_exclusive_group()
+    ending.add_argument("--detach", action="store_true", help="with --address: deploy, and exit")
+    ending.add_argument("--stop", action="store_true", help="with --address: remove it again")
+    for kind in _CLUSTER_SETTINGS:
+        _add_flags(cluster, kind)
+    cluster.set_defaults(run=_cluster)
     warm = commands.add_parser("warm", help="fill a running service from a folder")
     warm.add_argument("folder", metavar="DIR")
     url = (

@@ -37,6 +37,10 @@ def plan(sources: Sequence[str], output: Path, format: str | None) -> tuple[list
         if format not in (None, named):
             raise InvalidArgumentError(f"--format is {format}, but the output is a .{named} file")
         return [Job(Path(sources[0]), output)], []
+    if output.suffix.lower() in EXTENSIONS and not output.is_dir():
+        raise InvalidArgumentError(
+            f"cannot write a .{named} file; the formats are npy, png and raw"
+        )
     jobs: list[Job] = []
     failures: list[str] = []
     for source in sources:

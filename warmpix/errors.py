@@ -64,6 +64,10 @@ class TooLargeError(SourceError):
     code = "too_large"
     status = 413
 
+    @classmethod
+    def of_output(cls, size: int, limit: int) -> "TooLargeError":
+        return cls(f"the output would take {size:,} bytes; max_output_size is {limit:,}")
+
 
 class UnreadablePathError(SourceError):
     code = "unreadable_path"
@@ -108,6 +112,10 @@ class StalledError(UsageError):
 class ClosedError(UsageError, RuntimeError):
     code = "closed"
     status = 503
+
+    @classmethod
+    def of_service(cls) -> "ClosedError":
+        return cls("the service is stopping, and drain_timeout has passed")
 
 
 class ForkedError(UsageError, RuntimeError):

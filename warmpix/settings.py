@@ -5,6 +5,7 @@ A value comes from the argument or flag, else from `WARMPIX_<NAME>`, else from t
 
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -23,6 +24,7 @@ from warmpix.errors import InvalidArgumentError
 
 MiB, GiB = 1 << 20, 1 << 30
 
+_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 _BYTE_SIZE = TypeAdapter(ByteSize)
 
 
@@ -46,7 +48,15 @@ def _size(default: str, description: str, ge: int = 0, le: int = 1 << 50) -> Any
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within a container's CPU limit, if it has one."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    try:
+        quota, period = map(int, _CPU_LIMIT.read_text().split())
+    except (OSError, ValueError):
+        return cores
+    return min(cores, -(-quota // period))
 
 
 class Settings(BaseSettings):
@@ -83,6 +93,12 @@ class EngineSettings(Settings):
     cache_threshold: Size = _size("0", "smallest decoded size that the threshold policy admits")
     pillow_threads: int = Field(
         default_factory=usable_cores, ge=1, description="threads that run Pillow; one per core"
+    )
+    copy_threads: int = Field(
+        default_factory=lambda: max(min(usable_cores() * 3 // 4, 12), 1),
+        ge=1,
+        le=16,
+        description="threads that copy large transfers; three for four cores, up to 12",
     )
     scratch_budget: Size = _size("1GiB", "device memory that is kept for work in progress", ge=MiB)
     pinned_budget: Size = _size("256MiB", "most host memory that staging buffers take", ge=MiB)
@@ -146,4 +162,22 @@ class ServiceSettings(Credentials):
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug, info (a line for each request), warning or error"
+    )
+
+
+class ClusterSettings(Settings):
+    shards: int = Field(1, ge=1, le=4096, description="engines, each with a cache of cache_size")
+    replicas: int = Field(2, ge=1, le=4096, description="processes that serve HTTP")
+    address: str | None = Field(None, description="join this Ray cluster, and start none")
+    name: str = Field(
+        "warmpix", pattern=r"^[\w-]{1,64}$", description="of the application within Ray"
+    )
+    shard_gpus: float | None = Field(
+        None, ge=0, le=1, description="each shard's share of a GPU; 0 for host memory"
+    )
+    ingress: Literal["auto", "direct", "proxy"] = Field(
+        "auto", description="direct (replicas share the port), proxy (Ray Serve's), or auto"
+    )
+    shard_timeout: float = Field(
+        10, gt=0, le=86400, description="seconds after which a silent shard counts as lost"
     )

@@ -1,11 +1,13 @@
 """DALI's mixed decoder and its cache, with its own prefetching."""
 
+import math
 import tempfile
 from pathlib import Path
 
 import cupy
 import numpy as np
 from nvidia.dali import fn, pipeline_def, types
+from PIL import Image
 
 from benchmarks.common import MEAN, STD, median_seconds
 from warmpix.settings import usable_cores
@@ -32,11 +34,13 @@ def _decoding(files, threads, **options):
 
 
 def _caching(paths, threads, resize):
+    mebibytes = 64 + sum(3 * math.prod(Image.open(path).size) for path in paths) * 5 // 4 // 2**20
+
     @pipeline_def(batch_size=len(paths), num_threads=threads, device_id=0)
     def graph():
         encoded, _ = fn.readers.file(files=paths, skip_cached_images=True)
         images = fn.decoders.image(
-            encoded, device="mixed", cache_size=1024, cache_threshold=0, cache_type="threshold"
+            encoded, device="mixed", cache_size=mebibytes, cache_threshold=0, cache_type="threshold"
         )
         if not resize:
             return images

@@ -24,4 +24,5 @@ def measure(images):
                 lambda n=count: list(threads.map(_decode, decoders, [files] * n)), least=3
             )
             yield "cold", f"{count} decoders", count * images.batch / seconds
-    yield "pixels", "", (cupy.asarray(image).get() for image in _decode(decoders[0], images.files))
+    for work, decoder in (("pixels", decoders[0]), ("pixels by default", nvimgcodec.Decoder())):
+        yield work, "", (cupy.asarray(image).get() for image in _decode(decoder, images.files))

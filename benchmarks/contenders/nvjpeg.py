@@ -12,14 +12,15 @@ from benchmarks.common import median_seconds
 from warmpix.decoder.libnvjpeg import Library
 
 _RGB_INTERLEAVED = 5
+_PER_THREAD = 3
 
 
 class _Image(ctypes.Structure):
     _fields_ = (("channel", ctypes.c_void_p * 4), ("pitch", ctypes.c_size_t * 4))
 
 
-class _Share:
-    """One thread's part of the batch, with outputs that are allocated once."""
+class _Decoder:
+    """One thread's decoder, with outputs that are allocated once."""
 
     def __init__(self, call, handle, files):
         self.call, self.handle = call, handle
@@ -41,15 +42,9 @@ class _Share:
         self.stream.synchronize()
 
 
-def _decode(threads, shares, files):
-    if len(shares) == 1:
-        shares[0].decode(files)
-    else:
-        list(
-            threads.map(
-                _Share.decode, shares, [files[i :: len(shares)] for i in range(len(shares))]
-            )
-        )
+def _decode(threads, decoders, files):
+    """Each thread has whole batches of its own, back to back."""
+    list(threads.map(lambda decoder: [decoder.decode(files) for _ in range(_PER_THREAD)], decoders))
 
 
 def measure(images):
@@ -64,12 +59,12 @@ def measure(images):
 
     files = images.fresh()
     for count in (1, 2, 4):
-        shares = [_Share(call, library.handle, files[i::count]) for i in range(count)]
+        decoders = [_Decoder(call, library.handle, files) for _ in range(count)]
         with ThreadPoolExecutor(count) as threads:
-            seconds = median_seconds(partial(_decode, threads, shares, files))
-        yield "cold", f"{count} threads", images.batch / seconds
-    whole = _Share(call, library.handle, images.files)
+            seconds = median_seconds(partial(_decode, threads, decoders, files), warm_up=1, least=3)
+        yield "cold", f"{count} threads", count * _PER_THREAD * images.batch / seconds
+    whole = _Decoder(call, library.handle, images.files)
     whole.decode(images.files)
     yield "pixels", "", (output.get() for output in whole.outputs)
-    one = _Share(call, library.handle, [images.typical])
+    one = _Decoder(call, library.handle, [images.typical])
     yield "latency", "", median_seconds(partial(one.decode, [images.typical]))

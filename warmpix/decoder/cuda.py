@@ -104,6 +104,7 @@ class Batch:
         self._upload: Upload | None = None
         self._surveyed: Fence | None = None
         self._begun: tuple[Round, Scratch, int, int] | None = None
+        self._busy = False  # a round's kernels may still use the lane's memory
 
     def start(self, digests: bool, exif: bool) -> None:
         """The upload is the table of files, then each file from a chunk boundary on."""
@@ -220,9 +221,8 @@ class Batch:
     def begin(self, work: Round) -> None:
         """Queues the Huffman decoding of a round. Does not block."""
         lane, stream, kernels = self._lane, self.stream, self._decoder.kernels
-        if self._begun is not None:  # given up, but its kernels still use the lane's memory
-            stream.record().synchronize()
-            self._end_round()
+        self._settle()
+        self._busy = True
         count = self._count = len(work.places)
         (tiles, groups, patches, tables, blocks, quads), most = self._write_jobs(work.places)
         lane.verdicts[:count] = 0
@@ -266,6 +266,13 @@ class Batch:
         )
         self._end_round()
 
+    def _settle(self) -> None:
+        """Waits for a round that was given up before its verdicts."""
+        if self._busy:
+            self.stream.record().synchronize()
+            self._busy = False
+        self._end_round()
+
     def _end_round(self) -> None:
         begun, self._begun = self._begun, None
         if begun is not None:
@@ -277,14 +284,13 @@ class Batch:
         Blocks until `written`, which must follow that `decode` on `stream`.
         """
         written.synchronize()  # guard: verdict-wait
+        self._busy = False
         found = self._lane.verdicts[: self._count].tolist()
         return {i: layout.REASONS[v] for i, v in enumerate(found) if v} if any(found) else {}
 
     def free(self) -> None:
         if self._upload is not None:
             self._upload.close()
-        if self._begun is not None:
-            self.stream.record().synchronize()
-        self._end_round()
+        self._settle()
         if self._scratch is not None:
             self._scratch.free()

@@ -4,11 +4,9 @@ import importlib
 from types import ModuleType
 from typing import TypeAlias
 
-from warmpix.settings import usable_cores
-
 Part: TypeAlias = bytes | memoryview
 
-THREADS = min(usable_cores() * 3 // 4, 12)
+WORTH_THREADS = 3 << 20  # bytes of a whole transfer
 
 
 class PackingInPython:
@@ -47,7 +45,7 @@ except ImportError:  # installed without a C compiler
 Packing: type[PackingInPython] = _native.Packing if _native else PackingInPython
 
 
-def rouse() -> None:
+def rouse(threads: int) -> None:
     """Says that a large Packing is about to be made. Its threads take some time to wake."""
     if _native:
-        _native.rouse(THREADS)
+        _native.rouse(threads)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from warmpix.device.base import Bytes, Device, Stream, aligned
 from warmpix.device.completions import Completions
 from warmpix.device.host_buffer import Sizing
-from warmpix.device.packing import THREADS, Packing, Part
+from warmpix.device.packing import WORTH_THREADS, Packing, Part
 from warmpix.device.program import Program
 from warmpix.device.scratch import Scratch
 from warmpix.device.staging import StagingPool
@@ -28,9 +28,14 @@ _GATHER_VECTORS = 2048  # as in gather.cu
 
 class Transfers:
     def __init__(
-        self, device: Device, completions: Completions, sizing: Sizing, pinned_budget: int
+        self,
+        device: Device,
+        completions: Completions,
+        sizing: Sizing,
+        pinned_budget: int,
+        threads: int = 1,
     ) -> None:
-        self.device = device
+        self.device, self.threads = device, threads
         # Apart, so that the tables which hits upload never wait behind files and pixels.
         share = pinned_budget // 8
         self.pools = (
@@ -47,7 +52,7 @@ class Transfers:
     def new_upload(
         self, target: int, size: int, offsets: list[int], parts: list[Part], stream: Stream
     ) -> Upload:
-        return Upload(self._pool_for(size), target, size, offsets, parts, stream)
+        return Upload(self._pool_for(size), target, size, offsets, parts, stream, self.threads)
 
     def upload(
         self, target: int, size: int, offsets: list[int], parts: list[Part], stream: Stream
@@ -67,10 +72,11 @@ class Transfers:
     def download(self, target: NDArray[Any], source: int, stream: Stream) -> None:
         """Fills a C-ordered array from memory that is valid on `stream`. Blocks until it has."""
         size = self._pool_for(target.nbytes).slot_size
+        threads = self.threads if target.nbytes >= WORTH_THREADS else 1
         flat = target.reshape(-1).view(np.uint8)
         for start in range(0, flat.size, size):
             piece = flat[start : start + size]
-            self._download_piece(piece, [(0, source + start, piece.size)], stream)
+            self._download_piece(piece, [(0, source + start, piece.size)], stream, threads)
 
     def download_many(
         self, parts: Sequence[tuple[int, int]], headroom: int, stream: Stream
@@ -108,7 +114,7 @@ class Transfers:
         return piece
 
     def _download_piece(
-        self, piece: Bytes, copies: list[tuple[int, int, int]], stream: Stream
+        self, piece: Bytes, copies: list[tuple[int, int, int]], stream: Stream, threads: int = 1
     ) -> None:
         """Each copy is (offset in the piece, source, size)."""
         staging = self._pool_for(piece.size)
@@ -117,7 +123,7 @@ class Transfers:
             for offset, source, size in copies:
                 self.device.copy(slot.address + offset, source, size, stream)
             stream.record().synchronize()  # guard: download-wait
-            Packing(piece.data, 0, [0], [slot.memory], THREADS, False).synchronize()
+            Packing(piece.data, 0, [0], [slot.memory], threads, False).synchronize()
         except BaseException:
             staging.release_after([slot], stream)  # a copy may still be queued
             raise

@@ -4,7 +4,7 @@ import bisect
 from collections import deque
 
 from warmpix.device.base import Stream
-from warmpix.device.packing import THREADS, Packing, PackingInPython, Part
+from warmpix.device.packing import WORTH_THREADS, Packing, PackingInPython, Part
 from warmpix.device.staging import Slot, StagingPool
 
 
@@ -23,7 +23,9 @@ class Upload:
         offsets: list[int],
         parts: list[Part],
         stream: Stream,
+        threads: int,
     ) -> None:
+        self._threads = threads if size >= WORTH_THREADS else 1
         self._pool, self._target, self._stream = pool, target, stream
         self._size, self._offsets, self._parts = size, offsets, parts
         self._started = 0
@@ -44,7 +46,7 @@ class Upload:
         start, end, offsets = self._started, self._started + slot.size, self._offsets
         inside = slice(bisect.bisect(offsets, start) - 1, bisect.bisect(offsets, end))
         self._sent.append(slot)  # for `close`, should this fail
-        job = Packing(slot.memory, start, offsets[inside], self._parts[inside], THREADS, True)
+        job = Packing(slot.memory, start, offsets[inside], self._parts[inside], self._threads, True)
         self._packing.append((job, self._sent.pop(), start))
         self._started = end
 

@@ -39,7 +39,7 @@ class Transforming(Reporting):
         self._over = False
         self._size: tuple[int, int] | None = None
         self._claim: Claim | None = None
-        self._address = 0
+        self._address = self._intermediate = 0
         self._out = None if order.out is None else view_of_output(order.out, context.cache.device)
         if size := order.spec.output_size:
             self._open(size)
@@ -68,10 +68,7 @@ class Transforming(Reporting):
             self._address = self._out.address
             self._claim = Claim(self._context.port, stream, self._out)
         elif total > self._settings.max_output_size:
-            raise TooLargeError(
-                f"the output would take {total:,} bytes; "
-                f"max_output_size is {self._settings.max_output_size:,}"
-            )
+            raise TooLargeError.of_output(total, self._settings.max_output_size)
         else:
             self._order.admit(total)
             memory = Scratch(self._context.cache.device, [max(total, 1)], stream)
@@ -104,6 +101,7 @@ class Transforming(Reporting):
             with self._output:
                 if not self._over:
                     self._check_sizes(plan, places)
+                    self._admit_intermediates(plan)
                     targets = self._address + places * self._item_bytes
                     self._context.resampler.run(plan, self._order.spec, sources, targets, stream)
         finally:
@@ -125,6 +123,13 @@ class Transforming(Reporting):
             )
             self._refuse(indices[row], entries[row].key, error)
         return fits
+
+    def _admit_intermediates(self, plan: Plan) -> None:
+        """Pillow makes each box and each resized image whole, one after another."""
+        if not self._context.cache.device.has_kernels:
+            size = 3 * int(max(plan.resized.prod(axis=1).max(), plan.box.prod(axis=1).max()))
+            self._order.admit(max(size - self._intermediate, 0))
+            self._intermediate = max(size, self._intermediate)
 
     def _check_sizes(self, plan: Plan, places: Any) -> None:
         if self._size is None:

@@ -51,7 +51,9 @@ class Core:
                 )
             self.completions = Completions(device)
             teardown.callback(self.completions.close)
-            self.transfers = Transfers(device, self.completions, sizing, settings.pinned_budget)
+            self.transfers = Transfers(
+                device, self.completions, sizing, settings.pinned_budget, settings.copy_threads
+            )
             teardown.callback(self.transfers.close)
             decoder = None
             if name in ("cuda", "nvjpeg"):

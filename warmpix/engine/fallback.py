@@ -1,7 +1,9 @@
 """Decoders that give host pixels, on a pool of threads, with their results uploaded."""
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from PIL import Image
@@ -12,6 +14,7 @@ from warmpix.decoder.pynvjpeg import PynvjpegDecoder
 from warmpix.device.packing import Part
 from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Context, Request
+from warmpix.errors import ClosedError
 from warmpix.keys import Key, Options
 from warmpix.settings import EngineSettings
 from warmpix.transform.host import apply_plan
@@ -36,7 +39,11 @@ class _Room:
     def give(self, amount: int) -> None:
         with self._changed:
             self._taken -= amount
-            self._changed.notify()
+            self._changed.notify_all()
+
+    def await_empty(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._taken)
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,7 @@ class PillowPool:
     ) -> None:
         self._context, self._flights, self._limits = context, flights, limits
         self._first_choice = first_choice
+        self._refusing = False
         self._threads = ThreadPoolExecutor(settings.pillow_threads, "warmpix-pillow")
         self.stream = context.cache.device.new_stream()
         self._queued_bytes, self._pixels = (
@@ -94,6 +102,8 @@ class PillowPool:
         cache, transfers = self._context[:2]
         stream, turn = self.stream, _Turn(**vars(self._limits), room=self._pixels, taken=[])
         try:
+            if self._refusing:
+                raise ClosedError.of_service()
             with cache.device.active():
                 image, decoder = self.decode(data, options.exif, turn)
                 if options.store_size:
@@ -115,6 +125,16 @@ class PillowPool:
         finally:
             turn.end()
             self._queued_bytes.give(len(data))
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Files that wait, or come in this scope, fail instead of being decoded."""
+        self._refusing = True
+        try:
+            yield
+            self._queued_bytes.await_empty()
+        finally:
+            self._refusing = False
 
     def close(self) -> None:
         """Waits for the files that were submitted."""

@@ -21,7 +21,7 @@ from warmpix.sources import Item, Source
 # A call's files go to the GPU in groups, so that it decodes one while the host prepares the next.
 _GROUP_BYTES = 16 << 20
 _WORTH_HALVING = 128  # files; with fewer, a second group costs the host more than it hides
-_WORTH_ROUSING = 8
+_WORTH_ROUSING = 64
 _GROUPS_IN_FLIGHT = 3
 _CALLS_ON_GPU = 2  # more at once would take more scratch, and go no faster
 
@@ -35,7 +35,7 @@ class Ingest:
     def run(self, sources: Sequence[Source], options: Options, request: Request) -> None:
         """Returns when the GPU's part is over. Pillow, and others' flights, may report later."""
         if len(sources) > _WORTH_ROUSING and type(sources[0]) is bytes and self._workshop.decoder:
-            packing.rouse()
+            packing.rouse(self._workshop.context.transfers.threads)
         kinds = set(map(type, sources))
         files = cast(Sequence[bytes], sources)
         sizes = list(map(len, files)) if kinds == {bytes} else [0]

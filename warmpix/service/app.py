@@ -53,6 +53,7 @@ def build_app(
     selector = Selector(limits, file_limits, Root(settings.root) if settings.root else None)
     router = build_router(backend, selector, load, sharing)
     app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
+    app.state.load = load
     app.include_router(router)
     app.include_router(page.router)
     busiest = next(r for r in router.routes if isinstance(r, APIRoute) and r.path == "/v1/decode")

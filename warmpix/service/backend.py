@@ -59,8 +59,8 @@ class Backend(ABC):
     async def stats(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    async def metrics(self) -> list[Metric]:
-        """All but this process's own. Does not raise when a device has failed."""
+    async def metrics(self, own: list[Metric]) -> list[Metric]:
+        """All of them, with this process's `own`. Does not raise when a device has failed."""
 
     @abstractmethod
     async def health(self) -> Health:

@@ -3,10 +3,11 @@
 import functools
 import io
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from fastapi import Response
+from numpy.typing import NDArray
 from PIL import Image
 
 from warmpix import wire
@@ -30,6 +31,16 @@ MEDIA_TYPES: dict[Format, str] = {
 }
 
 _LARGEST_JPEG_SIDE = 65500
+
+
+class Array(Protocol):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
 
 
 class Delivery(NamedTuple):
@@ -71,13 +82,22 @@ def frame(results: Sequence[Result]) -> Response:
     )
 
 
+def deliver_batch(tensor: Array, results: Sequence[Result], delivery: Delivery) -> Response:
+    headers = {"X-Batch-Shape": ",".join(map(str, tensor.shape))}
+    if tensor.shape[0] < len(results) and delivery.format != "frame":
+        headers["X-Skipped"] = ",".join(str(i) for i, result in enumerate(results) if result.error)
+    return deliver(tensor, results, delivery, headers)
+
+
 def deliver(
-    tensor: Tensor, results: Sequence[Result], delivery: Delivery, headers: dict[str, str]
+    tensor: Array, results: Sequence[Result], delivery: Delivery, headers: dict[str, str]
 ) -> Response:
     format = delivery.format
     body: bytes | memoryview
     if format == "frame":
-        buffer = delivery.session.lend(tensor, delivery.returned) if delivery.session else None
+        buffer = None
+        if delivery.session and isinstance(tensor, Tensor):
+            buffer = delivery.session.lend(tensor, delivery.returned)
         line = wire.pack_line(results, shape=tensor.shape, dtype=tensor.dtype.name, buffer=buffer)
         headers[wire.LINE_LENGTH] = str(len(line))
         body = line if buffer else _after(line, tensor)
@@ -98,14 +118,14 @@ def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     return header.getvalue()
 
 
-def _after(header: bytes, tensor: Tensor) -> memoryview:
+def _after(header: bytes, tensor: Array) -> memoryview:
     body = np.empty(len(header) + tensor.nbytes, np.uint8)
     body.data[: len(header)] = header
     tensor.numpy(body[len(header) :].view(tensor.dtype).reshape(tensor.shape))
     return body.data
 
 
-def _picture(tensor: Tensor, format: Format) -> memoryview:
+def _picture(tensor: Array, format: Format) -> memoryview:
     if format == "jpeg" and max(tensor.shape) > _LARGEST_JPEG_SIDE:
         raise InvalidArgumentError(f"a JPEG's sides are at most {_LARGEST_JPEG_SIDE:,}; use png")
     file = io.BytesIO()

@@ -35,8 +35,8 @@ class Load:
 class Ticket:
     """One request's share of the load, until its scope ends. Any thread may add to it.
 
-    A request that is alone in holding bytes, or pixels, may hold any number. So each one that
-    the other limits allow is served in the end.
+    While the others hold no more than an eighth of a limit, a request may pass it. Otherwise one
+    that the other limits allow could never be served beside steady traffic.
     """
 
     def __init__(self, load: Load) -> None:
@@ -49,7 +49,7 @@ class Ticket:
             if self._held is None:
                 raise OverloadedError("the request was given up")
             held, limit = load.held[kind], load.limits[kind]
-            if amount and held + amount > limit and held > self._held[kind]:
+            if amount and held + amount > limit and held - self._held[kind] > limit // 8:
                 raise OverloadedError(
                     f"the service is full: max_{kind}_in_flight is {limit:,}; try again shortly"
                 )

@@ -19,7 +19,7 @@ from warmpix.keys import Key, Options
 from warmpix.results import EntryInfo, Result
 from warmpix.service.backend import Backend
 from warmpix.service.batcher import Batcher
-from warmpix.service.formats import Delivery, deliver, describe, image_headers, wrap
+from warmpix.service.formats import Delivery, deliver, deliver_batch, describe, image_headers, wrap
 from warmpix.service.metrics import families_of, timed
 from warmpix.service.schemas import BatchBody, Health
 from warmpix.sources import Source
@@ -94,11 +94,8 @@ class LocalBackend(Backend):
             order = Order(body.transform, items, admit=delivery.admit)
             with timed("batch"):
                 batch = self.engine._batch(sources, order, options, body.on_error)
-            headers = {"X-Batch-Shape": ",".join(map(str, batch.shape))}
-            if batch.shape[0] < len(sources) and delivery.format != "frame":
-                headers["X-Skipped"] = ",".join(map(str, batch.errors))
             with timed("render"):
-                return deliver(batch, batch.results, delivery, headers)
+                return deliver_batch(batch, batch.results, delivery)
 
         return await asyncio.get_running_loop().run_in_executor(self._batch_threads, run)
 
@@ -124,11 +121,11 @@ class LocalBackend(Backend):
         """On a thread of the loop's, so that a scrape does not queue behind answers."""
         return await asyncio.to_thread(self.engine.stats) | self._batcher.stats()
 
-    async def metrics(self) -> list[Metric]:
+    async def metrics(self, own: list[Metric]) -> list[Metric]:
         try:
-            return families_of(await self.stats() | {"up": 1})
+            return own + families_of(await self.stats() | {"up": 1})
         except DeviceError:
-            return families_of({"up": 0})
+            return own + families_of({"up": 0})
 
     async def health(self) -> Health:
         if self.engine.fault:
@@ -141,6 +138,8 @@ class LocalBackend(Backend):
         return await self.health()
 
     def close(self) -> None:
-        self._batcher.close()
-        self._threads.shutdown(cancel_futures=True)
-        self._batch_threads.shutdown(cancel_futures=True)
+        """Nobody waits for answers any more."""
+        with self.engine._core.workshop.pillow.refusing():
+            self._batcher.close()
+            self._threads.shutdown(cancel_futures=True)
+            self._batch_threads.shutdown(cancel_futures=True)

@@ -35,7 +35,7 @@ _STAGE_SECONDS = Histogram(
 )
 STAGES = {
     stage: _STAGE_SECONDS.labels(stage)
-    for stage in ("upload", "queue", "decode", "batch", "render", "send")
+    for stage in ("upload", "queue", "decode", "shard", "batch", "render", "send")
 }
 
 
@@ -58,7 +58,7 @@ def families_of(stats: Mapping[str, Any]) -> list[Metric]:
         if name == "up":
             families.append(GaugeMetricFamily("warmpix_up", "0 once the device has failed", value))
         field = Stats.model_fields.get(name)
-        if field is None or isinstance(value, str):
+        if field is None or isinstance(value, str | list):
             continue
         kind = cast(dict[str, Any], field.json_schema_extra or {})
         make = CounterMetricFamily if kind.get("counter") else GaugeMetricFamily
@@ -77,13 +77,12 @@ class _Scrape(Collector):
     def collect(self) -> Iterable[Metric]:
         """Families of one name are joined, as the format wants."""
         joined: dict[str, Metric] = {}
-        for family in (*self._families, *REGISTRY.collect()):
+        for family in self._families:
             if joined.setdefault(family.name, family) is not family:
                 joined[family.name].samples += family.samples
         return joined.values()
 
 
 def exposition(families: list[Metric], accept: str) -> Response:
-    """`families`, and this process's own."""
     encode, media_type = choose_encoder(accept)
     return Response(encode(_Scrape(families)), media_type=media_type)

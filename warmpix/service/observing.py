@@ -12,6 +12,7 @@ from http import HTTPMethod
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from warmpix.errors import ClosedError
 from warmpix.service.access import route_path
 from warmpix.service.logs import request_id
 from warmpix.service.metrics import REQUEST_SECONDS, REQUESTS
@@ -62,6 +63,9 @@ class Observing:
         token = request_id.set(identity.decode())
         try:
             await self._app(scope, receive, send_with_id)
+        except asyncio.CancelledError:  # which is how a server ends what outlasts its drain
+            if not status:
+                await problem_of(ClosedError.of_service()).send(scope, receive, send_with_id)
         except Exception as error:
             if status:
                 raise

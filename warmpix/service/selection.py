@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from warmpix import wire
 from warmpix.decoder.limits import Limits
-from warmpix.errors import ForbiddenPathError, InvalidArgumentError, detached
+from warmpix.errors import ForbiddenPathError, InvalidArgumentError, TooLargeError, detached
 from warmpix.keys import Key
 from warmpix.service.root import Root
 from warmpix.service.schemas import Selection
@@ -34,8 +34,15 @@ class Selector:
         refusal = self._file_limits.refusal_of_size(upload.size)
         return Refused(refusal) if refusal else upload.take()
 
+    def _check_file(self, part: Upload) -> None:
+        if part.size > (limit := self.limits.file_size):
+            raise TooLargeError(f"the file is larger than max_file_size, {limit:,} bytes")
+
+    def _check_description(self, part: Upload) -> None:
+        if part.size > self.limits.json_size and _is_description(part):
+            self.limits.check_json(part.size)
+
     def _parse(self, model: type[Model], upload: Upload) -> Model:
-        self.limits.check_json(upload.size)
         try:
             return model.model_validate_json(upload.take())
         except ValidationError as error:
@@ -45,11 +52,11 @@ class Selector:
 
     async def json(self, request: Request, model: type[Model]) -> Model:
         """Under any content type."""
-        parts = await read_parts(request, self.limits)
+        parts = await read_parts(request, self.limits, lambda p: self.limits.check_json(p.size))
         return self._parse(model, parts[0] if parts else Upload())
 
     async def one_file(self, request: Request) -> bytes:
-        files = _files_among(await read_parts(request, self.limits))
+        files = _files_among(await read_parts(request, self.limits, self._check_file))
         if len(files) != 1:
             raise InvalidArgumentError(
                 f"expected one image, got {len(files)}; /v1/images takes several"
@@ -60,7 +67,7 @@ class Selector:
         return source
 
     async def select(self, request: Request, model: type[Body]) -> Selected[Body]:
-        parts = await read_parts(request, self.limits)
+        parts = await read_parts(request, self.limits, self._check_description)
         described = next((part for part in parts if _is_description(part)), None)
         body = model() if described is None else self._parse(model, described)
         files = _files_among([part for part in parts if part is not described])

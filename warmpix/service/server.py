@@ -4,10 +4,11 @@ import gc
 import logging
 import os
 import signal
-import socket
 from ipaddress import ip_address
+from typing import Any
 
 import uvicorn
+from fastapi import FastAPI
 
 from warmpix.engine.engine import Engine
 from warmpix.service import logs
@@ -19,17 +20,42 @@ from warmpix.settings import EngineSettings, ServiceSettings
 log = logging.getLogger("warmpix")
 
 
-def _url_of(listener: socket.socket) -> str:
-    if listener.family == socket.AF_UNIX:
-        return f"unix://{os.path.abspath(listener.getsockname())}"
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def announce(settings: ServiceSettings, address: str | tuple[Any, ...]) -> None:
+    """`address` is a socket's: a path, or a host and a port."""
+    if isinstance(address, str):
+        log.info("listening on unix://%s", os.path.abspath(address))
+        return
+    host, port = address[:2]
+    if not settings.api_key and not _is_loopback(host):
+        log.warning("whoever can reach this address can use the service; set WARMPIX_API_KEY")
+    log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
 
-def _is_public(listener: socket.socket) -> bool:
-    return (
-        listener.family != socket.AF_UNIX and not ip_address(listener.getsockname()[0]).is_loopback
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def configure_uvicorn(app: FastAPI, settings: ServiceSettings) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http=watched_connections(settings.stall_timeout),
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=settings.drain_timeout,
+        timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
     )
+
+
+def calm_collector() -> None:
+    """For a process that has finished starting: a collection need not walk its modules."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
@@ -39,18 +65,7 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
         listen_on_path(settings.uds) if settings.uds else bind_port(settings.host, settings.port)
     )
     with bound as listener, Engine(**dict(engine_settings)) as engine:
-        config = uvicorn.Config(
-            create_app(engine, settings),
-            http=watched_connections(settings.stall_timeout),
-            ws="none",
-            proxy_headers=False,
-            server_header=False,
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=settings.drain_timeout,
-            timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
-        )
-        server = uvicorn.Server(config)
+        server = uvicorn.Server(configure_uvicorn(create_app(engine, settings), settings))
         # uvicorn raises the signal again once it has stopped, which would skip the engine's close.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
@@ -59,9 +74,6 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
         log.info(
             "cache of %d MiB, %s", engine_settings.cache_size >> 20, engine_settings.cache_policy
         )
-        if not settings.api_key and _is_public(listener):
-            log.warning("whoever can reach this address can use the service; set WARMPIX_API_KEY")
-        log.info("listening on %s", _url_of(listener))
-        gc.freeze()  # or each full collection would walk every module, and stall all requests
-        gc.set_threshold(20_000)
+        announce(settings, listener.getsockname())
+        calm_collector()
         server.run([listener])

@@ -11,10 +11,13 @@ from warmpix.errors import InvalidArgumentError
 BACKLOG = 2048
 
 
-def bind_port(host: str, port: int) -> socket.socket:
+def bind_port(host: str, port: int, shared: bool = False) -> socket.socket:
+    """The kernel spreads the connections to a `shared` port over all who listen on it."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if shared:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     try:
         listener.bind((host, port))
     except OSError as error:

@@ -54,3 +54,5 @@ class Stats(BaseModel):
     pixels_in_flight: int = _level("pixels of their answers")
     sharing_clients: int = _level("clients with a sharing session")
     shared_bytes: int = _level("memory that they have mapped")
+    shards_up: int = _level("in a cluster: the shards that answer")
+    shards: list[dict[str, Any]] = _level("in a cluster: each one's number, state, pid and stats")

@@ -81,19 +81,27 @@ async def _read(
         ) from None
 
 
-async def read_parts(request: Request, limits: BodyLimits) -> list[Upload]:
-    """The parts of a multipart body. Any other body is one part."""
+async def read_parts(
+    request: Request, limits: BodyLimits, check: Callable[[Upload], None]
+) -> list[Upload]:
+    """The parts of a multipart body. Any other body is one part. `check` sees each as it grows."""
     header = request.headers.get("content-type", "")
     options = (
         parse_options_header(header)[1] if header[:19].lower() == "multipart/form-data" else {}
     )
     if not options.get(b"boundary"):
         limit = min((limits.file_size, "max_file_size"), (limits.request_size, "max_request_size"))
-        pieces: list[bytes] = []
-        await _read(request, *limit, pieces.append)
-        return [Upload(None, None, pieces, sum(map(len, pieces)))]
+        whole = Upload()
+
+        def add(chunk: bytes) -> None:
+            whole.pieces.append(chunk)
+            whole.size += len(chunk)
+            check(whole)
+
+        await _read(request, *limit, add)
+        return [whole]
     try:
-        form = _Form(options[b"boundary"], limits)
+        form = _Form(options[b"boundary"], limits, check)
         await _read(request, limits.request_size, "max_request_size", form.parser.write)
     except FormParserError as error:
         raise InvalidArgumentError(f"the multipart body is malformed: {error}") from None
@@ -105,10 +113,12 @@ async def read_parts(request: Request, limits: BodyLimits) -> list[Upload]:
 class _Form:
     """Starlette's own form reader would spool files to disk, and decode unnamed ones as text."""
 
-    def __init__(self, boundary: bytes, limits: BodyLimits) -> None:
+    def __init__(
+        self, boundary: bytes, limits: BodyLimits, check: Callable[[Upload], None]
+    ) -> None:
         self.parts: list[Upload] = []
         self.ended = False
-        self._limits = limits
+        self._limits, self._check = limits, check
         self._header = bytearray()
         self._value = bytearray()
         self.parser = MultipartParser(
@@ -141,6 +151,7 @@ class _Form:
     def _add(self, data: bytes, start: int, end: int) -> None:
         part = self.parts[-1]
         part.size += end - start
+        self._check(part)
         if part.size > self._limits.file_size:
             part.pieces.clear()
         else:

@@ -1,0 +1,1 @@
+"""One cache over many GPUs and hosts, on Ray. Needs the extra `cluster`."""

@@ -1,0 +1,205 @@
+"""The back end over many shards."""
+
+import asyncio
+import contextlib
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fastapi import Response
+from prometheus_client import Metric
+
+from warmpix.cluster.batches import Gathered, part_of
+from warmpix.cluster.shard import Answer
+from warmpix.cluster.shards import Link, ShardLostError, Shards
+from warmpix.decoder.limits import Limits
+from warmpix.device import Sizing
+from warmpix.errors import NotCachedError, NotReadyError, SourceError, TooLargeError
+from warmpix.keys import Key, Options, digest_of
+from warmpix.results import EntryInfo, Result
+from warmpix.service.backend import Backend
+from warmpix.service.formats import Delivery, deliver_batch
+from warmpix.service.metrics import families_of, timed
+from warmpix.service.schemas import BatchBody, Health
+from warmpix.settings import EngineSettings
+from warmpix.sources import Files, Source
+from warmpix.transform.items import Items
+from warmpix.transform.spec import Transform
+
+_QUICK_BYTES = 512 << 10  # hashing more would hold the event loop up
+
+
+def _labelled(families: Iterable[Metric], **labels: str) -> list[Metric]:
+    copies = [copy.copy(family) for family in families]
+    for family in copies:
+        family.samples = [s._replace(labels=s.labels | labels) for s in family.samples]
+    return copies
+
+
+def _total(values: list[Any]) -> Any:
+    if isinstance(values[0], str):
+        return ",".join(sorted(set(values)))
+    if isinstance(values[0], dict):
+        return dict(sum(map(Counter, values), Counter()))
+    return sum(values)
+
+
+class ClusterBackend(Backend):
+    """A shard hashes again what it decodes, so a key here decides only where a source goes."""
+
+    def __init__(self, name: str, shards: Shards, settings: EngineSettings) -> None:
+        self.name, self.settings, self._shards = name, settings, shards
+        self._files, self._limits = Files(Sizing(1, 1)), Limits.of(settings)
+        self._health = Health(status="ok", device=settings.device, decoder=settings.decoder)
+
+    def _key_of(self, source: Source, options: Options) -> str:
+        if isinstance(source, Key):
+            return source
+        try:
+            item = self._files.item_of(0, source)
+            if not item.digest and not self._limits.refusal_of_size(item.size):
+                with self._files.read([item]) as unreadable:
+                    if not unreadable:
+                        item.digest = digest_of(item.data)
+                        self._files.remember([item])
+        except SourceError:  # any shard will find that again, and count it
+            return ""
+        return options.key(item.digest)
+
+    async def _keys_of(self, sources: Sequence[Source], options: Options) -> list[str]:
+        def find() -> list[str]:
+            return [self._key_of(source, options) for source in sources]
+
+        sizes = [len(s) if isinstance(s, bytes | Key) else _QUICK_BYTES for s in sources]
+        return find() if sum(sizes) < _QUICK_BYTES else await asyncio.to_thread(find)
+
+    async def _respond(self, key: str, method: str, *args: Any, delivery: Delivery) -> Response:
+        with timed("shard"):
+            answer = await self._shards.at_home(key, method, *args, Delivery(delivery.format))
+        if delivery.format != "json":
+            delivery.admit(answer.body.size)
+        response = Response(answer.body.data)
+        response.raw_headers = answer.headers
+        return response
+
+    async def decode(
+        self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
+    ) -> Response:
+        (key,) = await self._keys_of([data], options)
+        return await self._respond(key, "decode", data, options, spec, delivery=delivery)
+
+    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Response:
+        return await self._respond(key, "fetch", key, spec, delivery=delivery)
+
+    async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
+        async def add_there(link: Link, places: list[int]) -> Any:
+            return await link.call("add", [sources[place] for place in places], options)
+
+        keys = await self._keys_of(sources, options)
+        with timed("shard"):
+            parts = await self._shards.spread(keys, add_there)
+        results = {place: r for part in parts for place, r in zip(*part, strict=True)}
+        return [results[place] for place in range(len(sources))]
+
+    async def batch(
+        self, sources: Sequence[Source], body: BatchBody, options: Options, delivery: Delivery
+    ) -> Response:
+        count, spec = len(sources), body.transform
+        Items(count, body.boxes, body.flips)  # checks them
+        admitted = 0
+
+        def admit(size: int) -> None:
+            nonlocal admitted
+            if size > (limit := self.settings.max_output_size):
+                raise TooLargeError.of_output(size, limit)
+            delivery.admit(max(size - admitted, 0))
+            admitted = max(size, admitted)
+
+        async def make_there(link: Link, places: list[int]) -> Answer:
+            theirs = [sources[place] for place in places], part_of(body, places), options
+            answer: Answer = await link.call("batch", *theirs, Delivery("frame"))
+            return answer
+
+        admit(math.prod(spec.shape_of(count, *(spec.output_size or (0, 0)))) * spec.values.itemsize)
+        keys = await self._keys_of(sources, options)
+        with timed("shard"):
+            whole = Gathered(count, body, await self._shards.spread(keys, make_there))
+        for index, result in enumerate(whole.results):
+            if body.on_error == "raise" and isinstance(result.error, SourceError):
+                raise result.error.at(index)
+        admit(whole.nbytes)
+        with timed("render"):
+            return await asyncio.to_thread(deliver_batch, whole, whole.results, delivery)
+
+    async def missing(self, keys: Sequence[Key]) -> list[Key]:
+        async def ask_there(link: Link, places: list[int]) -> Any:
+            return await link.call("missing", [keys[place] for place in places])
+
+        absent = {key for _, part in await self._shards.spread(keys, ask_there) for key in part}
+        return [key for key in keys if key in absent]
+
+    async def info(self, key: Key) -> EntryInfo:
+        info: EntryInfo = await self._shards.at_home(key, "info", key)
+        return info
+
+    async def keys(self) -> list[Key]:
+        """Leaves out what a shard holds for another that is back, or that is new."""
+        held = await self._shards.everywhere("call", "keys")
+        home_of = self._shards.home_of
+        return await asyncio.to_thread(
+            lambda: [key for link, keys in held.items() for key in keys if home_of(key) is link]
+        )
+
+    async def set_pinned(self, key: Key, pinned: bool) -> None:
+        if not pinned:  # a former home may still hold it
+            with contextlib.suppress(NotCachedError):
+                await self._shards.everywhere("call", "set_pinned", key, False)
+        await self._shards.at_home(key, "set_pinned", key, pinned)
+
+    async def remove(self, key: Key) -> bool:
+        """From every shard, or a stand-in's copy could turn up again."""
+        removed = await self._shards.everywhere("call", "remove", key)
+        return bool(removed.get(self._shards.home_of(key)))
+
+    async def clear(self) -> None:
+        await self._shards.everywhere("call", "clear")
+
+    async def stats(self) -> dict[str, Any]:
+        each = await self._shards.everywhere("stats")
+        names = {name: None for stats in each.values() for name in stats if name != "pid"}
+        totals = {name: _total([s[name] for s in each.values() if name in s]) for name in names}
+        shards = [
+            {"shard": link.number, "up": link in each, **each.get(link, {})}
+            for link in self._shards.links
+        ]
+        return totals | {"shards_up": len(each), "shards": shards}
+
+    async def report(self, own: list[Metric]) -> None:
+        with contextlib.suppress(ShardLostError, NotReadyError):
+            await self._shards.home_of(self.name).ask("report", self.name, own)
+
+    async def metrics(self, own: list[Metric]) -> list[Metric]:
+        each = await self._shards.everywhere("metrics")
+        families = families_of({"shards_up": len(each)})
+        reports: dict[str, list[Metric]] = {}
+        for link in self._shards.links:
+            theirs, kept = each.get(link) or (families_of({"up": 0}), {})
+            families += _labelled(theirs, shard=str(link.number))
+            reports |= kept
+        for name, report in (reports | {self.name: own}).items():
+            families += _labelled(report, replica=name)
+        return families
+
+    async def health(self) -> Health:
+        """Restarting a front end would not bring a shard back."""
+        return self._health
+
+    async def readiness(self) -> Health:
+        health: Health = await self._shards.at_home(self.name, "readiness")
+        self._health = health
+        return health
+
+    def close(self) -> None:
+        self._shards.close()

@@ -1,0 +1,83 @@
+"""Puts a plan's shards and replicas on the Ray cluster that this process has joined."""
+
+from collections.abc import Collection
+from typing import Any
+
+import ray
+from ray import serve
+
+from warmpix.cluster.front import Front
+from warmpix.cluster.plan import Plan
+from warmpix.cluster.shard import Shard
+from warmpix.errors import InvalidArgumentError
+
+_CLOSE_SECONDS = 30
+_UNBOUNDED = 100_000  # our own limits come first, and give a 429 that says why
+
+
+def with_gpus(plan: Plan) -> Plan:
+    """Settles each shard's share of a GPU, if that was left open."""
+    share, device = plan.cluster.shard_gpus, plan.engine.device
+    if share is None:
+        has_gpus = device != "auto" or ray.cluster_resources().get("GPU", 0) > 0
+        share = float(device != "cpu" and has_gpus)
+    if device != "auto" and bool(share) == (device == "cpu"):
+        raise InvalidArgumentError(f"shard_gpus={share:g} does not go with device={device}")
+    return plan.changed("cluster", shard_gpus=share)
+
+
+def stop_shards(namespace: str, keep: Collection[str] = ()) -> None:
+    """Lets each synchronise its cache stream first."""
+    actors = [
+        ray.get_actor(actor["name"], namespace)
+        for actor in ray.util.list_named_actors(all_namespaces=True)
+        if actor["namespace"] == namespace and actor["name"] not in keep
+    ]
+    if actors:
+        ray.wait(
+            [a.close.remote() for a in actors], num_returns=len(actors), timeout=_CLOSE_SECONDS
+        )
+    for actor in actors:
+        ray.kill(actor)
+
+
+def start_shards(plan: Plan) -> list[Any]:
+    """They outlive the replicas, so deploying again keeps the caches of all that are unchanged."""
+    names = plan.shard_names()
+    stop_shards(plan.namespace, keep=names)
+    kind = ray.remote(Shard)
+    options = {
+        "namespace": plan.namespace,
+        "get_if_exists": True,
+        "lifetime": "detached",
+        "max_restarts": -1,
+        "max_concurrency": _UNBOUNDED,
+        "num_cpus": 0,
+        "num_gpus": plan.cluster.shard_gpus,
+        "scheduling_strategy": "SPREAD",
+        "enable_task_events": False,
+    }
+    return [
+        kind.options(name=n, **options).remote(plan.engine_settings(), plan.service) for n in names
+    ]
+
+
+def front_of(plan: Plan) -> Any:
+    deployment = serve.deployment(
+        serve.ingress()(Front),
+        name="front",
+        num_replicas=plan.cluster.replicas,
+        max_ongoing_requests=_UNBOUNDED,
+        graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=plan.service.drain_timeout + 2,
+        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        ray_actor_options={"num_cpus": 0},
+    )
+    return deployment.bind(plan)
+
+
+def build(args: dict[str, Any]) -> Any:
+    """The application builder, for a Serve config's `import_path`. `args` are settings."""
+    plan = with_gpus(Plan.load(**args))
+    start_shards(plan)
+    return front_of(plan)

@@ -1,0 +1,62 @@
+"""A Ray cluster of one node that belongs to this process, and speaks only over loopback."""
+
+import math
+import os
+import secrets
+from unittest import mock
+
+from warmpix.cluster.plan import Plan
+from warmpix.device.select import why_no_gpu
+from warmpix.errors import DeviceUnavailableError
+
+_OBJECT_STORE_BYTES = 2 << 30
+
+
+def prepare_environment() -> None:
+    """Ray reads these when it is imported."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: listen on loopback
+    # Whoever reaches Ray's ports can run code as this user, so they need a token.
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def _count_gpus(device: str) -> int:
+    """Hides the others if one was named."""
+    index = int(device.partition(":")[2] or 0)
+    if device == "cpu":
+        return 0
+    if reason := why_no_gpu(index):
+        if device == "auto":
+            return 0
+        raise DeviceUnavailableError(f"cannot use {device}: {reason}. Device 'cpu' needs no GPU.")
+    from cupy.cuda import runtime
+
+    if ":" not in device:
+        return int(runtime.getDeviceCount())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+    return 1
+
+
+def start(plan: Plan) -> Plan:
+    """Returns the plan with the GPUs shared out among its shards."""
+    gpus = _count_gpus(plan.engine.device)
+    prepare_environment()
+    import ray
+
+    # Even with no dashboard and reporting off, the dashboard's process would ask cloud providers'
+    # metadata addresses where it runs. Nothing here needs it, and no option leaves it out.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            "local",
+            num_cpus=0,  # or it would start an idle worker for each core
+            num_gpus=gpus,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level="warning",
+        )
+    if plan.cluster.shard_gpus is None:
+        share = 1 / math.ceil(plan.cluster.shards / gpus) if gpus else 0
+        return plan.changed("cluster", shard_gpus=math.floor(share * 10_000) / 10_000)  # Ray's unit
+    return plan

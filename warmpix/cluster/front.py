@@ -1,0 +1,90 @@
+"""A Ray Serve replica of the REST application."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+import ray
+import uvicorn
+from ray import serve
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from warmpix.cluster.backend import ClusterBackend
+from warmpix.cluster.plan import Plan
+from warmpix.cluster.shards import Shards
+from warmpix.errors import NotReadyError
+from warmpix.service import logs
+from warmpix.service.app import build_app
+from warmpix.service.metrics import REGISTRY, families_of
+from warmpix.service.server import calm_collector, configure_uvicorn
+from warmpix.service.sockets import bind_port
+
+_REPORT_SECONDS = 3
+
+
+class _Listener(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are Ray's
+
+
+def _stay_on_loopback() -> None:
+    """Once it is made, a replica opens a port of Serve's on all interfaces, wherever Ray listens."""
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
+class Front:
+    """Answers through Serve's proxy, or on a port that it shares with the node's other replicas."""
+
+    async def __init__(self, plan: Plan) -> None:  # type: ignore[misc]  # Serve awaits it
+        logs.configure(plan.service)
+        if ray.util.get_node_ip_address() == "127.0.0.1":
+            _stay_on_loopback()
+        actors = [ray.get_actor(name, plan.namespace) for name in plan.shard_names()]
+        name = serve.get_replica_context().replica_id.unique_id
+        shards = Shards(actors, plan.cluster.shard_timeout)
+        self._backend = ClusterBackend(name, shards, plan.engine)
+        self._app = build_app(self._backend, plan.service)
+        with contextlib.suppress(NotReadyError):
+            await self._backend.readiness()
+        self._reporting = asyncio.create_task(self._report())
+        self._listening: asyncio.Task[None] | None = None
+        if plan.cluster.ingress == "direct":
+            config = configure_uvicorn(self._app, plan.service)
+            config.lifespan = "off"  # Serve sees to that
+            self._listener = _Listener(config)
+            bound = bind_port(plan.service.host, plan.service.port, shared=True)
+            bound.listen()
+            self._listening = asyncio.create_task(self._listener.serve([bound]))
+        calm_collector()
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        async def for_proxy(scope: Scope, receive: Receive, send: Send) -> None:
+            async def send_bytes(message: Message) -> None:  # messages are pickled
+                await send(
+                    {**message, "body": bytes(message["body"])} if "body" in message else message
+                )
+
+            await self._app(scope, receive, send_bytes)
+
+        return for_proxy
+
+    async def _report(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            await self._backend.report(
+                [*families_of(self._app.state.load.stats()), *REGISTRY.collect()]
+            )
+
+    async def check_health(self) -> None:
+        if self._listening is not None and self._listening.done():
+            raise NotReadyError("the listener has stopped")
+
+    async def __del__(self) -> None:
+        """Serve awaits this when it stops the replica."""
+        if getattr(self, "_listening", None) is not None:
+            self._listener.should_exit = True
+            await asyncio.gather(self._listening)  # type: ignore[arg-type]

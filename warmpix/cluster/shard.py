@@ -1,0 +1,95 @@
+"""One engine, as a Ray actor."""
+
+import asyncio
+import os
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+from fastapi import Response
+from prometheus_client import Metric
+
+from warmpix.device.base import Bytes
+from warmpix.engine.engine import Engine
+from warmpix.errors import DeviceFaultError, NotReadyError, WarmpixError, detached
+from warmpix.service import logs
+from warmpix.service.formats import Delivery
+from warmpix.service.load import Load, Ticket
+from warmpix.service.local import LocalBackend
+from warmpix.service.metrics import REGISTRY
+from warmpix.settings import ServiceSettings
+
+_REPORT_LIFE = 15  # seconds; a front end that has been silent for longer is gone
+_RETRY_SECONDS = 10
+
+
+class Answer(NamedTuple):
+    """A Response on its way. Ray passes a large array through shared memory."""
+
+    headers: list[tuple[bytes, bytes]]
+    body: Bytes
+
+
+class Shard:
+    """It ends its process when its device fails, and Ray starts another."""
+
+    def __init__(self, engine_settings: dict[str, Any], settings: ServiceSettings) -> None:
+        logs.configure(settings)
+        self._backend: LocalBackend | None = None
+        self._reports: dict[str, tuple[float, list[Metric]]] = {}
+        try:
+            engine = Engine(**engine_settings)
+        except WarmpixError as error:  # raising it here would stop Ray from ever trying again
+            self._failure, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+        else:
+            self._backend, self._load = LocalBackend(engine), Load(settings, engine.settings)
+
+    async def call(self, method: str, *args: Any) -> Any:
+        """Runs a method of Backend. A WarmpixError is returned, as Ray would wrap a raised one."""
+        backend = self._backend
+        if backend is None:
+            if time.monotonic() > self._retry_at:
+                os._exit(1)
+            return NotReadyError(self._failure)
+        try:
+            if method != "health":
+                await backend.readiness()
+            if args and isinstance(args[-1], Delivery):
+                with Ticket(self._load) as ticket:
+                    delivery = Delivery(args[-1].format, ticket.take_answer)
+                    response: Response = await getattr(backend, method)(*args[:-1], delivery)
+                    return Answer(response.raw_headers, np.frombuffer(response.body, np.uint8))
+            return await getattr(backend, method)(*args)
+        except DeviceFaultError:
+            os._exit(1)
+        except WarmpixError as error:
+            return detached(error)
+
+    async def ping(self) -> None:
+        pass
+
+    async def stats(self) -> Any:
+        stats = await self.call("stats")
+        return stats | {"pid": os.getpid()} if isinstance(stats, dict) else stats
+
+    async def metrics(self) -> Any:
+        """Its own, and the reports of front ends by their names."""
+        own = await self.call("metrics", list(REGISTRY.collect()))
+        if isinstance(own, WarmpixError):
+            return own
+        return own, {name: families for name, (_, families) in self._fresh_reports().items()}
+
+    async def report(self, front_end: str, families: list[Metric]) -> None:
+        """Keeps a front end's metrics, so that a scrape of any other can include them."""
+        self._reports = self._fresh_reports() | {front_end: (time.monotonic(), families)}
+
+    def _fresh_reports(self) -> dict[str, tuple[float, list[Metric]]]:
+        oldest = time.monotonic() - _REPORT_LIFE
+        return {name: report for name, report in self._reports.items() if report[0] > oldest}
+
+    async def close(self) -> None:
+        if self._backend is not None:
+            backend, self._backend = self._backend, None
+            self._failure, self._retry_at = "the shard is closing", float("inf")
+            await asyncio.to_thread(backend.close)
+            await asyncio.to_thread(backend.engine.close)

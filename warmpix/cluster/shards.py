@@ -1,0 +1,139 @@
+"""A front end's calls to the shards. Ray notices and restarts dead ones; this goes around them."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from ray.exceptions import ObjectLostError, RayActorError, RayError
+
+from warmpix.cluster.placement import ranking
+from warmpix.errors import NotReadyError, WarmpixError, detached
+
+T = TypeVar("T")
+
+log = logging.getLogger("warmpix")
+
+_RETRY_SECONDS = 0.25
+
+
+class ShardLostError(Exception):
+    """Never leaves the front end: the work goes to another shard."""
+
+
+class Link:
+    """After a failure, calls fail at once until the shard has answered again."""
+
+    def __init__(self, number: int, actor: Any, patience: float) -> None:
+        self.number, self._actor, self._patience = number, actor, patience
+        self._watch: asyncio.Task[None] | None = None
+
+    @property
+    def up(self) -> bool:
+        return self._watch is None
+
+    async def ask(self, method: str, *args: Any) -> Any:
+        """Calls a method of Shard. Raises its WarmpixErrors, or ShardLostError."""
+        if not self.up:
+            raise ShardLostError
+        try:
+            answer = await self._while_it_lives(getattr(self._actor, method).remote(*args))
+        except (RayActorError, ObjectLostError, TimeoutError) as error:
+            answer = NotReadyError(type(error).__name__)
+        if isinstance(answer, NotReadyError):
+            if self.up:
+                log.warning("shard %d is lost: %s", self.number, answer)
+                self._watch = asyncio.create_task(self._await_return())
+            raise ShardLostError
+        if isinstance(answer, WarmpixError):
+            raise detached(answer)
+        return answer
+
+    async def call(self, method: str, *args: Any) -> Any:
+        """Calls a method of the shard's Backend."""
+        return await self.ask("call", method, *args)
+
+    async def _while_it_lives(self, reference: Any) -> Any:
+        """Work may take long, but a shard that does not even answer a ping is frozen or cut off."""
+        answer = asyncio.wrap_future(reference.future())
+        answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+        while not (await asyncio.wait([answer], timeout=self._patience / 2))[0]:
+            ping = asyncio.wrap_future(self._actor.ping.remote().future())
+            await asyncio.wait_for(asyncio.shield(ping), self._patience / 2)
+        return answer.result()
+
+    async def _await_return(self) -> None:
+        while True:
+            try:
+                if not isinstance(await self._actor.call.remote("readiness"), WarmpixError):
+                    break
+            except RayError:
+                pass
+            await asyncio.sleep(_RETRY_SECONDS)
+        log.info("shard %d is back", self.number)
+        self._watch = None
+
+    def close(self) -> None:
+        if self._watch is not None:
+            self._watch.cancel()
+
+
+class Shards:
+    def __init__(self, actors: Sequence[Any], patience: float) -> None:
+        self.links = [Link(number, actor, patience) for number, actor in enumerate(actors)]
+
+    def home_of(self, key: str) -> Link:
+        """The first shard in the key's ranking that is not known to be lost."""
+        for number in ranking(key, len(self.links)):
+            if self.links[number].up:
+                return self.links[number]
+        raise NotReadyError("no shard is running; Ray is restarting them")
+
+    async def spread(
+        self, keys: Sequence[str], work: Callable[[Link, list[int]], Awaitable[T]]
+    ) -> list[tuple[list[int], T]]:
+        """Runs `work` on each home with the places of its keys, and again for a lost one's."""
+        done: list[tuple[list[int], T]] = []
+        left = list(range(len(keys)))
+        for _ in range(2 * len(self.links)):  # bounded, should the work itself be what kills them
+            shares: defaultdict[Link, list[int]] = defaultdict(list)
+            for place in sorted(left):
+                shares[self.home_of(keys[place])].append(place)
+            answers = await asyncio.gather(
+                *map(work, shares, shares.values()), return_exceptions=True
+            )
+            left = []
+            for places, answer in zip(shares.values(), answers, strict=True):
+                if isinstance(answer, ShardLostError):
+                    left += places
+                elif isinstance(answer, BaseException):
+                    raise detached(answer)
+                else:
+                    done.append((places, answer))
+            if not left:
+                return done
+        raise NotReadyError("shards keep failing; Ray is restarting them")
+
+    async def at_home(self, key: str, method: str, *args: Any) -> Any:
+        """`spread` for one key and a method of Backend."""
+        for _ in range(2 * len(self.links)):
+            try:
+                return await self.home_of(key).call(method, *args)
+            except ShardLostError:
+                continue
+        raise NotReadyError("shards keep failing; Ray is restarting them")
+
+    async def everywhere(self, method: str, *args: Any) -> dict[Link, Any]:
+        """The answers of the shards that are not lost, to a method of Shard."""
+        asked = [link.ask(method, *args) for link in self.links]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        for answer in answers:
+            if isinstance(answer, BaseException) and not isinstance(answer, ShardLostError):
+                raise answer
+        pairs = zip(self.links, answers, strict=True)
+        return {link: answer for link, answer in pairs if not isinstance(answer, ShardLostError)}
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
