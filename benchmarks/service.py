@@ -79,9 +79,18 @@ def rate(port, files, fresh):
     return sum(counts.get(timeout=30) for _ in range(PROCESSES)) / SECONDS
 
 
-def main(folder, device="cuda:0"):
+def with_reply_sizes(folder):
     sizes = [(data, Image.open(io.BytesIO(data)).size) for data in read_folder(folder)]
-    files = [(data, NPY_HEADER + 3 * width * height) for data, (width, height) in sizes]
+    return [(data, NPY_HEADER + 3 * width * height) for data, (width, height) in sizes]
+
+
+def warm(server, files):
+    for data, _ in files:
+        server.http.post("/v1/decode", content=data[:2] + b"\xff\xfe\0\x0a" + bytes(8) + data[2:])
+
+
+def main(folder, device="cuda:0"):
+    files = with_reply_sizes(folder)
     with bind_port("127.0.0.1", 0) as listener:
         listener.listen()
         arguments = listener, [size for _, size in files]
@@ -93,13 +102,10 @@ def main(folder, device="cuda:0"):
         plain.terminate()
     print(f"plain route: {ceiling:,.0f} requests/s")
     with Server("--device", device) as server:
-        for data, _ in files:
-            server.http.post(
-                "/v1/decode", content=data[:2] + b"\xff\xfe\0\x0a" + bytes(8) + data[2:]
-            )
+        warm(server, files)
         for name in ("hit", "miss"):
             before = server.stats()
-            ours = rate(int(server.url.rpartition(":")[2]), files, name == "miss")
+            ours = rate(server.port, files, name == "miss")
             hits, misses = (server.stats()[count] - before[count] for count in ("hits", "misses"))
             print(f"{name}: {ours:,.0f}/s, {ours / ceiling:.0%} ({hits} hits, {misses} misses)")
 

@@ -139,7 +139,7 @@ def soak(device, requests, processes):
         Server("--device", device, "--cache-size", "64MiB") as server,
         ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool,
     ):
-        port, share = int(server.url.rpartition(":")[2]), -(-requests // (STAGES * processes))
+        port, share = server.port, -(-requests // (STAGES * processes))
         for stage in range(STAGES):
             crowds = [pool.submit(crowd, port, f"{stage} {n}", share) for n in range(processes)]
             outcomes += sum((future.result() for future in crowds), Counter())

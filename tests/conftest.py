@@ -18,6 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
+CLUSTERS = ["cpu cluster", pytest.param("cuda:0 cluster", marks=pytest.mark.gpu)]
 
 
 def pytest_addoption(parser):

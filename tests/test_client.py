@@ -1,4 +1,4 @@
-"""warmpix.Client against a real server: over TCP, a Unix socket, and shared memory."""
+"""warmpix.Client against a real server: by TCP, Unix socket and shared memory; and a cluster."""
 
 import inspect
 import subprocess
@@ -13,7 +13,7 @@ import warmpix
 from tests.conftest import GPU
 from tests.support.images import assert_same, exif_with, jpeg, reference
 from tests.support.pipeline import MEAN, STD, expected_batch, transformed
-from tests.support.server import ROOT, Server
+from tests.support.server import ROOT, Cluster, Server
 from warmpix import RandomBoxes, Transform
 
 SMALL = Transform(resize=20, crop=16)
@@ -32,9 +32,16 @@ def servers(request):
         assert "Traceback" not in tcp.log + local.log
 
 
-@pytest.fixture(params=["tcp", "unix", "shared"])
+@pytest.fixture(scope="module")
+def cluster(servers):
+    with Cluster("--device", servers["tcp"].stats()["device"], "--cache-size", "400KiB") as running:
+        yield running
+
+
+@pytest.fixture(params=["tcp", "unix", "shared", "cluster"])
 def client(request, servers):
-    with warmpix.Client(servers[request.param].url, share=request.param == "shared") as opened:
+    server = servers.get(request.param) or request.getfixturevalue("cluster")
+    with warmpix.Client(server.url, share=request.param == "shared") as opened:
         opened.clear()
         yield opened
 

@@ -1,4 +1,4 @@
-"""A real uvicorn process, over a socket, on each device."""
+"""A real uvicorn process, over a socket, on each device; and a real cluster."""
 
 import io
 import re
@@ -10,10 +10,10 @@ import pytest
 from blake3 import blake3
 from PIL import Image
 
-from tests.conftest import GPU
+from tests.conftest import CLUSTERS, GPU
 from tests.support.images import assert_same, corpus, exif_with, jpeg, picture, reference, save
 from tests.support.pipeline import expected_batch, transformed
-from tests.support.server import ROOT, Server, pixels, problem
+from tests.support.server import ROOT, Cluster, Server, pixels, problem
 from tests.test_bad_input import BAD
 from warmpix import Transform
 from warmpix.device.select import why_no_gpu
@@ -21,11 +21,13 @@ from warmpix.device.select import why_no_gpu
 CACHE_BYTES = 4 << 20
 
 
-@pytest.fixture(scope="module", params=["cpu", GPU])
+@pytest.fixture(scope="module", params=["cpu", GPU, *CLUSTERS])
 def server(request):
-    flags = ["--cache-size", CACHE_BYTES, "--max-file-size", "3MiB", "--max-items", 64]
-    with Server("--device", request.param, *flags) as running:
-        running.decoder = "pillow" if request.param == "cpu" else "cuda"
+    device, _, clustered = request.param.partition(" ")
+    kind, size = (Cluster, CACHE_BYTES // 2) if clustered else (Server, CACHE_BYTES)
+    flags = ["--cache-size", size, "--max-file-size", "3MiB", "--max-items", 64]
+    with kind("--device", device, *flags) as running:
+        running.decoder = "pillow" if device == "cpu" else "cuda"
         yield running
         assert "Traceback" not in running.log
 

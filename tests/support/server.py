@@ -1,5 +1,6 @@
 """A real `warmpix` process on a loopback port."""
 
+import importlib.util
 import io
 import os
 import re
@@ -32,7 +33,7 @@ def problem(response, status, code):
 
 
 def await_stats(http, **expected):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 90
     while (found := {n: http.get("/v1/stats").json()[n] for n in expected}) != expected:
         assert time.monotonic() < deadline, found
         time.sleep(0.02)
@@ -71,12 +72,16 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text()
 
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
     def stats(self):
         return self.http.get("/v1/stats").json()
 
     def connect(self):
         """A bare socket, for what a well-behaved client cannot do."""
-        return socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), 30)
+        return socket.create_connection(("127.0.0.1", self.port), 30)
 
     def await_stats(self, **expected):
         await_stats(self.http, **expected)
@@ -95,3 +100,14 @@ class Server:
         self.http.close()
         self.stop()
         self._log.close()
+
+
+class Cluster(Server):
+    """Three shards and two replicas, unless the flags say otherwise. Skips the test without Ray."""
+
+    def __init__(self, *flags, env=None):
+        if importlib.util.find_spec("ray") is None:
+            import pytest
+
+            pytest.skip("Ray is not installed")
+        super().__init__("--shards", 3, *flags, command="cluster", env=env)

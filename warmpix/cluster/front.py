@@ -29,7 +29,7 @@ class _Listener(uvicorn.Server):
 
 
 def _stay_on_loopback() -> None:
-    """Once it is made, a replica opens a port of Serve's on all interfaces, wherever Ray listens."""
+    """Serve opens a port in each replica on all interfaces, wherever Ray itself listens."""
     from ray.serve._private import replica
 
     add_port = replica.add_port_to_grpc_server

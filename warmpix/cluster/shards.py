@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context
 from typing import Any, TypeVar
 
 from ray.exceptions import ObjectLostError, RayActorError, RayError
@@ -28,6 +29,7 @@ class Link:
     def __init__(self, number: int, actor: Any, patience: float) -> None:
         self.number, self._actor, self._patience = number, actor, patience
         self._watch: asyncio.Task[None] | None = None
+        self._returns = 0
 
     @property
     def up(self) -> bool:
@@ -37,14 +39,15 @@ class Link:
         """Calls a method of Shard. Raises its WarmpixErrors, or ShardLostError."""
         if not self.up:
             raise ShardLostError
+        returns = self._returns
         try:
             answer = await self._while_it_lives(getattr(self._actor, method).remote(*args))
         except (RayActorError, ObjectLostError, TimeoutError) as error:
             answer = NotReadyError(type(error).__name__)
         if isinstance(answer, NotReadyError):
-            if self.up:
+            if self.up and returns == self._returns:  # else the news is stale
                 log.warning("shard %d is lost: %s", self.number, answer)
-                self._watch = asyncio.create_task(self._await_return())
+                self._watch = asyncio.create_task(self._await_return(), context=Context())
             raise ShardLostError
         if isinstance(answer, WarmpixError):
             raise detached(answer)
@@ -72,7 +75,7 @@ class Link:
                 pass
             await asyncio.sleep(_RETRY_SECONDS)
         log.info("shard %d is back", self.number)
-        self._watch = None
+        self._watch, self._returns = None, self._returns + 1
 
     def close(self) -> None:
         if self._watch is not None:

@@ -1,0 +1,58 @@
+# warmpix on KubeRay: four shards, one on each GPU pod. See docs/scaling.md.
+#
+#   docker build -t REGISTRY/warmpix-ray -f deploy/Dockerfile . && docker push REGISTRY/warmpix-ray
+#   kubectl create secret generic warmpix --from-literal=api-key="$(openssl rand -hex 32)"
+#   kubectl apply -f deploy/rayservice.yaml    # after naming the image below
+#
+# The API is then at warmpix-serve-svc:8000.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: warmpix
+spec:
+  serveConfigV2: |
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: warmpix
+        import_path: warmpix.cluster.deploy:build
+        route_prefix: /
+        args:
+          shards: 4
+          replicas: 8
+          device: cuda
+          cache_size: 64GiB
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: &image warmpix-ray
+              env: &env
+                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                - name: WARMPIX_API_KEY
+                  valueFrom: {secretKeyRef: {name: warmpix, key: api-key}}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                limits: {cpu: 2, memory: 8Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 4
+        minReplicas: 4
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray-worker
+                image: *image
+                env: *env
+                ports:
+                  - {name: serve, containerPort: 8000}
+                resources:
+                  limits: {cpu: 8, memory: 32Gi, nvidia.com/gpu: 1}
