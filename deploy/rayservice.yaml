@@ -32,6 +32,9 @@ spec:
               image: &image warmpix-ray
               env: &env
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                # Images cost less inside Ray's messages than through its object store.
+                - {name: RAY_max_direct_call_object_size, value: "16777216"}
+                - {name: RAY_task_rpc_inlined_bytes_limit, value: "67108864"}
                 - name: WARMPIX_API_KEY
                   valueFrom: {secretKeyRef: {name: warmpix, key: api-key}}
               ports:

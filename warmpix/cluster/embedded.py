@@ -12,13 +12,16 @@ from warmpix.errors import DeviceUnavailableError
 _OBJECT_STORE_BYTES = 2 << 30
 
 
-def prepare_environment() -> None:
+def _prepare_environment() -> None:
     """Ray reads these when it is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: listen on loopback
     # Whoever reaches Ray's ports can run code as this user, so they need a token.
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    # Images cost a third less inside Ray's messages than through its object store.
+    os.environ.setdefault("RAY_max_direct_call_object_size", str(16 << 20))
+    os.environ.setdefault("RAY_task_rpc_inlined_bytes_limit", str(64 << 20))
 
 
 def _count_gpus(device: str) -> int:
@@ -42,7 +45,7 @@ def _count_gpus(device: str) -> int:
 def start(plan: Plan) -> Plan:
     """Returns the plan with the GPUs shared out among its shards."""
     gpus = _count_gpus(plan.engine.device)
-    prepare_environment()
+    _prepare_environment()
     import ray
 
     # Even with no dashboard and reporting off, the dashboard's process would ask cloud providers'

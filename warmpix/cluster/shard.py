@@ -1,7 +1,9 @@
 """One engine, as a Ray actor."""
 
 import asyncio
+import logging
 import os
+import secrets
 import time
 from typing import Any, NamedTuple
 
@@ -21,13 +23,23 @@ from warmpix.settings import ServiceSettings
 
 _REPORT_LIFE = 15  # seconds; a front end that has been silent for longer is gone
 _RETRY_SECONDS = 10
+_BUNDLE_SECONDS = 0.02  # how long a bundle's quick calls wait for its slow ones
+_PARKED_SECONDS = 60  # how long an answer waits for a front end that may have died
+
+log = logging.getLogger("warmpix")
 
 
 class Answer(NamedTuple):
-    """A Response on its way. Ray passes a large array through shared memory."""
+    """A Response on its way. Ray does not copy an array to pickle it."""
 
     headers: list[tuple[bytes, bytes]]
     body: Bytes
+
+
+class Later(NamedTuple):
+    """Stands for an answer that is not ready. `Shard.collect` gives it."""
+
+    token: str
 
 
 class Shard:
@@ -37,6 +49,7 @@ class Shard:
         logs.configure(settings)
         self._backend: LocalBackend | None = None
         self._reports: dict[str, tuple[float, list[Metric]]] = {}
+        self._parked: dict[str, asyncio.Task[Any]] = {}
         try:
             engine = Engine(**engine_settings)
         except WarmpixError as error:  # raising it here would stop Ray from ever trying again
@@ -64,6 +77,27 @@ class Shard:
             os._exit(1)
         except WarmpixError as error:
             return detached(error)
+        except Exception as error:
+            log.exception("unexpected error")
+            return WarmpixError(f"internal error in a shard: {type(error).__name__}")
+
+    async def call_all(self, bundle: list[tuple[Any, ...]]) -> list[Any]:
+        """Many calls for the price of one, which is several times that of a hit."""
+        tasks = [asyncio.create_task(self.call(*call)) for call in bundle]
+        await asyncio.wait(tasks, timeout=_BUNDLE_SECONDS)
+        return [task.result() if task.done() else self._park(task) for task in tasks]
+
+    def _park(self, task: asyncio.Task[Any]) -> Later:
+        token, loop = secrets.token_hex(8), asyncio.get_running_loop()
+        self._parked[token] = task
+        task.add_done_callback(
+            lambda _: loop.call_later(_PARKED_SECONDS, self._parked.pop, token, None)
+        )
+        return Later(token)
+
+    async def collect(self, token: str) -> Any:
+        task = self._parked.pop(token, None)
+        return NotReadyError("it has restarted") if task is None else await task
 
     async def ping(self) -> None:
         pass

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from ray.exceptions import ObjectLostError, RayActorError, RayError
 
 from warmpix.cluster.placement import ranking
+from warmpix.cluster.shard import Later
 from warmpix.errors import NotReadyError, WarmpixError, detached
 
 T = TypeVar("T")
@@ -30,6 +31,8 @@ class Link:
         self.number, self._actor, self._patience = number, actor, patience
         self._watch: asyncio.Task[None] | None = None
         self._returns = 0
+        self._bundle: dict[asyncio.Future[Any], tuple[Any, ...]] = {}
+        self._sending: asyncio.Task[None] | None = None
 
     @property
     def up(self) -> bool:
@@ -44,6 +47,9 @@ class Link:
             answer = await self._while_it_lives(getattr(self._actor, method).remote(*args))
         except (RayActorError, ObjectLostError, TimeoutError) as error:
             answer = NotReadyError(type(error).__name__)
+        return self._checked(answer, returns)
+
+    def _checked(self, answer: Any, returns: int) -> Any:
         if isinstance(answer, NotReadyError):
             if self.up and returns == self._returns:  # else the news is stale
                 log.warning("shard %d is lost: %s", self.number, answer)
@@ -56,6 +62,31 @@ class Link:
     async def call(self, method: str, *args: Any) -> Any:
         """Calls a method of the shard's Backend."""
         return await self.ask("call", method, *args)
+
+    async def call_in_bundle(self, method: str, *args: Any) -> Any:
+        """`call`, together with all others that come while the former bundle is under way."""
+        returns, answered = self._returns, asyncio.get_running_loop().create_future()
+        self._bundle[answered] = method, *args
+        if self._sending is None:
+            self._sending = asyncio.create_task(self._send_bundles(), context=Context())
+        answer = await answered
+        if isinstance(answer, Later):
+            return await self.ask("collect", answer.token)
+        if isinstance(answer, Exception) and not isinstance(answer, WarmpixError):
+            raise answer
+        return self._checked(answer, returns)
+
+    async def _send_bundles(self) -> None:
+        while self._bundle:
+            bundle, self._bundle = self._bundle, {}
+            try:
+                answers = await self.ask("call_all", list(bundle.values()))
+            except Exception as error:
+                answers = [error] * len(bundle)
+            for answered, answer in zip(bundle, answers, strict=True):
+                if not answered.done():
+                    answered.set_result(answer)
+        self._sending = None
 
     async def _while_it_lives(self, reference: Any) -> Any:
         """Work may take long, but a shard that does not even answer a ping is frozen or cut off."""
@@ -122,7 +153,7 @@ class Shards:
         """`spread` for one key and a method of Backend."""
         for _ in range(2 * len(self.links)):
             try:
-                return await self.home_of(key).call(method, *args)
+                return await self.home_of(key).call_in_bundle(method, *args)
             except ShardLostError:
                 continue
         raise NotReadyError("shards keep failing; Ray is restarting them")
