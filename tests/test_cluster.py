@@ -128,6 +128,17 @@ def test_batches_are_put_together_in_order(client):
         client.batch(KEYS, Transform(resize=(6000, 6000)))
 
 
+def test_a_slow_image_does_not_hold_up_its_shards_hits(cluster):
+    slow = jpeg(0, 3000, 2000, progressive=True, quality=98)
+    quick = FILES[KEYS.index(owned_by(ranking(Key.of(slow), 3)[0])[0])]
+    with ThreadPoolExecutor(1) as thread:
+        waiting, served = thread.submit(cluster.http.post, "/v1/decode", content=slow), 0
+        while not waiting.done():
+            served += post_afresh(cluster, quick).is_success
+    assert_same(pixels(waiting.result()), reference(slow))
+    assert served > 1
+
+
 def test_paths_go_to_their_owners(cluster):
     for number, data in enumerate(FILES[:9]):
         (cluster.root / f"{number}.jpg").write_bytes(data)

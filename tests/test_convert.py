@@ -98,6 +98,7 @@ def test_more_images_than_a_step_or_the_cache_holds(cache_size, monkeypatch):
     [
         (["a.jpg", "a.jpg", "-o", "b.png"], "names one file"),
         (["a.jpg", "-o", "b.png", "--format", "raw"], "--format is raw"),
+        (["a.jpg", "-o", "b.jpg"], "cannot write a .jpg file"),
         (["a.jpg", "--resize", "0"], "resize must be from 1"),
         (["a.jpg", "-o", "a.jpg/out"], "cannot write 'a.jpg/out/a.npy': Not a directory"),
         (["a.jpg", "--max-pixels", "100"], "max_pixels is 100"),
