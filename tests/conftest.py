@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -11,6 +12,9 @@ from warmpix.device.select import why_no_gpu
 
 # Streams that share a hardware queue wait for each other, which would hide the forced races.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+# Some tests press Ctrl-C, which a shell has its background jobs ignore.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
