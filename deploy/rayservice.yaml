@@ -19,6 +19,7 @@ spec:
         args:
           shards: 4
           replicas: 8
+          replica_cpus: 1
           device: cuda
           cache_size: 64GiB
   rayClusterConfig:

@@ -50,6 +50,8 @@ def test_a_new_shard_takes_its_share_and_nothing_else_moves(count):
         (["--shards", "0"], "shards='0'"),
         (["--share", "x"], "share is for one process"),
         (["--detach"], "--detach needs --address"),
+        (["--address", "local"], "leave address out"),
+        (["--address", "auto", "--device", "cuda:1"], "Ray picks the GPUs"),
         (["--stop"], "--stop needs --address"),
     ],
 )
@@ -62,6 +64,7 @@ def test_bad_flags(flags, words, capsys):
 def running(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("root")
     flags = ["--cache-size", "8MiB", "--root", root, "--shard-timeout", 4]
+    flags += ["--max-pixels-in-flight", 20_000_000]  # so that a ticket which leaks would show
     with Cluster("--device", request.param, *flags, env={"WARMPIX_API_KEY": KEY}) as cluster:
         assert cluster.http.get("/v1/stats").status_code == 401
         cluster.http.headers["authorization"], cluster.root = f"Bearer {KEY}", root
@@ -124,8 +127,11 @@ def test_batches_are_put_together_in_order(client):
     assert_same(batch.numpy(), expected_batch(FILES, spec))
     with pytest.raises(warmpix.InvalidArgumentError, match="give the Transform a crop"):
         client.batch([owned_by(0)[0], owned_by(1)[0]])
-    with pytest.raises(warmpix.TooLargeError, match="max_output_size"):
-        client.batch(KEYS, Transform(resize=(6000, 6000)))
+    with pytest.raises(warmpix.InvalidArgumentError, match="source 3 comes out"):
+        client.batch([*[owned_by(0)[0]] * 2, *owned_by(1)[:2]])
+    for huge in (Transform(resize=(6000, 6000)), Transform(resize=6000)):
+        with pytest.raises(warmpix.TooLargeError, match="max_output_size"):
+            client.batch([owned_by(n)[0] for n in range(3)] * 20, huge)
 
 
 def test_a_slow_image_does_not_hold_up_its_shards_hits(cluster):
@@ -137,6 +143,7 @@ def test_a_slow_image_does_not_hold_up_its_shards_hits(cluster):
             served += post_afresh(cluster, quick).is_success
     assert_same(pixels(waiting.result()), reference(slow))
     assert served > 1
+    assert all(post_afresh(cluster, slow).is_success for _ in range(5))
 
 
 def test_paths_go_to_their_owners(cluster):
@@ -164,7 +171,8 @@ def test_one_scrape_covers_every_shard_and_replica(cluster, client):
 
 
 def test_everything_listens_on_loopback(cluster):
-    family = psutil.Process(cluster.process.pid).children(recursive=True)
+    parent = psutil.Process(cluster.process.pid)
+    family = [parent, *parent.children(recursive=True)]
     sockets = [s for process in family for s in process.net_connections()]
     assert len(sockets) > 10
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} <= {"127.0.0.1", "::1"}
@@ -205,6 +213,13 @@ def test_a_shard_killed_under_load_costs_only_its_entries(cluster, client):
         key for key, r in zip(KEYS, client.add(FILES), strict=True) if not r.cached
     ] == owned_by(1)
     assert client.missing(KEYS) == []
+
+
+def test_two_shards_lost_at_once(cluster):
+    for shard in cluster.stats()["shards"][:2]:
+        os.kill(shard["pid"], signal.SIGKILL)
+    pick = next(n for n, key in enumerate(KEYS) if ranking(key, 3)[-1] == 2)
+    assert_same(pixels(post_afresh(cluster, FILES[pick])), PIXELS[pick])
 
 
 def test_a_frozen_shard_is_gone_around(cluster):
@@ -268,6 +283,10 @@ def test_joining_a_cluster_growing_it_and_deploying_the_manifest(tmp_path):
         problem(http.post("/v1/decode", content=b"junk"), 415, "not_an_image")
         client.add(FILES)
 
+        with pytest.raises(subprocess.CalledProcessError):
+            run(*command, *flags, "--shards", 2, "--decoder", "cuda")
+        assert client.missing(KEYS) == []
+
         run(*command, *flags, "--shards", 3)
         await_stats(http, shards_up=3)
         assert client.missing(KEYS) == owned_by(2)
@@ -276,6 +295,7 @@ def test_joining_a_cluster_growing_it_and_deploying_the_manifest(tmp_path):
         config = yaml.safe_load(manifest["spec"]["serveConfigV2"])
         config["http_options"] = {"host": "127.0.0.1", "port": port}
         config["applications"][0]["args"] |= {"device": "cpu", "cache_size": "8MiB", "replicas": 1}
+        del config["applications"][0]["args"]["replica_cpus"]  # this Ray offers none
         (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
         serve = "from ray.serve.scripts import cli; cli()"
         run("-c", serve, "run", "--address", address, "--non-blocking", tmp_path / "serve.yaml")

@@ -221,6 +221,15 @@ def test_pillow_takes_turns_past_max_pixels_in_flight(open_engine, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_an_answer_of_more_than_2_gib_arrives_whole():
+    with Server("--device", "cuda:0") as server:
+        key = server.http.post("/v1/decode", content=jpeg(0)).headers["x-image-key"]
+        body = {"keys": [key] * 768, "transform": {"resize": [1000, 1000]}}
+        with server.http.stream("POST", "/v1/batch?format=raw", json=body) as response:
+            assert sum(map(len, response.iter_raw())) == 768 * 3_000_000
+
+
+@pytest.mark.gpu
 def test_a_200_megapixel_photo_is_within_the_default_limits():
     data = save(Image.open(io.BytesIO(jpeg(0, 510, 383))).resize((16320, 12240), Image.NEAREST))
     with Server("--device", "cuda:0") as server:

@@ -175,6 +175,7 @@ class ClusterSettings(Settings):
     shard_gpus: float | None = Field(
         None, ge=0, le=1, description="each shard's share of a GPU; 0 for host memory"
     )
+    replica_cpus: float = Field(0, ge=0, description="CPUs that each replica reserves in Ray")
     ingress: Literal["auto", "direct", "proxy"] = Field(
         "auto", description="direct (replicas share the port), proxy (Ray Serve's), or auto"
     )

@@ -118,7 +118,7 @@ class ClusterBackend(Backend):
             admitted = max(size, admitted)
 
         async def make_there(link: Link, places: list[int]) -> Answer:
-            theirs = [sources[place] for place in places], part_of(body, places), options
+            theirs = [sources[place] for place in places], part_of(body, places, count), options
             answer: Answer = await link.call("batch", *theirs, Delivery("frame"))
             return answer
 
@@ -144,9 +144,14 @@ class ClusterBackend(Backend):
         info: EntryInfo = await self._shards.at_home(key, "info", key)
         return info
 
+    async def _on_all(self, method: str, *args: Any) -> dict[Link, Any]:
+        answers = await self._shards.everywhere("call", method, *args)
+        self._shards.home_of("")  # raises if none is left
+        return answers
+
     async def keys(self) -> list[Key]:
         """Leaves out what a shard holds for another that is back, or that is new."""
-        held = await self._shards.everywhere("call", "keys")
+        held = await self._on_all("keys")
         home_of = self._shards.home_of
         return await asyncio.to_thread(
             lambda: [key for link, keys in held.items() for key in keys if home_of(key) is link]
@@ -155,16 +160,16 @@ class ClusterBackend(Backend):
     async def set_pinned(self, key: Key, pinned: bool) -> None:
         if not pinned:  # a former home may still hold it
             with contextlib.suppress(NotCachedError):
-                await self._shards.everywhere("call", "set_pinned", key, False)
+                await self._on_all("set_pinned", key, False)
         await self._shards.at_home(key, "set_pinned", key, pinned)
 
     async def remove(self, key: Key) -> bool:
         """From every shard, or a stand-in's copy could turn up again."""
-        removed = await self._shards.everywhere("call", "remove", key)
+        removed = await self._on_all("remove", key)
         return bool(removed.get(self._shards.home_of(key)))
 
     async def clear(self) -> None:
-        await self._shards.everywhere("call", "clear")
+        await self._on_all("clear")
 
     async def stats(self) -> dict[str, Any]:
         each = await self._shards.everywhere("stats")

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from warmpix import wire
 from warmpix.cluster.shard import Answer
+from warmpix.engine.batching import Part
 from warmpix.errors import InvalidArgumentError
 from warmpix.results import Result
 from warmpix.service.schemas import BatchBody
 from warmpix.transform.items import RandomBoxes
 
 
-def part_of(body: BatchBody, places: list[int]) -> BatchBody:
+def part_of(body: BatchBody, places: list[int], count: int) -> BatchBody:
     """For the items at `places`. Bad ones are skipped, so that the whole can name the first."""
 
     def picked(values: Sequence[Any] | None) -> list[Any] | None:
@@ -27,9 +28,11 @@ def part_of(body: BatchBody, places: list[int]) -> BatchBody:
         boxes = dataclasses.replace(boxes, seeds=picked(boxes.seeds) or [])
     else:
         boxes = picked(boxes)
-    return BatchBody.model_construct(
+    part = BatchBody.model_construct(
         transform=body.transform, boxes=boxes, flips=picked(body.flips), on_error="skip"
     )
+    part._part = Part(places, count)
+    return part
 
 
 class Gathered:

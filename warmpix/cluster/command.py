@@ -1,23 +1,29 @@
 """`warmpix cluster`."""
 
+import errno
 import importlib.util
 import logging
 import os
 import signal
+import socket
+import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from warmpix.cluster import embedded
 from warmpix.cluster.plan import Plan
 from warmpix.errors import InvalidArgumentError, NotReadyError, ServerError, WarmpixError
+from warmpix.interrupts import Deferred
 from warmpix.service import logs
 from warmpix.service.server import announce
 from warmpix.service.sockets import bind_port
 
 log = logging.getLogger("warmpix")
 
+_REMOVAL_SECONDS = 45  # Ray may be past answering
 _QUIET_RAY = {"RAY_DEDUP_LOGS": "0", "RAY_DISABLE_WORKER_LOG_PREFIX": "1"}  # our lines stay whole
 
 
@@ -26,41 +32,62 @@ def _joined(plan: Plan) -> Iterator[Plan]:
     if importlib.util.find_spec("ray") is None:
         raise InvalidArgumentError('this needs Ray; install warmpix with the extra "cluster"')
     os.environ.update(_QUIET_RAY | dict(os.environ))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     address = plan.cluster.address
-    if address is None:
-        plan = embedded.start(plan)
-    import ray
-
-    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     try:
-        if address is not None:
-            try:
-                ray.init(address, logging_level="warning")
-            except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-                raise ServerError(f"cannot join Ray at {address}: {error}") from None
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's
+        with Deferred():  # a start that is cut short leaves processes behind
+            signal.signal(signal.SIGTERM, _interrupt)
+            if address is None:
+                plan = embedded.start(plan)
+            else:
+                _join(address)
+            signal.signal(signal.SIGTERM, _interrupt)  # in place of Ray's
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
         yield plan
     finally:
-        ray.shutdown()
+        if ray := sys.modules.get("ray"):
+            ray.shutdown()
 
 
-def _with_port(plan: Plan) -> Plan:
-    """Settles how replicas are reached. They would share a port with a stranger's unawares."""
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level="warning")
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise ServerError(f"cannot join Ray at {address}: {error}") from None
+
+
+def _interrupt(number: int, frame: object) -> None:
+    signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
+def _with_port(plan: Plan) -> Iterator[Plan]:
+    """Settles how replicas are reached. They would share a port with another cluster's unawares."""
     if plan.cluster.ingress == "auto":
         plan = plan.changed("cluster", ingress="proxy" if plan.cluster.address else "direct")
     if plan.cluster.address and plan.service.port:
-        return plan
+        yield plan
+        return
     with bind_port(plan.service.host, plan.service.port) as probe:
-        return plan.changed("service", port=probe.getsockname()[1])
+        host, port = probe.getsockname()[:2]
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            claim.bind(f"\0warmpix {host} {port}")
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise InvalidArgumentError(f"another cluster is starting on port {port}") from None
+        yield plan.changed("service", port=port)
 
 
 def _await_shards(plan: Plan, shards: list[Any]) -> str:
     """Returns what they run on."""
     import ray
 
-    wanted = plan.cluster.shards * (plan.cluster.shard_gpus or 0)
-    if wanted > (present := ray.cluster_resources().get("GPU", 0)):
-        shortage = f"the shards need {wanted:g} GPUs and Ray has {present:g}; see --shard-gpus"
+    share, gpus = plan.cluster.shard_gpus, ray.cluster_resources().get("GPU", 0)
+    if share and plan.cluster.shards > (room := int(gpus) * int(1 / share)):
+        shortage = f"Ray's {gpus:g} GPUs hold {room} shards with shard_gpus={share:g}; lower that"
         if plan.cluster.address is None:
             raise InvalidArgumentError(shortage)
         log.warning("%s, or wait for the autoscaler", shortage)
@@ -83,21 +110,24 @@ def _deploy(plan: Plan) -> None:
     from warmpix.cluster import deploy
 
     plan = deploy.with_gpus(plan)
-    host, port = plan.service.host, plan.service.port
+    address = plan.service.host, plan.service.port
     kinds = _await_shards(plan, deploy.start_shards(plan))
     quiet = {"enable_access_log": False, "log_level": "WARNING"}
-    if plan.cluster.ingress == "proxy":
-        serve.start("EveryNode", {"host": host, "port": port}, logging_config=quiet)
-    else:
-        serve.start("Disabled", logging_config=quiet)
     try:
+        if plan.cluster.ingress == "proxy":
+            serve.start("EveryNode", {"host": address[0], "port": address[1]}, logging_config=quiet)
+            proxy = serve.context._get_global_client().http_config  # it may have run already
+            address = proxy.host, proxy.port
+        else:
+            serve.start("Disabled", logging_config=quiet)
         serve.run(deploy.front_of(plan), name=plan.cluster.name)
-    except (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
-        raise NotReadyError(f"the replicas did not start: {error}") from None
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise NotReadyError(f"the replicas did not start: {cause}") from None
     size = plan.engine.cache_size >> 20
     log.info("Ray is at %s", ray.get_runtime_context().gcs_address)
     log.info("%d shards of %d MiB: %s", plan.cluster.shards, size, kinds)
-    announce(plan.service, (host, port))
+    announce(plan.service, address)
 
 
 def _remove(plan: Plan) -> None:
@@ -105,9 +135,22 @@ def _remove(plan: Plan) -> None:
 
     from warmpix.cluster import deploy
 
-    if plan.cluster.name in serve.status().applications:
+    if _is_deployed(plan):
         serve.delete(plan.cluster.name)
     deploy.stop_shards(plan.namespace)
+
+
+def _is_deployed(plan: Plan) -> bool:
+    from ray import serve
+
+    return plan.cluster.name in serve.status().applications
+
+
+def _await_end_of_ray() -> None:
+    import ray
+
+    while any(node["Alive"] for node in ray.nodes()):
+        time.sleep(2)
 
 
 def run(plan: Plan, detach: bool) -> None:
@@ -117,17 +160,24 @@ def run(plan: Plan, detach: bool) -> None:
             "--detach needs --address: an embedded Ray ends with this process"
         )
     logs.configure(plan.service)
-    with _joined(_with_port(plan)) as plan:
+    with (
+        suppress(*() if detach else [KeyboardInterrupt]),
+        _with_port(plan) as plan,
+        _joined(plan) as plan,
+    ):
+        keep = detach and _is_deployed(plan)  # a failed change leaves what was there
         try:
             _deploy(plan)
-            while not detach:
-                time.sleep(3600)
-        except KeyboardInterrupt:
-            if detach:
-                raise
-        finally:
+            keep = detach
             if not detach:
-                _remove(plan)
+                _await_end_of_ray()
+                keep = True
+                raise ServerError("every node of Ray has died")
+        finally:
+            if not keep:
+                removal = threading.Thread(target=_remove, args=[plan], daemon=True)
+                removal.start()
+                removal.join(plan.service.drain_timeout + _REMOVAL_SECONDS)
 
 
 def stop(plan: Plan) -> None:

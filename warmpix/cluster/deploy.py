@@ -16,13 +16,15 @@ _UNBOUNDED = 100_000  # our own limits come first, and give a 429 that says why
 
 
 def with_gpus(plan: Plan) -> Plan:
-    """Settles each shard's share of a GPU, if that was left open."""
+    """Settles and checks each shard's share of a GPU, before any shard is replaced."""
     share, device = plan.cluster.shard_gpus, plan.engine.device
     if share is None:
         has_gpus = device != "auto" or ray.cluster_resources().get("GPU", 0) > 0
         share = float(device != "cpu" and has_gpus)
     if device != "auto" and bool(share) == (device == "cpu"):
         raise InvalidArgumentError(f"shard_gpus={share:g} does not go with device={device}")
+    if not share and (decoder := plan.engine.decoder) not in ("auto", "pillow"):
+        raise InvalidArgumentError(f"decoder {decoder!r} needs a GPU, and the shards have none")
     return plan.changed("cluster", shard_gpus=share)
 
 
@@ -71,7 +73,7 @@ def front_of(plan: Plan) -> Any:
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=plan.service.drain_timeout + 2,
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": plan.cluster.replica_cpus},
     )
     return deployment.bind(plan)
 

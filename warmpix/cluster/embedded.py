@@ -50,7 +50,10 @@ def start(plan: Plan) -> Plan:
 
     # Even with no dashboard and reporting off, the dashboard's process would ask cloud providers'
     # metadata addresses where it runs. Nothing here needs it, and no option leaves it out.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with (
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.utils.set_sigterm_handler"),  # signals stay the caller's
+    ):
         ray.init(
             "local",
             num_cpus=0,  # or it would start an idle worker for each core
@@ -59,6 +62,7 @@ def start(plan: Plan) -> Plan:
             include_dashboard=False,
             logging_level="warning",
         )
+    plan = plan.changed("cluster", replica_cpus=0)
     if plan.cluster.shard_gpus is None:
         share = 1 / math.ceil(plan.cluster.shards / gpus) if gpus else 0
         return plan.changed("cluster", shard_gpus=math.floor(share * 10_000) / 10_000)  # Ray's unit

@@ -16,6 +16,7 @@ from warmpix.errors import NotReadyError
 from warmpix.service import logs
 from warmpix.service.app import build_app
 from warmpix.service.metrics import REGISTRY, families_of
+from warmpix.service.observing import CANCELS_ON_LEAVING
 from warmpix.service.server import calm_collector, configure_uvicorn
 from warmpix.service.sockets import bind_port
 
@@ -68,7 +69,7 @@ class Front:
                     {**message, "body": bytes(message["body"])} if "body" in message else message
                 )
 
-            await self._app(scope, receive, send_bytes)
+            await self._app({**scope, CANCELS_ON_LEAVING: True}, receive, send_bytes)
 
         return for_proxy
 

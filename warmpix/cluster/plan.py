@@ -29,7 +29,12 @@ class Plan(NamedTuple):
                 raise InvalidArgumentError(f"{name} is for one process; use `warmpix serve`")
         if service.root:  # replicas start in another folder
             service = service.model_copy(update={"root": service.root.absolute()})
-        return cls(ClusterSettings.load(**given), service, engine)
+        cluster = ClusterSettings.load(**given)
+        if cluster.address in ("", "local"):  # Ray would start one, open to the network
+            raise InvalidArgumentError("to start a Ray on this machine, leave address out")
+        if cluster.address and engine.device.partition(":")[2].strip("0"):
+            raise InvalidArgumentError("Ray picks the GPUs of a joined cluster; use device=cuda")
+        return cls(cluster, service, engine)
 
     def changed(self, kind: str, **settings: Any) -> "Plan":
         return self._replace(**{kind: getattr(self, kind).model_copy(update=settings)})

@@ -5,6 +5,9 @@ import logging
 import os
 import secrets
 import time
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,11 +54,13 @@ class Shard:
         self._reports: dict[str, tuple[float, list[Metric]]] = {}
         self._parked: dict[str, asyncio.Task[Any]] = {}
         try:
-            engine = Engine(**engine_settings)
+            backend = LocalBackend(Engine(**engine_settings))
         except WarmpixError as error:  # raising it here would stop Ray from ever trying again
-            self._failure, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+            self._failure = str(error)
         else:
-            self._backend, self._load = LocalBackend(engine), Load(settings, engine.settings)
+            self._failure, self._load = backend.unfit, Load(settings, backend.settings)
+            self._backend = None if backend.unfit else backend
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     async def call(self, method: str, *args: Any) -> Any:
         """Runs a method of Backend. A WarmpixError is returned, as Ray would wrap a raised one."""
@@ -65,13 +70,9 @@ class Shard:
                 os._exit(1)
             return NotReadyError(self._failure)
         try:
-            if method != "health":
-                await backend.readiness()
+            await backend.health()
             if args and isinstance(args[-1], Delivery):
-                with Ticket(self._load) as ticket:
-                    delivery = Delivery(args[-1].format, ticket.take_answer)
-                    response: Response = await getattr(backend, method)(*args[:-1], delivery)
-                    return Answer(response.raw_headers, np.frombuffer(response.body, np.uint8))
+                return await self._answer(getattr(backend, method), *args)
             return await getattr(backend, method)(*args)
         except DeviceFaultError:
             os._exit(1)
@@ -80,6 +81,15 @@ class Shard:
         except Exception as error:
             log.exception("unexpected error")
             return WarmpixError(f"internal error in a shard: {type(error).__name__}")
+
+    async def _answer(self, method: Callable[..., Awaitable[Response]], *args: Any) -> Answer:
+        """Its pixels count as in flight until Ray has taken them."""
+        with ExitStack() as scope:
+            ticket = scope.enter_context(Ticket(self._load))
+            response = await method(*args[:-1], Delivery(args[-1].format, ticket.take_answer))
+            body = np.frombuffer(response.body, np.uint8)
+            weakref.finalize(body, scope.pop_all().close)
+            return Answer(response.raw_headers, body)
 
     async def call_all(self, bundle: list[tuple[Any, ...]]) -> list[Any]:
         """Many calls for the price of one, which is several times that of a hit."""

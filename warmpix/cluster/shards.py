@@ -18,6 +18,8 @@ T = TypeVar("T")
 log = logging.getLogger("warmpix")
 
 _RETRY_SECONDS = 0.25
+# The request may be what kills them, so it is not passed on to a third.
+_TWO_LOST = "two shards failed in turn while serving this request; Ray is restarting them"
 
 
 class ShardLostError(Exception):
@@ -124,13 +126,23 @@ class Shards:
                 return self.links[number]
         raise NotReadyError("no shard is running; Ray is restarting them")
 
+    async def _check_homes(self, keys: Sequence[str]) -> None:
+        """Shards are often lost together, and a failed ping finds that out without using a try."""
+        for _ in self.links:
+            pings = [link.call("health") for link in set(map(self.home_of, keys))]
+            answers = await asyncio.gather(*pings, return_exceptions=True)
+            if not any(isinstance(answer, ShardLostError) for answer in answers):
+                return
+
     async def spread(
         self, keys: Sequence[str], work: Callable[[Link, list[int]], Awaitable[T]]
     ) -> list[tuple[list[int], T]]:
-        """Runs `work` on each home with the places of its keys, and again for a lost one's."""
+        """Runs `work` on each home with the places of its keys, and once more for a lost one's."""
         done: list[tuple[list[int], T]] = []
         left = list(range(len(keys)))
-        for _ in range(2 * len(self.links)):  # bounded, should the work itself be what kills them
+        for retry in (False, True):
+            if retry:
+                await self._check_homes([keys[place] for place in left])
             shares: defaultdict[Link, list[int]] = defaultdict(list)
             for place in sorted(left):
                 shares[self.home_of(keys[place])].append(place)
@@ -147,16 +159,18 @@ class Shards:
                     done.append((places, answer))
             if not left:
                 return done
-        raise NotReadyError("shards keep failing; Ray is restarting them")
+        raise NotReadyError(_TWO_LOST)
 
     async def at_home(self, key: str, method: str, *args: Any) -> Any:
         """`spread` for one key and a method of Backend."""
-        for _ in range(2 * len(self.links)):
+        for retry in (False, True):
+            if retry:
+                await self._check_homes([key])
             try:
                 return await self.home_of(key).call_in_bundle(method, *args)
             except ShardLostError:
                 continue
-        raise NotReadyError("shards keep failing; Ray is restarting them")
+        raise NotReadyError(_TWO_LOST)
 
     async def everywhere(self, method: str, *args: Any) -> dict[Link, Any]:
         """The answers of the shards that are not lost, to a method of Shard."""

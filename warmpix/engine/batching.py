@@ -22,11 +22,19 @@ from warmpix.transform.spec import Transform
 _LONGEST_SIDE = 1 << 20  # the weights of one side are worked out by one thread block
 
 
+class Part(NamedTuple):
+    """Where a call's items stand in a larger batch, whose size and numbering count."""
+
+    places: Sequence[int]
+    whole: int
+
+
 class Order(NamedTuple):
     spec: Transform
     items: Items
     out: object = None
     admit: Admit = admit_all
+    part: Part | None = None
 
 
 class Transforming(Reporting):
@@ -35,6 +43,7 @@ class Transforming(Reporting):
     ) -> None:
         super().__init__(context, len(order.items.flips))
         self._settings, self._order, self._stream = settings, order, stream
+        self._part = order.part or Part(range(self._count), self._count)
         self._output = threading.Lock()
         self._over = False
         self._size: tuple[int, int] | None = None
@@ -67,8 +76,8 @@ class Transforming(Reporting):
             check_output(self._out, shape, spec.values.dtype)
             self._address = self._out.address
             self._claim = Claim(self._context.port, stream, self._out)
-        elif total > self._settings.max_output_size:
-            raise TooLargeError.of_output(total, self._settings.max_output_size)
+        elif (whole := self._part.whole * self._item_bytes) > self._settings.max_output_size:
+            raise TooLargeError.of_output(whole, self._settings.max_output_size)
         else:
             self._order.admit(total)
             memory = Scratch(self._context.cache.device, [max(total, 1)], stream)
@@ -137,8 +146,9 @@ class Transforming(Reporting):
         if self._order.spec.output_size is None:
             for row in np.flatnonzero((plan.window != self._size).any(axis=1)):
                 raise InvalidArgumentError(
-                    f"source {places[row]} comes out as {tuple(plan.window[row].tolist())} and "
-                    f"another as {self._size}; give the Transform a crop or an exact resize"
+                    f"source {self._part.places[places[row]]} comes out as "
+                    f"{tuple(plan.window[row].tolist())} and another as {self._size}; "
+                    "give the Transform a crop or an exact resize"
                 )
 
     def take_batch(self) -> Batch:

@@ -14,6 +14,7 @@ from warmpix.settings import EngineSettings, ServiceSettings
 
 PROGRESS_BYTES = 64 << 10  # what a client must move in each stall_timeout
 
+_LONGEST_WRITE = 64 << 20  # uvloop gives up on one of 2 GiB
 _TICKET = "warmpix.ticket"
 
 
@@ -26,7 +27,7 @@ class Load:
             "pixels": engine_settings.max_pixels_in_flight,
         }
         self.held = dict.fromkeys(self.limits, 0)
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a finalizer may end a ticket
 
     def stats(self) -> dict[str, int]:
         return {f"{kind}_in_flight": amount for kind, amount in self.held.items()}
@@ -92,9 +93,12 @@ class Admission:
             return
 
         async def send_and_wait(message: Message) -> None:
-            if len(message.get("body", b"")) > PROGRESS_BYTES and not message.get("more_body"):
+            body = message.get("body", b"")
+            if len(body) > PROGRESS_BYTES and not message.get("more_body"):
                 with timed("send"):  # a server waits for its buffer only before the next message
-                    await send({**message, "more_body": True})
+                    for start in range(0, len(body), _LONGEST_WRITE):
+                        piece = body[start : start + _LONGEST_WRITE]
+                        await send({"type": "http.response.body", "body": piece, "more_body": True})
                     await send({"type": "http.response.body"})
             else:
                 await send(message)

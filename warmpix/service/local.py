@@ -34,11 +34,11 @@ log = logging.getLogger("warmpix")
 class LocalBackend(Backend):
     def __init__(self, engine: Engine) -> None:
         self.engine, self.settings = engine, engine.settings
-        self._unfit = ""
+        self.unfit = ""  # why the test decode failed
         try:
             selftest.check(engine)
         except WarmpixError as error:
-            self._unfit = str(error)
+            self.unfit = str(error)
             log.error("not ready: %s", error)
         self._batcher = Batcher(engine)
         self._threads = ThreadPoolExecutor(8, "responder")
@@ -91,7 +91,7 @@ class LocalBackend(Backend):
     ) -> Response:
         def run() -> Response:
             items = Items(len(sources), body.boxes, body.flips)
-            order = Order(body.transform, items, admit=delivery.admit)
+            order = Order(body.transform, items, admit=delivery.admit, part=body._part)
             with timed("batch"):
                 batch = self.engine._batch(sources, order, options, body.on_error)
             with timed("render"):
@@ -133,8 +133,8 @@ class LocalBackend(Backend):
         return Health(status="ok", device=self.engine.device, decoder=self.engine.decoder)
 
     async def readiness(self) -> Health:
-        if self._unfit:
-            raise NotReadyError(self._unfit)
+        if self.unfit:
+            raise NotReadyError(self.unfit)
         return await self.health()
 
     def close(self) -> None:

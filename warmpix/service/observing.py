@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from http import HTTPMethod
 
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmpix.errors import ClosedError
@@ -19,6 +20,8 @@ from warmpix.service.metrics import REQUEST_SECONDS, REQUESTS
 from warmpix.service.problems import CODE, problem_of
 
 log = logging.getLogger("warmpix.requests")
+
+CANCELS_ON_LEAVING = "warmpix.cancels"  # in a scope: its server cancels it when the client leaves
 
 _METHODS = frozenset(HTTPMethod)
 _HEADER = b"x-request-id"
@@ -65,7 +68,10 @@ class Observing:
             await self._app(scope, receive, send_with_id)
         except asyncio.CancelledError:  # which is how a server ends what outlasts its drain
             if not status:
-                await problem_of(ClosedError.of_service()).send(scope, receive, send_with_id)
+                cause = (
+                    ClientDisconnect() if CANCELS_ON_LEAVING in scope else ClosedError.of_service()
+                )
+                await problem_of(cause).send(scope, receive, send_with_id)
         except Exception as error:
             if status:
                 raise

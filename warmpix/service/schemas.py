@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from warmpix.engine.batching import Part
 from warmpix.results import Result
 from warmpix.service.problems import Problem
 from warmpix.transform.items import RandomBoxes
@@ -48,6 +49,7 @@ class BatchBody(Selection):
     )
     flips: list[bool] | None = None
     on_error: OnError = "raise"
+    _part: Part | None = None  # set by a cluster
 
 
 class SharingInfo(BaseModel):
