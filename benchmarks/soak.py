@@ -19,6 +19,8 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import psutil
+
 from tests.support.images import exif_with, jpeg, reference
 from tests.support.pipeline import expected_batch
 from tests.support.server import IDLE, Server, post_head
@@ -124,13 +126,20 @@ def crowd(port, seed, count):
 
 
 def memory_of(server, device):
-    """Bytes on the host, and on the whole card."""
-    resident = re.search(r"\nprocess_resident_memory_bytes (\S+)", server.http.get("/metrics").text)
+    """The server's bytes on the host, and on the card."""
     on_card = 0
     if device != "cpu":
-        query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        on_card = int(subprocess.check_output(["nvidia-smi", "-i", device[5:], *query])) << 20
-    return int(float(resident[1])) if resident else 0, on_card
+        query = [
+            "nvidia-smi",
+            "--query-compute-apps=pid,used_memory",
+            "--format=csv,noheader,nounits",
+        ]
+        rows = [line.split(", ") for line in subprocess.check_output(query, text=True).splitlines()]
+        own = [size for pid, size in rows if int(pid) == server.process.pid]
+        on_card = (
+            sum(map(int, own or [size for _, size in rows])) << 20
+        )  # a container's pids differ
+    return psutil.Process(server.process.pid).memory_info().rss, on_card
 
 
 def soak(device, requests, processes):
@@ -145,6 +154,8 @@ def soak(device, requests, processes):
             outcomes += sum((future.result() for future in crowds), Counter())
             server.await_stats(**IDLE)
             memory.append(memory_of(server, device))
+            host, card = (size >> 20 for size in memory[-1])
+            print(f"{outcomes.total():,} requests: {host} MiB on the host, {card} on the card")
         assert not re.search(r'"status": 5|"level": "error"', server.log)
         outcomes["evictions"] = server.stats()["evictions"]
     return outcomes, memory
@@ -152,10 +163,8 @@ def soak(device, requests, processes):
 
 def main(device="cuda:0", requests=200_000):
     start = time.monotonic()
-    outcomes, memory = soak(device, int(requests), processes=4)
+    outcomes, memory = soak(device, int(requests), processes=8)
     print(f"{time.monotonic() - start:.0f} s, no wrong pixel and no 5xx: {dict(outcomes)}")
-    for name, sizes in zip(("host", "device"), zip(*memory, strict=True), strict=True):
-        print(f"{name} MiB after each tenth: {[size >> 20 for size in sizes]}")
     if any(now - warm > MOST_GROWTH for now, warm in zip(memory[-1], memory[1], strict=True)):
         sys.exit("memory grew after the warm-up")
 
