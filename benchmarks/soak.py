@@ -19,6 +19,7 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 import psutil
 
 from tests.support.images import exif_with, jpeg, reference
@@ -30,7 +31,7 @@ from warmpix import Key, Transform
 STAGES = 10  # memory is read after each; the first two are the warm-up
 CONNECTIONS_EACH = 8
 TRANSFORM = {"resize": 32, "crop": 24}
-MOST_GROWTH = 32 << 20
+MOST_GROWTH = 16 << 20  # between medians of three stages, as the allocator comes and goes
 
 
 @functools.cache
@@ -165,7 +166,8 @@ def main(device="cuda:0", requests=200_000):
     start = time.monotonic()
     outcomes, memory = soak(device, int(requests), processes=8)
     print(f"{time.monotonic() - start:.0f} s, no wrong pixel and no 5xx: {dict(outcomes)}")
-    if any(now - warm > MOST_GROWTH for now, warm in zip(memory[-1], memory[1], strict=True)):
+    early, late = (np.median(stages, axis=0) for stages in (memory[2:5], memory[-3:]))
+    if (late - early > MOST_GROWTH).any():
         sys.exit("memory grew after the warm-up")
 
 
