@@ -4,7 +4,7 @@
 #   kubectl create secret generic warmpix --from-literal=api-key="$(openssl rand -hex 32)"
 #   kubectl apply -f deploy/rayservice.yaml    # after naming the image below
 #
-# The API is then at warmpix-serve-svc:8000.
+# The API is then at warmpix-api:8080. Serve's proxy, at warmpix-serve-svc:8000, is far slower.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -20,6 +20,9 @@ spec:
           shards: 4
           replicas: 8
           replica_cpus: 1
+          ingress: direct
+          host: 0.0.0.0
+          port: 8080
           device: cuda
           cache_size: 64GiB
   rayClusterConfig:
@@ -51,6 +54,8 @@ spec:
         maxReplicas: 4
         rayStartParams: {}
         template:
+          metadata:
+            labels: {app: warmpix}
           spec:
             containers:
               - name: ray-worker
@@ -58,5 +63,16 @@ spec:
                 env: *env
                 ports:
                   - {name: serve, containerPort: 8000}
+                  - {name: direct, containerPort: 8080}
                 resources:
                   limits: {cpu: 8, memory: 32Gi, nvidia.com/gpu: 1}
+---
+# KubeRay counts a worker as ready only while Serve's proxy runs there, which takes a replica.
+apiVersion: v1
+kind: Service
+metadata:
+  name: warmpix-api  # a Service named warmpix would set WARMPIX_PORT in every pod
+spec:
+  selector: {app: warmpix}
+  ports:
+    - {name: http, port: 8080, targetPort: direct}

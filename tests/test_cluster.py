@@ -258,8 +258,8 @@ def test_joining_a_cluster_growing_it_and_deploying_the_manifest(tmp_path):
 
     env = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with bind_port("127.0.0.1", 0) as probe:
-        port = probe.getsockname()[1]
+    with bind_port("127.0.0.1", 0) as probe, bind_port("127.0.0.1", 0) as other:
+        port, direct = probe.getsockname()[1], other.getsockname()[1]
     url, pipes = f"http://127.0.0.1:{port}", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
     def run(*arguments):
@@ -291,10 +291,11 @@ def test_joining_a_cluster_growing_it_and_deploying_the_manifest(tmp_path):
         await_stats(http, shards_up=3)
         assert client.missing(KEYS) == owned_by(2)
 
-        manifest = yaml.safe_load((ROOT / "deploy/rayservice.yaml").read_text())
+        manifest, _ = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
         config = yaml.safe_load(manifest["spec"]["serveConfigV2"])
         config["http_options"] = {"host": "127.0.0.1", "port": port}
         config["applications"][0]["args"] |= {"device": "cpu", "cache_size": "8MiB", "replicas": 1}
+        config["applications"][0]["args"] |= {"host": "127.0.0.1", "port": direct}
         del config["applications"][0]["args"]["replica_cpus"]  # this Ray offers none
         (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
         serve = "from ray.serve.scripts import cli; cli()"
@@ -302,6 +303,7 @@ def test_joining_a_cluster_growing_it_and_deploying_the_manifest(tmp_path):
         await_stats(http, shards_up=4)
         kept = [key for key in KEYS if ranking(key, 4)[0] < 2]
         assert sorted(client.keys()) == sorted(kept)
+        assert http.get(f"http://127.0.0.1:{direct}/v1/images/{kept[0]}").status_code == 200
 
         run(*command, "--stop")
         assert http.get("/healthz").status_code == 404
