@@ -194,8 +194,6 @@ static bool launch(void (*kernel)(Parameters...), unsigned blocks, unsigned thre
 inline void __syncthreads() { fibers::meet_block(false); }
 inline unsigned __syncthreads_count(bool vote) { return fibers::meet_block(vote); }
 inline bool __syncthreads_and(bool vote) { return !fibers::meet_block(!vote); }
-inline bool __syncthreads_or(bool vote) { return fibers::meet_block(vote); }
-inline void __syncwarp(unsigned = ~0u) { fibers::ballot(false); }
 inline unsigned __ballot_sync(unsigned, bool vote) { return fibers::ballot(vote); }
 inline unsigned __shfl_sync(unsigned, unsigned value, unsigned lane) {
   return fibers::shuffle(value, lane);

@@ -34,7 +34,11 @@ def problem(response, status, code):
 
 def await_stats(http, **expected):
     deadline = time.monotonic() + 90
-    while (found := {n: http.get("/v1/stats").json()[n] for n in expected}) != expected:
+    while True:
+        stats = http.get("/v1/stats").json()
+        found = {name: stats[name] for name in expected}
+        if found == expected:
+            return
         assert time.monotonic() < deadline, found
         time.sleep(0.02)
 
