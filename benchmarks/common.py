@@ -21,10 +21,15 @@ def batch_size_for(files):
     return 256 if sum(map(len, files)) / len(files) < 1 << 20 else 14
 
 
+def commented(data, comment, prefix=b""):
+    """The JPEG with eight bytes of comment, which change its key and none of its pixels."""
+    return b"".join([prefix, data[:2], b"\xff\xfe\0\x0a", comment, data[2:]])
+
+
 def fresh_batch(files, count):
     """Copies that differ in a comment, so that each has a key that was never seen before."""
     return [
-        b"".join([data[:2], b"\xff\xfe\0\x0a", next(_serials).to_bytes(8), data[2:]])
+        commented(data, next(_serials).to_bytes(8))
         for data in itertools.islice(itertools.cycle(files), count)
     ]
 

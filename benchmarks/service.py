@@ -17,7 +17,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from PIL import Image
 
-from benchmarks.common import read_folder
+from benchmarks.common import commented, read_folder
 from tests.support.server import Server
 from warmpix.service.sockets import bind_port
 
@@ -49,9 +49,7 @@ def converse(port, files, number, fresh, start):
             serial = (number << 32 | turn + 1 if fresh else 0).to_bytes(8)
             head = f"POST /v1/decode HTTP/1.1\r\nHost: x\r\nX-File: {pick}\r\n"
             head += f"Content-Length: {len(data) + 12}\r\n\r\n"
-            connection.sendall(
-                b"".join([head.encode(), data[:2], b"\xff\xfe\0\x0a", serial, data[2:]])
-            )
+            connection.sendall(commented(data, serial, prefix=head.encode()))
             got = connection.recv_into(reply)
             header = re.match(rb"HTTP/1.1 200 .*?\r\n\r\n", reply[: min(got, 1024)], re.DOTALL)
             if not header or b"content-length: %d\r" % size not in header[0]:
@@ -86,7 +84,7 @@ def with_reply_sizes(folder):
 
 def warm(server, files):
     for data, _ in files:
-        server.http.post("/v1/decode", content=data[:2] + b"\xff\xfe\0\x0a" + bytes(8) + data[2:])
+        server.http.post("/v1/decode", content=commented(data, bytes(8)))
 
 
 def main(folder, device="cuda:0"):

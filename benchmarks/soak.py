@@ -22,6 +22,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import psutil
 
+from benchmarks.common import commented
 from tests.support.images import exif_with, jpeg, reference
 from tests.support.pipeline import expected_batch
 from tests.support.server import IDLE, Server, post_head
@@ -61,7 +62,7 @@ class Visitor:
         large = self._random.random() < 0.002
         data, *rest = samples()[-1] if large else self._random.choice(samples()[:-1])
         if fresh:
-            data = b"".join([data[:2], b"\xff\xfe\0\x0a", self._random.randbytes(8), data[2:]])
+            data = commented(data, self._random.randbytes(8))
         return data, *rest
 
     def decode(self, fresh=False):
