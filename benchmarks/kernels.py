@@ -39,12 +39,12 @@ def kernel_times(files, repeats=9):
         decoder.kernels = {name: timed(name, kernel) for name, kernel in decoder.kernels.items()}
         everything = list(range(len(files)))
         for _ in range(repeats):
-            with decoder.open(files, digests=True, exif=True) as batch:
-                (work,), declined = batch.plan(everything, 8 << 30)
+            with decoder.open(files, digests=True, exif=True, eager=True) as batch:
+                (work,), declined = batch.plan(everything)
                 sizes = [aligned(height * width * 3) for height, width, _ in work.shapes]
                 with Scratch(decoder.device, sizes, batch.stream) as targets:
                     batch.decode(work, targets)
-                    if declined or batch.verdicts(batch.stream.record()):
+                    if declined or batch.verdicts(work, batch.stream.record()):
                         raise SystemExit("the kernels declined a file")
     elapsed = cupy.cuda.get_elapsed_time
     return {name: statistics.median(elapsed(*e) for e in pairs) for name, pairs in events.items()}

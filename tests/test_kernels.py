@@ -199,7 +199,7 @@ def test_a_batch_is_cut_to_the_scratch_budget(open_engine, kernel_device):
     allocate = device.allocate
     device.allocate = lambda size, stream: sizes.append(size) or allocate(size, stream)
     check(engine, [jpeg(seed, 160, 120) for seed in range(30)])
-    assert max(sizes) < (1 << 20) / 3 < sum(sizes) / 4
+    assert max(sizes) < (1 << 20) / 2 < sum(sizes) / 3
     check(engine, [jpeg(99, 700, 500)])  # one that is over the budget alone
     assert engine.stats()["scratch_used_bytes"] == 0
 

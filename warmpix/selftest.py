@@ -31,14 +31,14 @@ def _decode(core: Core, data: bytes, pixels: Bytes) -> None:
             core.transfers.upload_array(target, np.array(image), pillow.stream)
             core.transfers.download(pixels, target, pillow.stream)
         return
-    with decoder.open([data], digests=True, exif=True) as batch:
+    with decoder.open([data], digests=True, exif=True, eager=False) as batch:
         if batch.digests() != [digest_of(data)]:
             raise DeviceError("the test decode failed: the GPU's hash of the file is wrong")
-        rounds, doubts = batch.plan([0], 1 << 30)
+        rounds, doubts = batch.plan([0])
         with Scratch(core.device, [pixels.size], batch.stream) as targets:
             if not doubts:
                 batch.decode(rounds[0], targets)
-                doubts = batch.verdicts(batch.stream.record())
+                doubts = batch.verdicts(rounds[0], batch.stream.record())
             if doubts:
                 raise DeviceError(f"the test decode failed: the file was declined as {doubts[0]}")
             core.transfers.download(pixels, targets[0], batch.stream)

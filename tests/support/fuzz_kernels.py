@@ -30,7 +30,7 @@ from warmpix.device import Completions, Scratch, Sizing, Transfers
 FAILURES = BUILD.with_name("fuzz")
 HANG_SECONDS = 120  # for one batch, which takes some tens of milliseconds
 # A stray access shows only where it leaves an array, and a batch's files share theirs. So many
-# batches are small.
+# batches are small, and only half are eager, which leaves room to spare.
 BATCH_SIZES = (1, 2, 3, 8, 50)
 
 
@@ -40,24 +40,24 @@ def open_decoder():
     completions = Completions(device)
     try:
         transfers = Transfers(device, completions, Sizing(1.1, 0), 64 << 20)
-        yield CudaDecoder(transfers, Limits(1 << 20, 1 << 20, 256))
+        yield CudaDecoder(transfers, Limits(1 << 20, 1 << 20, 256), 1 << 30)
     finally:
         completions.close()
 
 
-def decode(decoder, files, digests):
+def decode(decoder, files, digests, eager):
     """How each file ends: `header: REASON`, `scan: REASON` or `decoded`."""
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-    with decoder.open(files, digests, exif=True) as batch:
+    with decoder.open(files, digests, True, eager) as batch:
         if digests:
             assert batch.digests() == [blake3(data).hexdigest() for data in files]
-        rounds, declined = batch.plan(list(range(len(files))), 1 << 30)
+        rounds, declined = batch.plan(list(range(len(files))))
         ends = [f"header: {reason}" for reason in declined.values()]
         for work in rounds:
             sizes = [3 * height * width for height, width, _ in work.shapes]
             with Scratch(decoder.device, sizes, batch.stream) as targets:
                 batch.decode(work, targets)
-                doubts = batch.verdicts(batch.stream.record())
+                doubts = batch.verdicts(work, batch.stream.record())
             ends += [f"scan: {doubts[i]}" if i in doubts else "decoded" for i in range(len(sizes))]
     return ends
 
@@ -73,7 +73,8 @@ def work(count, seed):
     with open_decoder() as decoder:
         while left := count - outcomes.total():
             print(number, flush=True)
-            outcomes.update(decode(decoder, batch_of(seed, number)[:left], number % 16 == 0))
+            files = batch_of(seed, number)[:left]
+            outcomes.update(decode(decoder, files, number % 16 == 0, number % 2 == 0))
             number += 1
     print(json.dumps(outcomes))
 
@@ -82,7 +83,9 @@ def replay(paths):
     with open_decoder() as decoder:
         for path in paths:
             print(path, end=": ", flush=True)
-            print(*decode(decoder, [Path(path).read_bytes()], True))
+            for eager in (False, True):
+                ends = decode(decoder, [Path(path).read_bytes()], True, eager)
+            print(*ends)
 
 
 def run(count, seed):

@@ -154,23 +154,25 @@ class Cache:
     def _end_holds(self, entries: Sequence[Entry], fences: Sequence[Fence]) -> None:
         before: Fences | None = None
         after = NO_FENCES
-        unheld, unlisted = [], []
+        unusual: dict[Entry, None] = {}
         for entry in entries:
             if entry.users is not before:  # entries that are used together share one mapping
                 before = entry.users
                 after = merge_fences(before, fences) if fences else before
             entry.users = after  # guard: release-records
             entry.holds -= 1
-            if not entry.holds:
-                unheld.append(entry)
-                if not entry.listed:
-                    unlisted.append(entry)
-        self._space.held.difference_update(unheld)
-        for entry in unlisted:
-            if entry.overflow is None:
-                self._space.let_go(entry)
-            else:
-                entry.overflow.free(entry.users.values())
+            if entry.holds or not entry.listed:
+                unusual[entry] = None
+        space = self._space
+        space.held.difference_update(entries)
+        for entry in unusual:
+            if entry.overflow is not None:
+                if not entry.holds:
+                    entry.overflow.free(entry.users.values())
+            elif entry.holds:
+                space.held.add(entry)
+            elif not entry.listed:
+                space.let_go(entry)
 
     def peek(self, key: str) -> Entry | None:
         """For its description only: no hold is taken and no hit counted."""

@@ -146,14 +146,15 @@ class Space:
         """
         victims: list[Entry] = []
         still_read: list[Entry] = []
-        next_key = self.policy.victim
+        next_key, done = self.policy.victim, NO_FENCES  # entries used together share their users
         while wanted > 0 and (key := next_key()) is not None:
             entry = self.entries[key]
             entry.listed = False
             if entry.holds:
                 continue
-            if entry.users and all(fence.done() for fence in entry.users.values()):
-                entry.users = NO_FENCES
+            users = entry.users
+            if users and (users is done or all(fence.done() for fence in users.values())):
+                entry.users, done = NO_FENCES, users
             if entry.users:
                 still_read.append(entry)
                 if len(still_read) <= _PATIENCE:

@@ -1,29 +1,41 @@
 """The host's side of the CUDA decoder. Launches per batch are fixed, whatever the batch holds.
 
     survey   upload -> flag_pages -> read_headers -> hash_chunks -> hash_trees
-    begin    prepare -> decode_entropy
-    decode   inverse_dct -> write_pixels
+    begin    prepare -> decode_entropy -> inverse_dct
+    decode   write_pixels
 
 The host never looks inside a file. From the survey it learns each file's digest and size, and so
-can skip the hits. While the longest kernel runs, it chooses where the others' pixels go.
+can skip the hits. While the longest kernels run, it chooses where the others' pixels go.
+
+An eager batch does not wait for that: the Huffman decoding of all its files follows the survey at
+once, in scratch of a guessed size. If the guess was too small, the batch goes on as any other.
 """
 
 import itertools
-from array import array
+import operator
+import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
-
-import numpy as np
+from typing import NamedTuple, Self
 
 from warmpix.decoder import layout, pillow
-from warmpix.decoder.layout import CHUNK_BYTES, Column
+from warmpix.decoder.lane import INBOX_BYTES, Lane
+from warmpix.decoder.layout import CHUNK_BYTES, Column, Room
 from warmpix.decoder.limits import Limits
-from warmpix.device import Device, Fence, Scratch, Transfers
-from warmpix.device.base import Pending, address_of
+from warmpix.decoder.rounds import Stages, Survey, guess_room, scratch_sizes
+from warmpix.device import Fence, Scratch, Transfers
+from warmpix.device.base import Pending
+from warmpix.device.packing import Packing, Part
 from warmpix.device.upload import Upload
+from warmpix.errors import OutOfMemoryError
 
-MAX_FILES = 1024  # in one batch
+_LARGEST_EAGER = 64 << 20  # bytes of files; keeps the sums of their amounts within 32 bits
+_READ_AHEAD = 16  # bytes that the kernels may read past the last file
+
+
+def is_small(files: Sequence[Part]) -> bool:
+    """Whether a batch is sure to fit a lane's inbox."""
+    room = INBOX_BYTES - (len(files) + 5) * CHUNK_BYTES
+    return len(files[0]) <= room and sum(map(len, files)) <= room
 
 
 class Round(NamedTuple):
@@ -39,56 +51,30 @@ class Round(NamedTuple):
         return [Round(self.decoder, self.places[part], self.shapes[part]) for part in parts]
 
 
-class Lane:
-    """The stream of one batch in progress, and the host memory that its kernels use directly."""
-
-    def __init__(self, device: Device) -> None:
-        self.stream = device.new_urgent_stream()
-        widths = (layout.DIGEST_WORDS, layout.JOB_WORDS, 2, layout.SUMMARY_WORDS, 1)
-        ends = MAX_FILES * np.cumsum(widths)
-        words = device.host_memory(4 * int(ends[-1])).view(np.uint32)
-        parts = [part.reshape(MAX_FILES, -1) for part in np.split(words, ends[:-1])]
-        self.digests, self.jobs, targets, self.summaries, verdicts = parts
-        self.digests_at, self.jobs_at, self.targets_at, self.summaries_at, self.verdicts_at = map(
-            address_of, parts
-        )
-        self.targets, self.verdicts = targets.view(np.uint64)[:, 0], verdicts[:, 0]
-
-
 class CudaDecoder:
-    def __init__(self, transfers: Transfers, limits: Limits) -> None:
-        self.transfers = transfers
+    """A round takes at most `budget` bytes of device memory, unless one file alone takes more."""
+
+    def __init__(self, transfers: Transfers, limits: Limits, budget: int) -> None:
+        self.transfers, self.budget = transfers, budget
         self.device = transfers.device
         room = self.device.shared_memory_limit - layout.TILE_SHARED_BYTES
         self.bounds = min(limits.pixels, 1 << 32), room // layout.LOOKUP_BYTES
         self.kernels = self.device.load(layout.PROGRAM)
-        self._idle: list[Lane] = []
+        self.idle: list[Lane] = []
 
-    def _batch(self, lane: Lane, files: Sequence[bytes | memoryview]) -> "Batch":
-        return Batch(self, lane, files)
+    @property
+    def ready(self) -> bool:
+        """Whether a small batch would start without blocking."""
+        lanes = self.idle[-1:]
+        return bool(lanes) and lanes[0].in_use_until is None
 
-    @contextmanager
-    def open(
-        self, files: Sequence[bytes | memoryview], digests: bool, exif: bool
-    ) -> Iterator["Batch"]:
-        """Starts the upload of up to MAX_FILES files, none of them empty. Does not block."""
-        try:
-            lane = self._idle.pop()
-        except IndexError:
-            lane = Lane(self.device)
-        batch = self._batch(lane, files)
-        try:
-            batch.start(digests, exif)
-            yield batch
-        except BaseException:
-            lane.stream.record().synchronize()  # queued kernels still use the lane's memory
-            raise
-        finally:
-            batch.free()
-            self._idle.append(lane)
+    def open(self, files: Sequence[Part], digests: bool, exif: bool, eager: bool) -> "Batch":
+        """For a `with` statement, which starts up to MAX_FILES files, none of them empty."""
+        return Batch(self, files, digests, exif, eager)
 
     def close(self) -> None:
-        self._idle.clear()
+        while self.idle:
+            self.idle.pop().await_idle()
 
 
 class Batch:
@@ -97,51 +83,89 @@ class Batch:
     `survey` and `begin` do the first parts of `plan` and `decode` ahead of time.
     """
 
-    def __init__(self, decoder: CudaDecoder, lane: Lane, files: Sequence[bytes | memoryview]):
-        self.stream = lane.stream
-        self._decoder, self._lane, self._files = decoder, lane, files
-        self._scratch: Scratch | None = None
-        self._upload: Upload | None = None
-        self._surveyed: Fence | None = None
-        self._begun: tuple[Round, Scratch, int, int] | None = None
-        self._busy = False  # a round's kernels may still use the lane's memory
+    _scratch: Scratch | None = None
+    _upload: Upload | None = None  # while there is more to queue
+    _surveyed: Fence | None = None  # until it has been waited for
+    _stages: Stages | None = None
+    _ahead: Room | None = None  # what all the files need, if `_stages` is decoding them eagerly
+    _begun: Round | None = None
+    _busy = False  # a round's kernels may still use the lane's memory
 
-    def start(self, digests: bool, exif: bool) -> None:
+    def __init__(
+        self, decoder: CudaDecoder, files: Sequence[Part], digests: bool, exif: bool, eager: bool
+    ) -> None:
+        self._decoder, self._files = decoder, files
+        self._hashing, self._exif, self._eager = digests, exif, eager
+
+    def __enter__(self) -> Self:
+        try:
+            self._lane = self._decoder.idle.pop()
+        except IndexError:
+            self._lane = Lane(self._decoder.device)
+        self.stream = self._lane.stream
+        try:
+            self._lane.await_idle()
+            self._start()
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        """Blocks only after a failure, or for a round that was given up before its verdicts."""
+        self._busy |= failure is not None
+        try:
+            if self._upload is not None:
+                self._upload.close()
+            self._settle()
+        finally:
+            self._end_round()
+            if self._scratch is not None:
+                self._scratch.free()
+            self._lane.in_use_until = self._surveyed
+            self._decoder.idle.append(self._lane)
+
+    def _start(self) -> None:
         """The upload is the table of files, then each file from a chunk boundary on."""
-        decoder, count = self._decoder, len(self._files)
-        sizes = [8 * count, *map(len, self._files)]
-        *offsets, end = itertools.accumulate(
-            [(size + CHUNK_BYTES - 1) & -CHUNK_BYTES for size in sizes], initial=0
-        )
-        table = array("I", bytes(8 * count))
-        table[::2] = array("I", [offset // CHUNK_BYTES for offset in offsets[1:]])
-        table[1::2] = array("I", sizes[1:])
-        self._end, self._hashing, self._exif = end, digests, exif
-        size = end + 16  # the kernels read one vector ahead
-        nodes = end // CHUNK_BYTES * 4 * layout.DIGEST_WORDS
-        sizes = [size, end // layout.PAGE_BYTES, count * layout.FRAME_BYTES, nodes]
-        self._scratch = Scratch(decoder.device, sizes, self.stream)
-        self._arrays = self._scratch.addresses
-        self._upload = decoder.transfers.new_upload(
-            self._arrays[0], size, offsets, [table.tobytes(), *self._files], self.stream
-        )
-        self._upload.begin()
+        decoder, lane, count = self._decoder, self._lane, len(self._files)
+        sizes = list(map(len, self._files))
+        padded = [(size + CHUNK_BYTES - 1) & -CHUNK_BYTES for size in (8 * count, *sizes)]
+        offsets = list(itertools.accumulate(padded, initial=0))
+        end = self._end = offsets.pop()
+        table = sizes * 2
+        table[::2], table[1::2] = offsets[1:], sizes
+        parts = [struct.pack(f"{2 * count}I", *table), *self._files]
+        size, nodes = end + _READ_AHEAD, end // CHUNK_BYTES * 4 * layout.DIGEST_WORDS
+        arrays = size, end // layout.PAGE_BYTES, count * layout.FRAME_BYTES, nodes, count, 8 * count
+        self._scratch = Scratch(decoder.device, arrays, self.stream)
+        upload, _, _, _, self._wanted, self._targets = self._scratch.addresses
+        if size <= INBOX_BYTES:
+            Packing(lane.inbox[:size], 0, offsets, parts, 1, True).synchronize()
+            self._launch_survey(lane.inbox_at)
+        else:
+            self._upload = decoder.transfers.new_upload(upload, size, offsets, parts, self.stream)
+            self._upload.begin()
 
     def survey(self) -> Iterator[Pending]:
         """Yields each thing that it is about to wait for."""
-        if self._surveyed is None and self._upload is not None:
+        if self._upload is not None:
             while self._upload.left:
                 yield self._upload
                 self._upload.step()
-            self._surveyed = self._launch_survey()
+            self._upload = None
+            self._launch_survey()
+        if self._surveyed is not None:
             yield self._surveyed
             self._surveyed.synchronize()
+            self._surveyed = None
 
-    def _launch_survey(self) -> Fence:
+    def _launch_survey(self, source: int = 0) -> None:
         decoder, lane, stream, count = self._decoder, self._lane, self.stream, len(self._files)
-        kernels, (upload, flags, frames, nodes) = decoder.kernels, self._arrays
+        assert self._scratch is not None
+        kernels, (upload, flags, frames, nodes, _, _) = decoder.kernels, self._scratch.addresses
         pages, chunks = self._end // layout.PAGE_BYTES, self._end // CHUNK_BYTES
-        kernels["flag_pages"](stream, -(-pages // layout.PAGES_PER_BLOCK), upload, pages, flags)
+        blocks = -(-pages // layout.PAGES_PER_BLOCK)
+        kernels["flag_pages"](stream, blocks, source or upload, upload, pages, flags)
         kernels["read_headers"](
             *(stream, count, upload, upload, flags, int(self._exif), *decoder.bounds),
             *(frames, lane.summaries_at),
@@ -150,7 +174,24 @@ class Batch:
             blocks = -(-chunks // layout.HASH_THREADS)
             kernels["hash_chunks"](stream, blocks, upload, upload, count, chunks, nodes)
             kernels["hash_trees"](stream, count, upload, nodes, lane.digests_at)
-        return stream.record()
+        self._surveyed = stream.record()
+        self._survey = Survey(
+            decoder.device, kernels, stream, count, upload, frames, lane.summaries_at
+        )
+        if self._eager and self._end <= _LARGEST_EAGER:
+            self._go_ahead()
+
+    def _go_ahead(self) -> None:
+        room = guess_room(len(self._files), self._end)
+        sizes = scratch_sizes(len(self._files), room)
+        if sum(sizes) > self._decoder.budget or room.most_tables > self._decoder.bounds[1]:
+            return
+        try:
+            with self._decoder.device.active():
+                self._stages = Stages(self._survey, room, sizes)
+        except OutOfMemoryError:  # rounds of known size may yet fit
+            return
+        self._stages.decode_entropy(0)
 
     def _finish_survey(self) -> None:
         for _ in self.survey():
@@ -159,26 +200,40 @@ class Batch:
     def digests(self) -> list[str]:
         """Each file's BLAKE3 in hex, if the batch was opened with `digests`. Blocks."""
         self._finish_survey()
-        return self._lane.digests[: len(self._files)].tobytes().hex(" ", 32).split()
+        size = 4 * layout.DIGEST_WORDS
+        return self._lane.digests[: size * len(self._files)].hex(" ", size).split(" ")
 
-    def _rows(self, places: list[int]) -> slice | list[int]:
+    def _rows(self, places: Sequence[int]) -> slice | Sequence[int]:
         """`places` rise, so if there are as many as files, they need no look-up."""
         return slice(len(places)) if len(places) == len(self._files) else places
 
-    def plan(self, wanted: list[int], budget: int) -> tuple[list[Round], dict[int, str]]:
-        """Rounds that each take at most `budget` bytes of device memory, unless one file alone
-        takes more; and why the other files are declined. `wanted` must rise. Blocks."""
+    def _needs(self, places: Sequence[int]) -> tuple[int, Room]:
+        """The files' cost in bytes, and their room."""
+        if len(places) == 1:  # NumPy's overhead would show in a lone image's latency
+            most, cost, *amounts = self._lane.summaries[places[0]].tolist()[Column.MOST_TABLES :]
+        else:
+            rows = self._lane.summaries[self._rows(places)]
+            cost, *amounts = rows.sum(axis=0).tolist()[Column.COST :]
+            most = int(rows[:, Column.MOST_TABLES].max())
+        return cost * layout.COST_UNIT, Room(most, *amounts)
+
+    def plan(self, wanted: list[int]) -> tuple[list[Round], dict[int, str]]:
+        """Rounds within the budget, and why other files are declined. `wanted` rises. Blocks."""
         self._finish_survey()
-        columns = self._lane.summaries[self._rows(wanted), : Column.PLAIN].T.tolist()
-        verdicts, heights, widths, orientations, costs = columns
+        budget, (cost, needed) = self._decoder.budget, self._needs(range(len(self._files)))
+        if self._stages is not None:
+            fits = cost <= budget or len(self._files) == 1
+            if fits and all(map(operator.le, needed, self._stages.room)):
+                self._ahead = needed
+        rows = self._lane.summaries[self._rows(wanted)]
+        verdicts, heights, widths, orientations = rows.T[: Column.PLAIN].tolist()
         shapes = list(zip(heights, widths, itertools.repeat(3)))
-        budget //= layout.COST_UNIT
-        if not any(verdicts) and all(orientations) and sum(costs) <= budget:
+        if cost <= budget and not any(verdicts) and all(orientations):
             return [Round("cuda", wanted, shapes)], {}
         rounds: list[Round] = []
         declined, room = {}, -1
         for place, verdict, shape, known, cost in zip(
-            wanted, verdicts, shapes, orientations, costs, strict=True
+            wanted, verdicts, shapes, orientations, rows[:, Column.COST].tolist(), strict=True
         ):
             upright = None if verdict else shape if known else self._ask_pillow(place, shape)
             if upright is None:
@@ -186,7 +241,7 @@ class Batch:
                 continue
             if cost > room:
                 rounds.append(Round("cuda", [], []))
-                room = budget
+                room = budget // layout.COST_UNIT
             rounds[-1].places.append(place)
             rounds[-1].shapes.append(upright)
             room -= cost
@@ -195,75 +250,54 @@ class Batch:
     def _ask_pillow(self, place: int, shape: tuple[int, int, int]) -> tuple[int, int, int] | None:
         """Settles an orientation that lies in unusual metadata. None if Pillow refuses the file."""
         orientation = pillow.jpeg_orientation(bytes(self._files[place]))
-        self._lane.summaries[place, Column.ORIENTATION] = orientation
         if not orientation:
             return None
+        self._lane.summaries[place, Column.ORIENTATION] = orientation
+        word = self._lane.summaries_at + 4 * (place * layout.SUMMARY_WORDS + Column.ORIENTATION)
+        frame = self._survey.frames + place * layout.FRAME_BYTES
+        self._decoder.device.copy(frame, word, 4, self.stream)
         return (shape[1], shape[0], 3) if orientation >= 5 else shape
 
-    def _write_jobs(self, places: list[int]) -> tuple[list[int], int]:
-        """Returns the sums of the files' amounts, and the most tables that a scan has."""
-        count = len(places)
-        found, jobs = self._lane.summaries[self._rows(places)], self._lane.jobs[:count]
-        if count == 1:  # NumPy's overhead would show in a lone image's latency
-            row = found[0].tolist()
-            jobs[0, 2:] = places[0], row[Column.ORIENTATION], 0, 0, 0, 0, 0, 0
-            return row[Column.AMOUNTS :], row[Column.MOST_TABLES]
-        amounts = found[:, Column.AMOUNTS :]
-        ends = amounts.cumsum(axis=0, dtype=np.uint32)
-        jobs[:, 2], jobs[:, 3] = places, found[:, Column.ORIENTATION]
-        jobs[:, 4:] = ends - amounts
-        # Tiles start in the order of their numbers. Slow ones go first, or they would end last.
-        order = found[:, Column.EASE].argsort()
-        tiles = amounts[order, 0]
-        jobs[order, 4] = tiles.cumsum(dtype=np.uint32) - tiles
-        return ends[-1].tolist(), int(found[:, Column.MOST_TABLES].max())
-
     def begin(self, work: Round) -> None:
-        """Queues the Huffman decoding of a round. Does not block."""
-        lane, stream, kernels = self._lane, self.stream, self._decoder.kernels
+        """Queues the decoding of a round as far as samples. Does not block."""
         self._settle()
-        self._busy = True
-        count = self._count = len(work.places)
-        (tiles, groups, patches, tables, blocks, quads), most = self._write_jobs(work.places)
-        lane.verdicts[:count] = 0
-        runs = tiles * layout.TILE_RUNS
-        sizes = (
-            *(count * 4 * layout.JOB_WORDS, count * 4, 4),
-            *(tables * layout.CODEBOOK_BYTES, tables * layout.LOOKUP_BYTES),
-            *(tiles * layout.NOTICE_BYTES, tiles * 2, groups * 2, patches * 2),
-            *(runs * 16, runs * 64, quads * 8 + 16, blocks * 8, runs * 8, blocks * 64),
-        )
-        scratch = Scratch(self._decoder.device, sizes, stream)
-        self._begun = work, scratch, groups, patches
-        arrays, (upload, _, frames, _) = scratch.addresses, self._arrays
-        jobs, verdicts, next_tile, books, lookups, notices, tile_jobs = arrays[:7]
-        kernels["prepare"](stream, count * layout.PREPARE_PARTS, lane.jobs_at, frames, *arrays[:9])
-        kernels["decode_entropy"](
-            *(stream, tiles, upload, upload, frames, jobs, tile_jobs, next_tile, books, lookups),
-            *(notices, *arrays[9:14], verdicts),
-            shared=most * layout.LOOKUP_BYTES,
-        )
+        needed, self._ahead, self._busy = self._ahead, None, True
+        if needed is None or self._stages is None:
+            self._end_round()
+            _, needed = self._needs(work.places)
+            self._stages = Stages(self._survey, needed, scratch_sizes(len(self._files), needed))
+            self._stages.decode_entropy(self._mark(work.places))
+        self._stages.inverse_dct(needed)
+        self._begun = work
+
+    def _mark(self, places: list[int]) -> int:
+        """The address of a byte for each file that tells whether it is one of these."""
+        lane, count = self._lane, len(self._files)
+        if len(places) == count:
+            return 0
+        lane.wanted[:count] = 0
+        lane.wanted[places] = 1
+        self._decoder.device.copy(self._wanted, lane.wanted_at, count, self.stream)
+        return self._wanted
 
     def decode(self, work: Round, targets: Sequence[int]) -> None:
         """Queues the decoding of a round to `targets`, which must be valid on `stream`.
 
         Does not block. The pixels can be trusted only once `verdicts` has passed them.
         """
-        lane, stream, kernels = self._lane, self.stream, self._decoder.kernels
-        if self._begun is None or self._begun[0] is not work:
+        lane, count = self._lane, len(self._files)
+        if self._begun is not work:
             self.begin(work)
-        assert self._begun is not None
-        (_, scratch, groups, patches), (upload, _, frames, _) = self._begun, self._arrays
-        jobs, verdicts = scratch.addresses[:2]
-        group_jobs, patch_jobs, _, _, tokens, records, dc_bases, planes = scratch.addresses[7:]
-        lane.targets[: len(targets)] = targets
-        kernels["inverse_dct"](
-            *(stream, groups, upload, upload, frames, jobs, group_jobs, tokens, records, dc_bases),
-            *(planes, verdicts, lane.verdicts_at, lane.targets_at),
-        )
-        kernels["write_pixels"](
-            stream, patches, frames, jobs, patch_jobs, planes, verdicts, lane.verdicts_at
-        )
+        assert self._stages is not None
+        if len(targets) < count:
+            by_place = dict(zip(work.places, targets, strict=True))
+            targets = [by_place.get(place, 0) for place in range(count)]
+        struct.pack_into(f"{count}Q", lane.targets, 0, *targets)
+        if self._end < INBOX_BYTES:  # few thread blocks, which may each read across the bus
+            self._stages.write_pixels(lane.targets_at)
+        else:
+            self._decoder.device.copy(self._targets, lane.targets_at, 8 * count, self.stream)
+            self._stages.write_pixels(self._targets)
         self._end_round()
 
     def _settle(self) -> None:
@@ -271,26 +305,18 @@ class Batch:
         if self._busy:
             self.stream.record().synchronize()
             self._busy = False
-        self._end_round()
 
     def _end_round(self) -> None:
-        begun, self._begun = self._begun, None
-        if begun is not None:
-            begun[1].free()
+        stages, self._stages, self._begun = self._stages, None, None
+        if stages is not None:
+            stages.free()
 
-    def verdicts(self, written: Fence) -> dict[int, str]:
-        """Why files of the last `decode` cannot be trusted, by their places in its round.
+    def verdicts(self, work: Round, written: Fence) -> dict[int, str]:
+        """Why files of the round that was last decoded cannot be trusted, by their places in it.
 
         Blocks until `written`, which must follow that `decode` on `stream`.
         """
         written.synchronize()  # guard: verdict-wait
         self._busy = False
-        found = self._lane.verdicts[: self._count].tolist()
+        found = self._lane.summaries[self._rows(work.places), Column.VERDICT].tolist()
         return {i: layout.REASONS[v] for i, v in enumerate(found) if v} if any(found) else {}
-
-    def free(self) -> None:
-        if self._upload is not None:
-            self._upload.close()
-        self._settle()
-        if self._scratch is not None:
-            self._scratch.free()

@@ -1,6 +1,7 @@
 """The host's view of the structures and sizes in kernels/frame.cuh."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from warmpix.device import Program
 
@@ -16,11 +17,14 @@ PROGRAM = Program(
 
 CHUNK_BYTES = 1024
 PAGE_BYTES = 512
+RUN_BYTES = 128
 TILE_RUNS = 256
+GROUP_BLOCKS = 128
 HASH_THREADS = 64
 PAGES_PER_BLOCK = 8
 PREPARE_PARTS = 4
-FRAME_BYTES = 632
+FRAME_BYTES = 648
+AMOUNTS_BYTES = 24
 NOTICE_BYTES = 32
 LOOKUP_BYTES = 4064
 CODEBOOK_BYTES = 640
@@ -42,16 +46,23 @@ REASONS = (
 )
 
 DIGEST_WORDS = 8
-JOB_WORDS = 10  # the pixels' address in two, file, orientation, amounts
-SUMMARY_WORDS = 14
+SUMMARY_WORDS = 13
 COST_UNIT = 1024
 
 
 class Column:
-    """Of a Summary. It starts with verdict, height, width, orientation and cost."""
+    """Of a Summary."""
 
-    ORIENTATION = 3
-    PLAIN = 5
-    MOST_TABLES = 6
-    EASE = 7
-    AMOUNTS = 8  # tiles, groups, patches, tables, blocks, quads
+    VERDICT, HEIGHT, WIDTH, ORIENTATION, PLAIN, MOST_TABLES, COST, AMOUNTS = range(8)
+
+
+class Room(NamedTuple):
+    """What a round needs, or has: the most tables of any one scan, and the sum of Amounts."""
+
+    most_tables: int
+    tiles: int
+    groups: int
+    patches: int
+    tables: int
+    blocks: int
+    quads: int

@@ -9,20 +9,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from warmpix.decoder import libnvjpeg
-from warmpix.decoder.cuda import Batch, CudaDecoder, Lane, Round
+from warmpix.decoder.cuda import Batch, CudaDecoder, Round
+from warmpix.decoder.lane import Lane
 from warmpix.decoder.layout import Column
 from warmpix.decoder.limits import Limits
 from warmpix.device import Fence, Transfers
+from warmpix.device.packing import Part
 
 
 class NvjpegDecoder(CudaDecoder):
-    def __init__(self, transfers: Transfers, limits: Limits) -> None:
-        super().__init__(transfers, limits)
+    def __init__(self, transfers: Transfers, limits: Limits, budget: int) -> None:
+        super().__init__(transfers, limits, budget)
         self.library = libnvjpeg.Library()
         self.states: defaultdict[Lane, libnvjpeg.State] = defaultdict(self.library.new_state)
 
-    def _batch(self, lane: Lane, files: Sequence[bytes | memoryview]) -> Batch:
-        return _NvjpegBatch(self, lane, files)
+    def open(self, files: Sequence[Part], digests: bool, exif: bool, eager: bool) -> Batch:
+        return _NvjpegBatch(self, files, digests, exif, eager=False)
 
     def close(self) -> None:
         while self.states:
@@ -35,8 +37,8 @@ class _NvjpegBatch(Batch):
     _decoder: NvjpegDecoder
     _refused: dict[int, str] | None
 
-    def plan(self, wanted: list[int], budget: int) -> tuple[list[Round], dict[int, str]]:
-        rounds, declined = super().plan(wanted, budget)
+    def plan(self, wanted: list[int]) -> tuple[list[Round], dict[int, str]]:
+        rounds, declined = super().plan(wanted)
         summaries = self._lane.summaries[: len(self._files)]
         takes = (summaries[:, Column.PLAIN] & (summaries[:, Column.ORIENTATION] == 1)).tolist()
         shared_out: list[Round] = []
@@ -78,8 +80,8 @@ class _NvjpegBatch(Batch):
             self._try(half, targets, first)
             first += len(half.places)
 
-    def verdicts(self, written: Fence) -> dict[int, str]:
+    def verdicts(self, work: Round, written: Fence) -> dict[int, str]:
         if self._refused is None:
-            return super().verdicts(written)
+            return super().verdicts(work, written)
         written.synchronize()
         return self._refused

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from warmpix.device.base import Device, Fence, Stream, aligned
+from warmpix.device.base import ALIGNMENT, Device, Fence, Stream
 
 
 @contextmanager
@@ -37,7 +37,7 @@ class Scratch:
         offsets, total = [], 0
         for size in sizes:
             offsets.append(total)
-            total += aligned(size)
+            total += (size + ALIGNMENT - 1) & -ALIGNMENT
         base = device.allocate(total, stream)
         self._allocations = [base]
         self.addresses = [base + offset for offset in offsets]
@@ -45,8 +45,7 @@ class Scratch:
     def free(self, users: Iterable[Fence] = ()) -> None:
         """The memory is reused after the work queued on its own stream and after `users`."""
         stream = self.stream
-        others = [fence for fence in users if fence.stream_id != stream.id and not fence.done()]
-        if others:
+        if others := users and [f for f in users if f.stream_id != stream.id and not f.done()]:
             # A stream kept for the purpose does the waiting, so the owner's work is not held up.
             stream = self._device.free_stream
             stream.follow(self.stream)  # guard: free-after-owner

@@ -1,6 +1,7 @@
 """Copies to, from and within a device. Host data goes through staging slots, piece by piece,
 so a transfer of any size takes a bounded amount of pinned memory."""
 
+import struct
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ GATHER = Program(Path(__file__).parent / "kernels", ("gather.cu",))
 
 _SMALL_SLOT = 128 << 10
 _LARGE_SLOT = 4 << 20  # the bus carries one piece while the host fills the next
-_GATHER_VECTORS = 2048  # as in gather.cu
+_GATHER_BYTES = 32768  # as in gather.cu
 
 
 class Transfers:
@@ -129,23 +130,19 @@ class Transfers:
             raise
         staging.release(slot)
 
-    def gather(
-        self, targets: Sequence[int], sources: Sequence[int], sizes: Sequence[int], stream: Stream
-    ) -> None:
-        """Queues device-to-device copies in one launch. All numbers are multiples of 16."""
-        if self._gather is None or len(sizes) == 1:
-            for target, source, size in zip(targets, sources, sizes, strict=True):
-                self.device.copy(target, source, size, stream)
+    def gather(self, bounds: Sequence[int], sources: Sequence[int], stream: Stream) -> None:
+        """Queues device-to-device copies in one launch: each source fills the bytes from its bound
+        to the next. All are multiples of 16."""
+        count = len(sources)
+        if self._gather is None or count == 1:
+            for source, start, end in zip(sources, bounds, bounds[1:], strict=False):
+                self.device.copy(start, source, end - start, stream)
             return
-        copies = np.empty((len(sizes), 4), np.int64)
-        copies[:, 0], copies[:, 1], copies[:, 2] = sources, targets, sizes
-        copies[:, 2] //= 16
-        blocks = -(-copies[:, 2] // _GATHER_VECTORS)
-        ends = blocks.cumsum()
-        copies[:, 3] = ends - blocks
-        with Scratch(self.device, [copies.nbytes], stream) as (table,):
-            self.upload_array(table, copies, stream)
-            self._gather(stream, int(ends[-1]), table, len(sizes))
+        words = struct.pack(f"{2 * count + 1}Q", *bounds, *sources)
+        blocks = -((bounds[0] - bounds[-1]) // _GATHER_BYTES)
+        with Scratch(self.device, [len(words)], stream) as (table,):
+            self.upload(table, len(words), [0], [words], stream)
+            self._gather(stream, blocks, table, table + 8 * len(bounds), count)
 
     def stats(self) -> dict[str, int]:
         return {

@@ -1,8 +1,8 @@
 """The request behind `Engine.batch`: images are transformed into place as they become available."""
 
 import math
+import struct
 import threading
-from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -15,11 +15,16 @@ from warmpix.device import Scratch, Stream, switch_stream
 from warmpix.engine.requests import Admit, Context, Reporting, admit_all
 from warmpix.errors import InvalidArgumentError, TooLargeError
 from warmpix.settings import EngineSettings
-from warmpix.transform.items import Items
+from warmpix.transform.items import Ints, Items
 from warmpix.transform.plan import Plan, make_plan
 from warmpix.transform.spec import Transform
 
 _LONGEST_SIDE = 1 << 20  # the weights of one side are worked out by one thread block
+
+
+def _as_array(numbers: Sequence[int]) -> Ints:
+    """Several times quicker than np.array."""
+    return np.frombuffer(struct.pack(f"{len(numbers)}q", *numbers), np.int64)
 
 
 class Part(NamedTuple):
@@ -88,33 +93,41 @@ class Transforming(Reporting):
     def _use(self, indices: Sequence[int], entries: Sequence[Entry], cached: bool) -> None:
         cache, stream = self._context.cache, self._stream
         try:
-            if isinstance(indices, range):
-                places = np.arange(indices.start, indices.stop)
-            else:
-                places = np.array(indices)
-            # Column by column: NumPy is several times slower along rows of two.
-            heights, widths, _ = zip(*[entry.shape for entry in entries], strict=True)
-            sizes = np.frombuffer(array("q", heights + widths), np.int64).reshape(2, -1).T
-            items = self._order.items
-            plan = make_plan(
-                self._order.spec, sizes, items.boxes_of(places, sizes), items.flips[places]
-            )
             self._note(indices, entries, cached)
-            fits = self._within_limits(plan, indices, entries)
-            if not fits.any():
-                return
-            sources = np.frombuffer(array("q", [entry.address for entry in entries]), np.int64)
-            if not fits.all():
-                plan, places, sources = plan.part(fits), places[fits], sources[fits]
             cache.order_reads(entries, stream)  # guard: batch-after-ready
             with self._output:
                 if not self._over:
-                    self._check_sizes(plan, places)
-                    self._admit_intermediates(plan)
-                    targets = self._address + places * self._item_bytes
-                    self._context.resampler.run(plan, self._order.spec, sources, targets, stream)
+                    self._write(indices, entries)
         finally:
             cache.release(entries, [stream.record()])  # guard: batch-fenced
+
+    def _write(self, indices: Sequence[int], entries: Sequence[Entry]) -> None:
+        (spec, items, *_), resampler = self._order, self._context.resampler
+        if isinstance(indices, range):
+            places = np.arange(indices.start, indices.stop)
+        else:
+            places = np.array(indices)
+        shapes, flips = [entry.shape for entry in entries], items.flips[places]
+        sources = _as_array([entry.address for entry in entries])
+        if by_shape := items.boxes is None and spec.output_size is not None:
+            targets = self._targets(places)
+            if resampler.rerun(shapes, flips, spec, sources, targets, self._stream):
+                return
+        # Column by column: NumPy is several times slower along rows of two.
+        heights, widths, _ = zip(*shapes, strict=True)
+        sizes = _as_array(heights + widths).reshape(2, -1).T
+        plan = make_plan(spec, sizes, items.boxes_of(places, sizes), flips)
+        fits = self._within_limits(plan, indices, entries)
+        if not fits.any():
+            return
+        if not fits.all():
+            plan, places, sources = plan.part(fits), places[fits], sources[fits]
+        self._check_sizes(plan, places)
+        self._admit_intermediates(plan)
+        resampler.run(plan, spec, sources, self._targets(places), self._stream, by_shape)
+
+    def _targets(self, places: Ints) -> Ints:
+        return self._address + places * self._item_bytes
 
     def _within_limits(self, plan: Plan, indices: Sequence[int], entries: Sequence[Entry]) -> Any:
         """A sliver of an image grows huge when its shorter side is scaled up."""

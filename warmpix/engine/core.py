@@ -55,15 +55,15 @@ class Core:
                 device, self.completions, sizing, settings.pinned_budget, settings.copy_threads
             )
             teardown.callback(self.transfers.close)
+            launch_budget = min(settings.scratch_budget // 2, _LARGEST_LAUNCH)
             decoder = None
-            if name in ("cuda", "nvjpeg"):
-                decoder = (CudaDecoder if name == "cuda" else NvjpegDecoder)(self.transfers, limits)
+            if kind := {"cuda": CudaDecoder, "nvjpeg": NvjpegDecoder}.get(name):
+                decoder = kind(self.transfers, limits, launch_budget)
                 teardown.callback(decoder.close)
             size = settings.cache_size
             policy = make_policy(settings.cache_policy, size, ALIGNMENT, settings.cache_threshold)
             self.cache = Cache(device, self.completions, size, policy)
             teardown.callback(self.cache.close)
-            launch_budget = min(settings.scratch_budget // 3, _LARGEST_LAUNCH)
             resampler = (
                 CudaResampler(self.transfers, launch_budget)
                 if device.has_kernels
@@ -76,9 +76,7 @@ class Core:
             first_choice = PynvjpegDecoder() if name == "pynvjpeg" else None
             pillow = PillowPool(self.context, self.flights, limits, settings, first_choice)
             teardown.callback(pillow.close)
-            self.workshop = Workshop(
-                self.context, self.flights, Files(sizing), decoder, pillow, launch_budget
-            )
+            self.workshop = Workshop(self.context, self.flights, Files(sizing), decoder, pillow)
             self.ingest = Ingest(self.workshop, limits)
             self._teardown: ExitStack | None = teardown.pop_all()
 

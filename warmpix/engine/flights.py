@@ -9,6 +9,8 @@ from warmpix.engine.requests import Request
 from warmpix.errors import NotCachedError
 from warmpix.keys import Key
 
+_RUN_OF_MISSES = 8
+
 
 class Flights:
     """The keys being decoded. Whoever `claim`s a key must `land` or `crash` it.
@@ -25,6 +27,12 @@ class Flights:
         self._counts = Counter(misses=0, decodes=0, failures=0, coalesced=0)
         self._decodes_by_decoder: Counter[str] = Counter()
         self._fallbacks: Counter[str] = Counter()
+        self._recent_misses = 0  # since the last claim of which half or more were hits
+
+    @property
+    def expects_misses(self) -> bool:
+        """Whether the next claim is likely to be for new keys."""
+        return self._recent_misses >= _RUN_OF_MISSES
 
     def look_up(self, request: Request, indices: Sequence[int], keys: Sequence[str]) -> list[int]:
         """Delivers the hits. Returns the places in `keys` of the others."""
@@ -56,6 +64,7 @@ class Flights:
             if not any(found) and len(distinct) == len(keys) and flying.isdisjoint(distinct):
                 flying |= distinct  # a cold batch takes no step in Python for each key
                 self._counts["misses"] += len(keys)
+                self._recent_misses += len(keys)
                 return list(range(len(keys)))
             mine = []
             for place, (key, entry) in enumerate(zip(keys, found, strict=True)):
@@ -68,6 +77,7 @@ class Flights:
                     flying.add(key)
                     mine.append(place)
             self._counts["misses"] += len(mine)
+            self._recent_misses = (self._recent_misses + len(mine)) * (2 * len(mine) > len(keys))
         self._deliver_hits(request, indices, found)
         return mine
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from warmpix.decoder.cuda import Batch, CudaDecoder, Round
+from warmpix.decoder.cuda import Batch, CudaDecoder, Round, is_small
 from warmpix.decoder.outline import SIGNATURE
 from warmpix.device import Scratch
 from warmpix.device.base import Pending, aligned
@@ -18,9 +18,6 @@ from warmpix.errors import OutOfMemoryError, WarmpixError
 from warmpix.keys import Key, Options, digest_of
 from warmpix.sources import Files, Item
 from warmpix.transform.plan import REDUCTION, Plan, reduction_plan
-
-# Below this, hashing on the host takes less time than asking the GPU, and a hit needs no upload.
-_GPU_HASH_BYTES = 512 << 10
 
 T = TypeVar("T")
 
@@ -47,7 +44,6 @@ class Workshop(NamedTuple):
     files: Files
     decoder: CudaDecoder | None
     pillow: PillowPool
-    launch_budget: int  # device memory that one round of kernels may take
 
 
 def _pick(values: Sequence[T], places: list[int]) -> Sequence[T]:
@@ -70,7 +66,8 @@ class Group:
             for item, refusal in unreadable.items():
                 self._flights.refuse(self._request, item.index, refusal)
             self._items = items = [item for item in items if item not in unreadable]
-            yield from self.run([item.index for item in items], [item.data for item in items])
+            if items:
+                yield from self.run([item.index for item in items], [item.data for item in items])
 
     def run(self, indices: Sequence[int], files: Sequence[Part]) -> Steps:
         """However this ends, no claimed key is left for others to wait on."""
@@ -96,25 +93,38 @@ class Group:
         self._flights.crash(self._request, self._indices[place], self._keys[place], error)
 
     def _decode(self) -> Steps:
+        """A small group is hashed on the host: that is quicker, and its hits need no GPU.
+
+        While all that comes is new, the GPU starts on a group before its hits are known.
+        """
         decoder = self._workshop.decoder
-        hash_on_gpu = decoder is not None and sum(map(len, self._files)) >= _GPU_HASH_BYTES
-        if not hash_on_gpu:
-            for place in self._claim(list(map(digest_of, self._files))):
-                if decoder is None or self._files[place][: len(SIGNATURE)] != SIGNATURE:
-                    self._hand_to_pillow(place, "not_jpeg" if decoder else "")
-            if not self._owned:
+        if decoder is None:
+            self._claim_on_host()
+            return
+        small, eager = is_small(self._files), self._flights.expects_misses
+        claim_first = small and not (eager and decoder.ready)
+        if claim_first and not self._claim_on_host():
+            return
+        with decoder.open(self._files, not small, self._options.exif, eager or small) as batch:
+            if small and not claim_first and not self._claim_on_host():
                 return
-        assert decoder is not None
-        with decoder.open(self._files, hash_on_gpu, self._options.exif) as batch:
             yield from map(Wait, batch.survey())
-            mine = self._claim(batch.digests()) if hash_on_gpu else sorted(self._owned)
+            mine = sorted(self._owned) if small else self._claim(batch.digests())
             if not mine:
                 return
-            rounds, declined = batch.plan(mine, self._workshop.launch_budget)
+            rounds, declined = batch.plan(mine)
             for place, reason in declined.items():
                 self._hand_to_pillow(place, reason)
             for work in rounds:
                 yield from self._launch(batch, work)
+
+    def _claim_on_host(self) -> bool:
+        """Whether any file is left for the GPU."""
+        decoder = self._workshop.decoder
+        for place in self._claim(list(map(digest_of, self._files))):
+            if decoder is None or self._files[place][: len(SIGNATURE)] != SIGNATURE:
+                self._hand_to_pillow(place, "not_jpeg" if decoder else "")
+        return bool(self._owned)
 
     def _claim(self, digests: list[str]) -> list[int]:
         if self._items:
@@ -167,7 +177,7 @@ class Group:
             yield Wait(None, Stage.QUEUED)
             self._request.expect(_pick(self._indices, places), entries)
             yield Wait(written, Stage.QUEUED)
-            if doubts := batch.verdicts(written):
+            if doubts := batch.verdicts(work, written):
                 good = [entry for i, entry in enumerate(entries) if i not in doubts]
                 places = [place for i, place in enumerate(places) if i not in doubts]
             cache.publish(good, written)

@@ -2,13 +2,13 @@
 
 import bisect
 import itertools
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+import queue
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from typing import cast
 
 from warmpix import interrupts
-from warmpix.decoder.cuda import MAX_FILES
+from warmpix.decoder.lane import MAX_FILES
 from warmpix.decoder.limits import Limits
 from warmpix.device import packing
 from warmpix.device.base import Pending
@@ -30,30 +30,39 @@ class Ingest:
     def __init__(self, workshop: Workshop, limits: Limits) -> None:
         self._workshop = workshop
         self._limits = limits
-        self._turns = threading.Semaphore(_CALLS_ON_GPU) if workshop.decoder else nullcontext()
+        self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()  # far quicker than a Semaphore
+        for _ in range(_CALLS_ON_GPU):
+            self._turns.put(None)
 
     def run(self, sources: Sequence[Source], options: Options, request: Request) -> None:
         """Returns when the GPU's part is over. Pillow, and others' flights, may report later."""
-        if len(sources) > _WORTH_ROUSING and type(sources[0]) is bytes and self._workshop.decoder:
-            packing.rouse(self._workshop.context.transfers.threads)
+        workshop = self._workshop
+        if len(sources) > _WORTH_ROUSING and type(sources[0]) is bytes and workshop.decoder:
+            packing.rouse(workshop.context.transfers.threads)
         kinds = set(map(type, sources))
-        files = cast(Sequence[bytes], sources)
+        files = cast("Sequence[bytes]", sources)
         sizes = list(map(len, files)) if kinds == {bytes} else [0]
         if min(sizes) > 0 and max(sizes) <= self._limits.file_size:  # no step in Python for each
             indices = range(len(sizes))
-            groups = (
-                Group(self._workshop, request, options).run(indices[part], files[part])
+            groups = [
+                Group(workshop, request, options).run(indices[part], files[part])
                 for part in _parts(sizes)
-            )
+            ]
         elif items := self._find_hits(sources, kinds, options, request):
-            groups = (
-                Group(self._workshop, request, options).read_and_run(items[part])
+            groups = [
+                Group(workshop, request, options).read_and_run(items[part])
                 for part in _parts([item.size for item in items])
-            )
+            ]
         else:
             return
-        with self._turns:
+        if workshop.decoder is None:
             _interleave(groups)
+            return
+        self._turns.get()
+        try:
+            _interleave(groups)
+        finally:
+            self._turns.put(None)
 
     def _find_hits(
         self, sources: Sequence[Source], kinds: set[type], options: Options, request: Request
@@ -61,7 +70,7 @@ class Ingest:
         """Serves all whose key is known, before any miss can evict them. Returns the work left."""
         flights = self._workshop.flights
         if kinds == {Key}:
-            named = cast(Sequence[Key], sources)
+            named = cast("Sequence[Key]", sources)
             for index in flights.look_up(request, range(len(named)), named):
                 flights.refuse_key(request, index, named[index])
             return []
@@ -98,27 +107,38 @@ class Ingest:
         return item
 
 
-def _parts(sizes: list[int]) -> Iterator[slice]:
+def _parts(sizes: list[int]) -> list[slice]:
     """Of about equal size. Only a single file makes one much larger than _GROUP_BYTES."""
+    total = sum(sizes)
+    count = max(-(-total // _GROUP_BYTES), 1 + (len(sizes) >= _WORTH_HALVING))
+    if count == 1 and len(sizes) <= MAX_FILES:
+        return [slice(None)]
     ends = list(itertools.accumulate(sizes, initial=0))
-    count = max(-(-ends[-1] // _GROUP_BYTES), 1 + (len(sizes) >= _WORTH_HALVING))
-    first, share = 0, ends[-1] // count
+    parts, first, share = [], 0, -(-total // count)
     while first < len(sizes):
         last = min(bisect.bisect_left(ends, ends[first] + share, first + 1), len(sizes))
         last -= last > first + 1 and ends[last] - ends[first] > _GROUP_BYTES * 3 // 2
         last = min(last, first + MAX_FILES)
-        yield slice(first, last)
+        parts.append(slice(first, last))
         first = last
+    return parts
 
 
-def _interleave(groups: Iterator[Steps]) -> None:
+def _interleave(groups: list[Steps]) -> None:
+    if len(groups) == 1:
+        interrupts.allow()
+        with closing(groups[0]) as alone:
+            for _ in alone:
+                pass
+        return
+    waiting = iter(groups)
     running: dict[Steps, Wait] = {}
     try:
         while True:
             steps = None
             if len(running) < _GROUPS_IN_FLIGHT:
                 interrupts.allow()
-                steps = next(groups, None)
+                steps = next(waiting, None)
             if steps is None:
                 if not running:
                     return

@@ -179,13 +179,13 @@ class Read(Request):
             sizes = [entry.size for entry in entries]
             memory = Scratch(cache.device, [sum(sizes)], stream)
             claim = Claim(port, stream, release=memory.free)
-            targets = list(itertools.accumulate(sizes[:-1], initial=memory.addresses[0]))
+            bounds = list(itertools.accumulate(sizes, initial=memory.addresses[0]))
             cache.order_reads(entries, stream)
-            transfers.gather(targets, [entry.address for entry in entries], sizes, stream)
+            transfers.gather(bounds, [entry.address for entry in entries], stream)
         finally:
             copied = stream.record()
             cache.release(entries, [copied])
         claim.written = copied
         tensors = self.tensors
-        for index, target, entry in zip(indices, targets, entries, strict=True):
+        for index, target, entry in zip(indices, bounds, entries, strict=False):
             tensors[index] = Tensor(claim, target, entry.shape, UINT8)

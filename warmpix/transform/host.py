@@ -29,8 +29,19 @@ def apply_plan(image: Image.Image, plan: Plan, row: int, spec: Transform) -> Ima
 
 
 class HostResampler:
+    """Has CudaResampler's methods. It remembers nothing: planning is little of its time."""
+
+    def rerun(self, *arguments: object) -> bool:
+        return False
+
     def run(
-        self, plan: Plan, spec: Transform, sources: Ints, targets: Ints, stream: Stream
+        self,
+        plan: Plan,
+        spec: Transform,
+        sources: Ints,
+        targets: Ints,
+        stream: Stream,
+        remember: bool = False,
     ) -> None:
         for row, (source, target) in enumerate(
             zip(sources.tolist(), targets.tolist(), strict=True)

@@ -46,14 +46,14 @@ DEVICE void compress(Hash& hash, u32 (&m)[16], u32 counter, u32 length, u32 flag
   for (int i = 0; i < 8; ++i) hash.word[i] = s[i] ^ s[i + 8];
 }
 
-// The files follow each other in the upload from files[0].first_chunk on; none is empty.
+// The files follow each other in the upload from files[0].start on; none is empty.
 KERNEL(HASH_THREADS)
 hash_chunks(const u8* upload, const File* files, i64 file_count, i64 chunk_count, Hash* nodes) {
-  const u32 chunk = files[0].first_chunk + blockIdx.x * HASH_THREADS + threadIdx.x;
+  const u32 chunk = files[0].start / CHUNK_BYTES + blockIdx.x * HASH_THREADS + threadIdx.x;
   if (chunk >= chunk_count) return;
-  const File file =
-      files[last_starting_by(chunk, (u32)file_count, [&](u32 i) { return files[i].first_chunk; })];
-  const u32 counter = chunk - file.first_chunk;
+  const auto first_chunk_of = [&](u32 i) { return files[i].start / CHUNK_BYTES; };
+  const File file = files[last_starting_by(chunk, (u32)file_count, first_chunk_of)];
+  const u32 counter = chunk - file.start / CHUNK_BYTES;
   const u32 size = min(file.size - counter * CHUNK_BYTES, CHUNK_BYTES);
   const u32 last_flags = CHUNK_END | (file.size <= CHUNK_BYTES ? ROOT : 0);
   const uint4* data = (const uint4*)(upload + (u64)chunk * CHUNK_BYTES);
@@ -79,7 +79,7 @@ hash_chunks(const u8* upload, const File* files, i64 file_count, i64 chunk_count
 KERNEL(TREE_THREADS) hash_trees(const File* files, Hash* nodes, Hash* digests) {
   const File file = files[blockIdx.x];
   const u32 leaves = ceil_div(file.size, CHUNK_BYTES);
-  nodes += file.first_chunk;
+  nodes += file.start / CHUNK_BYTES;
   for (u32 step = 1; step < leaves; step *= 2) {
     for (u32 left = threadIdx.x * 2 * step; left + step < leaves; left += TREE_THREADS * 2 * step) {
       const Hash a = nodes[left], b = nodes[left + step];

@@ -66,33 +66,32 @@ DEVICE void copy_rows(const u8* staged, u32 pitch, u32 rows, u32 size, u8* out, 
   }
 }
 
+// `targets` has an address for each file, or null if it is not wanted after all.
 KERNEL(COLOUR_THREADS)
-write_pixels(const Frame* frames, const Job* jobs, const u16* patch_jobs, const u8* samples,
-             const u32* verdicts, u32* host_verdicts) {
+write_pixels(const Frame* frames, const Amounts* firsts, const u16* patch_files, const u8* samples,
+             const u32* verdicts, u8* const* targets) {
   __shared__ uint2 patch[PATCH_WIDTH * TALL_PITCH / 8];
   __shared__ Plane planes[MAX_COMPONENTS];
   static_assert(sizeof(patch) >= PATCH_HEIGHT * WIDE_PITCH, "either way up must fit");
-  const u32 t = threadIdx.x, job_index = patch_jobs[blockIdx.x];
-  const Job& job = jobs[job_index];
-  const u32 number = blockIdx.x - job.first.patches;
-  if (const u32 verdict = verdicts[job_index]) {
-    if (number == 0 && t == 0) host_verdicts[job_index] = verdict;
-    return;
-  }
-  const Frame& frame = frames[job.file];
+  const u32 t = threadIdx.x, place = patch_files[blockIdx.x];
+  u8* const pixels = targets[place];
+  const Amounts& first = firsts[place];
+  const u32 number = blockIdx.x - first.patches;
+  const Frame& frame = frames[place];
+  if (!pixels || verdicts[place] != ACCEPTED) return;
   if (t < frame.component_count) {
     const Component& c = frame.components[t];
-    planes[t] = {samples + ((u64)job.first.blocks + c.first_block) * 64, c.columns * 8, c.width,
+    planes[t] = {samples + ((u64)first.blocks + c.first_block) * 64, c.columns * 8, c.width,
                  c.height, frame.h_max / c.h, frame.v_max / c.v};
   }
   const u32 across = ceil_div(frame.width, PATCH_WIDTH), space = frame.colour_space;
   const u32 left = number % across * PATCH_WIDTH, top = number / across * PATCH_HEIGHT;
   const u32 width = min(frame.width - left, PATCH_WIDTH), height = min(frame.height - top, PATCH_HEIGHT);
   // Each EXIF orientation mirrors the stored axes or not, and then swaps them or not.
-  const u32 bit = 1u << job.orientation;
+  const u32 bit = 1u << frame.orientation;
   const bool mirror_x = bit & (1 << 2 | 1 << 3 | 1 << 7 | 1 << 8);
   const bool mirror_y = bit & (1 << 3 | 1 << 4 | 1 << 6 | 1 << 7);
-  const bool swap = job.orientation >= 5;
+  const bool swap = frame.orientation >= 5;
   __syncthreads();
 
   u8* staged = (u8*)patch;
@@ -121,7 +120,7 @@ write_pixels(const Frame* frames, const Job* jobs, const u16* patch_jobs, const 
 
   const u64 u = mirror_x ? frame.width - left - width : left;
   const u64 v = mirror_y ? frame.height - top - height : top;
-  u8* out = (u8*)job.pixels + 3 * (swap ? u * frame.height + v : v * frame.width + u);
+  u8* out = pixels + 3 * (swap ? u * frame.height + v : v * frame.width + u);
   copy_rows(staged, swap ? TALL_PITCH : WIDE_PITCH, swap ? width : height, 3 * (swap ? height : width),
             out, 3 * (swap ? frame.height : frame.width));
 }

@@ -175,25 +175,27 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const 
 
 // Dynamic shared memory: one Lookup for each table of the scan.
 KERNEL(TILE_RUNS, 4)
-decode_entropy(const u8* upload, const File* files, const Frame* frames, const Job* jobs,
-               const u16* tile_jobs, u32* next_tile, const Codebook* books, const Lookup* lookups,
+decode_entropy(const u8* upload, const File* files, const Frame* frames, const Amounts* firsts,
+               const u16* tile_files, Tickets* tickets, const Codebook* books, const Lookup* lookups,
                Notice* notices, Walls* walls, Memo* memos, uint2* quads, Record* records,
                uint2* dc_bases, u32* verdicts) {
   __shared__ Tile tile;
   DYNAMIC_SHARED(tables);
   const u32 t = threadIdx.x;
-  if (t == 0) tile.number = atomicAdd(next_tile, 1), tile.queued = 0;
+  if (t == 0) tile.number = atomicAdd(&tickets->next, 1), tile.queued = 0;
   __syncthreads();
-  const u32 number = tile.number, job_index = tile_jobs[number];
-  const Job& job = jobs[job_index];
-  const Frame& frame = frames[job.file];
+  const u32 number = tile.number;
+  if (number >= tickets->count) return;
+  const u32 place = tile_files[number];
+  const Amounts& first = firsts[place];
+  const Frame& frame = frames[place];
   u32 scan_index = frame.scan_count - 1;
-  while (frame.scans[scan_index].first_tile > number - job.first.tiles) --scan_index;
+  while (frame.scans[scan_index].first_tile > number - first.tiles) --scan_index;
   const Scan& scan = frame.scans[scan_index];
-  const u32 index = number - job.first.tiles - scan.first_tile;
+  const u32 index = number - first.tiles - scan.first_tile;
   notices += number - index, walls += (u64)number * TILE_RUNS, memos += (u64)number * TILE_RUNS;
 
-  const u32 first_table = job.first.tables + scan.first_table;
+  const u32 first_table = first.tables + scan.first_table;
   for (u32 i = t, n = scan.tables * (sizeof(Lookup) / 16); i < n; i += TILE_RUNS)
     tables[i] = ((const uint4*)(lookups + first_table))[i];
   const bool needs_search = __syncthreads_count(t < scan.tables && books[first_table + t].needs_search());
@@ -207,7 +209,7 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
   const u32 runs_left = ceil_div(scan.end, RUN_BYTES) - first_run, runs = min(runs_left, TILE_RUNS);
   Cleaned own;
   if (t < runs) {
-    const u8* file = upload + (u64)files[job.file].first_chunk * CHUNK_BYTES;
+    const u8* file = upload + files[place].start;
     own = clean_run(file, (first_run + t) * RUN_BYTES, scan.begin, scan.end, tile.words, t);
     tile.sizes[t] = own.size << 1 | own.walls.any();
     if (own.walls.any()) walls[t] = own.walls;
@@ -229,8 +231,8 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
   for (u32 c = 0; c < MAX_COMPONENTS; ++c) tile.dc[c][t] = 0;
   if (t < runs && (u64)before.quads + work.quads > scan.quads) verdict = BAD_CODE;
   if (t < runs && verdict == ACCEPTED) {
-    Writer writer = {scan, opaque(quads + job.first.quads),
-                     opaque(records + job.first.blocks + scan.first_record),
+    Writer writer = {scan, opaque(quads + first.quads),
+                     opaque(records + first.blocks + scan.first_record),
                      opaque(shared_address(&tile.dc[0][t])), 4 * (scan.first_quad + before.quads), run,
                      own.first_marker, before.walls};
     writer.enter_interval(before.blocks);
@@ -248,7 +250,7 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const J
     }
     verdict = writer.largest_entry == INVALID_ENTRY ? (u32)BAD_CODE : writer.verdict;
   }
-  if (verdict != ACCEPTED) atomicMax(&verdicts[job_index], verdict);
+  if (verdict != ACCEPTED) atomicMax(&verdicts[place], verdict);
 
   const DcSums own_dc = {own.walls.any(), tile.dc[0][t] | (u32)tile.dc[1][t] << 16,
                          tile.dc[2][t] | (u32)tile.dc[3][t] << 16};

@@ -31,10 +31,10 @@ enum ColourSpace : u32 { GREY, YCBCR, RGB, CMYK, YCCK };
 constexpr u32 ORIENTATION_UNKNOWN = 0;  // unusual metadata: the host asks Pillow
 
 struct File {
-  u32 first_chunk, size;
+  u32 start, size;  // in bytes, within the upload
 };
 
-// Amounts of work and scratch for one image. In a Job, the sums over the images before it.
+// Amounts of work and scratch: of one image, of a round, or of a round's images before one.
 struct Amounts {
   u32 tiles, groups, patches;  // thread blocks of the entropy, IDCT and colour stages
   u32 tables;                  // Huffman lookup tables
@@ -42,23 +42,20 @@ struct Amounts {
   u32 quads;                   // tokens, in fours
 };
 
-// Written to host memory by read_headers.
+// Written to host memory by read_headers. inverse_dct may change the verdict.
 struct Summary {
   u32 verdict;
   u32 height, width;  // once turned; as stored if the orientation is unknown
   u32 orientation;
-  u32 cost;           // KiB of scratch and pixels
   u32 plain;          // whole, baseline, one scan, usual sampling: what nvJPEG's engines take
-  u32 most_tables;
-  u32 ease;           // the lower, the longer its Huffman rounds are likely to take
+  u32 most_tables;    // this and the rest are zero for a file that is declined
+  u32 cost;           // KiB of scratch and pixels
   Amounts amounts;
 };
 
-// Written by the host for each image that it wants decoded.
-struct Job {
-  u64 pixels;  // chosen later, and filled in by inverse_dct
-  u32 file, orientation;
-  Amounts first;
+// Hands the entropy stage's thread blocks their tiles.
+struct Tickets {
+  u32 next, count;
 };
 
 struct Component {
@@ -88,8 +85,11 @@ struct TableSource {
 };
 
 struct Frame {
-  u32 width, height, h_max, v_max, colour_space, component_count, scan_count, plane_blocks;
+  u32 orientation;  // first: the host writes it if it was unknown
+  u32 ease;         // the lower, the longer its Huffman rounds are likely to take
   Amounts amounts;
+  u32 most_tables;
+  u32 width, height, h_max, v_max, colour_space, component_count, scan_count, plane_blocks;
   Component components[MAX_COMPONENTS];
   Scan scans[MAX_COMPONENTS];
   TableSource tables[MAX_TABLES];
@@ -114,5 +114,5 @@ struct Notice {
   u32 link, unused;
 };
 
-static_assert(sizeof(Summary) == 56 && sizeof(Job) == 40, "see layout.py");
-static_assert(sizeof(Frame) == 632 && sizeof(Notice) == 32, "see layout.py");
+static_assert(sizeof(Summary) == 52 && sizeof(Amounts) == 24, "see layout.py");
+static_assert(sizeof(Frame) == 648 && sizeof(Notice) == 32, "see layout.py");

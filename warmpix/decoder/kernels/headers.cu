@@ -41,7 +41,7 @@ struct HeaderWalk {
   const u8* huffman[2][4] = {{STANDARD_DC[0], STANDARD_DC[1]}, {STANDARD_AC[0], STANDARD_AC[1]}};
   u32 quant_at[4] = {}, quant_wide[4] = {};
   u32 ids[MAX_COMPONENTS] = {}, quant_of[MAX_COMPONENTS] = {};
-  u32 restart_interval = 0, scanned = 0, most_tables = 0, steps = 0;
+  u32 restart_interval = 0, scanned = 0, steps = 0;
   u32 at = 2;
   bool baseline = false, own_tables = false, ended = false;
 
@@ -174,7 +174,7 @@ struct HeaderWalk {
                  2 * (scan.blocks / scan.interval);
     total.tiles += ceil_div(runs, TILE_RUNS), total.blocks += scan.blocks;
     total.quads += scan.quads, total.tables += scan.tables;
-    most_tables = max(most_tables, scan.tables);
+    frame.most_tables = max(frame.most_tables, scan.tables);
     return total.quads < 1u << 30;
   }
 
@@ -234,7 +234,7 @@ struct HeaderWalk {
     return (u64)scan.blocks * RUN_BYTES * TILE_RUNS / scan.period / (scan.end - scan.begin);
   }
 
-  // The large arrays of Batch.decode, and the pixels.
+  // The large arrays of a round, and the pixels.
   DEVICE u32 cost() const {
     const Amounts& a = frame.amounts;
     const u64 scratch = 88ull * TILE_RUNS * a.tiles + 4800 * a.tables + 72ull * a.blocks + 8ull * a.quads;
@@ -246,19 +246,20 @@ KERNEL(WARP)
 read_headers(const u8* upload, const File* files, const u8* flags, i64 exif, i64 max_pixels,
              i64 max_tables, Frame* frames, Summary* summaries) {
   const File file = files[blockIdx.x];
-  const u64 start = (u64)file.first_chunk * CHUNK_BYTES;
   HeaderWalk walk;
-  walk.file = {upload + start, file.size};
-  walk.flags = flags + start / PAGE_BYTES;
+  walk.file = {upload + file.start, file.size};
+  walk.flags = flags + file.start / PAGE_BYTES;
   Verdict verdict = walk.read();
   if (threadIdx.x) return;
-  const Frame& frame = walk.frame;
-  if (!verdict && ((i64)frame.width * frame.height > max_pixels || walk.most_tables > max_tables))
+  Frame& frame = walk.frame;
+  if (!verdict && ((i64)frame.width * frame.height > max_pixels || frame.most_tables > max_tables))
     verdict = TOO_LARGE;
-  const u32 orientation = exif ? walk.metadata.orientation() : 1;
-  const bool swap = orientation >= 5;
+  if (verdict) frame.amounts = {}, frame.most_tables = 0;
+  else frame.ease = walk.ease();
+  frame.orientation = exif ? walk.metadata.orientation() : 1;
+  const bool swap = frame.orientation >= 5;
   frames[blockIdx.x] = frame;
   summaries[blockIdx.x] = {verdict, swap ? frame.width : frame.height, swap ? frame.height : frame.width,
-                           orientation, walk.cost(), !verdict && walk.is_plain(), walk.most_tables,
-                           verdict ? 0 : walk.ease(), frame.amounts};
+                           frame.orientation, !verdict && walk.is_plain(), frame.most_tables,
+                           verdict ? 0 : walk.cost(), frame.amounts};
 }

@@ -70,17 +70,19 @@ DEVICE u32 expand_tokens(const uint2* quads, u32 token, u32 dc_base, const u16* 
 }
 
 KERNEL(GROUP_BLOCKS)
-inverse_dct(const u8* upload, const File* files, const Frame* frames, Job* jobs,
-            const u16* group_jobs, const uint2* quads, const Record* records, const u16* dc_bases,
-            u8* planes, const u32* verdicts, u32* host_verdicts, const u64* host_targets) {
+inverse_dct(const u8* upload, const File* files, const Frame* frames, const Amounts* firsts,
+            const u16* group_files, const uint2* quads, const Record* records, const u16* dc_bases,
+            u8* planes, const u32* verdicts, Summary* summaries) {
   __shared__ uint4 coefficients[(PAST_END + 1) * GROUP_BLOCKS / 8];
   __shared__ u16 quant[MAX_COMPONENTS][PAST_END + 2];
-  const u32 t = threadIdx.x, job_index = group_jobs[blockIdx.x];
-  if (verdicts[job_index] != ACCEPTED) return;  // its records may be unwritten
-  const Job& job = jobs[job_index];
-  if (blockIdx.x == job.first.groups && t == 0) jobs[job_index].pixels = host_targets[job_index];
-  const Frame& frame = frames[job.file];
-  const u8* file = upload + (u64)files[job.file].first_chunk * CHUNK_BYTES;
+  const u32 t = threadIdx.x, place = group_files[blockIdx.x];
+  const Amounts& first = firsts[place];
+  if (const u32 verdict = verdicts[place]) {  // its records may be unwritten
+    if (blockIdx.x == first.groups && t == 0) summaries[place].verdict = verdict;
+    return;
+  }
+  const Frame& frame = frames[place];
+  const u8* file = upload + files[place].start;
   for (u32 i = t; i < frame.component_count * 64; i += GROUP_BLOCKS) {
     const Component& c = frame.components[i / 64];
     const Bytes table = {file + c.quant_at, 128};
@@ -89,7 +91,7 @@ inverse_dct(const u8* upload, const File* files, const Frame* frames, Job* jobs,
   if (t < MAX_COMPONENTS) quant[t][PAST_END] = MAX_NORM + 1;  // any value there breaks the bound
   for (u32 i = t; i < PAST_END * GROUP_BLOCKS / 8; i += GROUP_BLOCKS) coefficients[i] = {0, 0, 0, 0};
 
-  const u32 block = (blockIdx.x - job.first.groups) * GROUP_BLOCKS + t;
+  const u32 block = (blockIdx.x - first.groups) * GROUP_BLOCKS + t;
   const bool live = block < frame.plane_blocks;
   u32 index = frame.component_count - 1;
   while (frame.components[index].first_block > block) --index;
@@ -98,16 +100,14 @@ inverse_dct(const u8* upload, const File* files, const Frame* frames, Job* jobs,
   const u32 mcu = y / c.mcu_v * c.mcu_columns + x / c.mcu_h;
   Record record = {0, AFTER_RESTART};
   if (live)
-    record = records[job.first.blocks + c.first_record + mcu * c.mcu_blocks + y % c.mcu_v * c.mcu_h +
-                     x % c.mcu_h];
+    record = records[first.blocks + c.first_record + mcu * c.mcu_blocks + y % c.mcu_v * c.mcu_h + x % c.mcu_h];
   const u32 dc_base = record.run == AFTER_RESTART ? 0 : dc_bases[(u64)record.run * 4 + index];
   __syncthreads();
   if (!live) return;
 
   i16* column = (i16*)coefficients + t;
-  if (expand_tokens(quads + job.first.quads, record.token, dc_base, quant[index], column) >
-      MAX_NORM * MAX_NORM) {
-    host_verdicts[job_index] = OUT_OF_RANGE;
+  if (expand_tokens(quads + first.quads, record.token, dc_base, quant[index], column) > MAX_NORM * MAX_NORM) {
+    summaries[place].verdict = OUT_OF_RANGE;
     return;
   }
   i32 v[64];
@@ -116,7 +116,7 @@ inverse_dct(const u8* upload, const File* files, const Frame* frames, Job* jobs,
   for (u32 i = 0; i < 8; ++i)
     idct8<11>(v[i], v[i + 8], v[i + 16], v[i + 24], v[i + 32], v[i + 40], v[i + 48], v[i + 56], 1 << 10);
   const u32 columns = c.columns;
-  uint2* out = (uint2*)planes + ((u64)job.first.blocks + c.first_block + (u64)y * columns) * 8 + x;
+  uint2* out = (uint2*)planes + ((u64)first.blocks + c.first_block + (u64)y * columns) * 8 + x;
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) {
     i32* r = v + 8 * i;

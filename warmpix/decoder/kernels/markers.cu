@@ -8,9 +8,8 @@ DEVICE bool is_restart(u32 code) { return (code & 0xf8) == 0xd0; }
 
 DEVICE bool has_ff_byte(u32 word) { return (~word - 0x01010101u) & word & 0x80808080u; }
 
-// Bit i is set when a scan could end at byte i of the 16 at `at`. Reads the byte after them too.
-DEVICE u32 possible_ends(const u8* at) {
-  const uint4 v = *(const uint4*)at;
+// Bit i is set when a scan could end at byte i of `v`, the 16 at `at`. Reads the next byte too.
+DEVICE u32 possible_ends(uint4 v, const u8* at) {
   const u32 words[4] = {v.x, v.y, v.z, v.w};
   u32 ends = 0;
 #pragma unroll
@@ -26,12 +25,15 @@ DEVICE u32 possible_ends(const u8* at) {
   return ends;
 }
 
-// One warp per page. The upload goes on for at least a byte after the last page.
-KERNEL(MARKER_THREADS) flag_pages(const u8* upload, i64 page_count, u8* flags) {
-  const u32 page = (blockIdx.x * MARKER_THREADS + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
+// One warp per page. The source goes on for at least a byte after the last page. It is the upload
+// itself, or host memory, which is then copied there.
+KERNEL(MARKER_THREADS) flag_pages(const u8* source, u8* upload, i64 page_count, u8* flags) {
+  const u32 thread = blockIdx.x * MARKER_THREADS + threadIdx.x, page = thread / WARP;
   if (page >= page_count) return;
-  const u32 found = __ballot_sync(ALL_LANES, possible_ends(upload + (u64)page * PAGE_BYTES + lane * 16));
-  if (lane == 0) flags[page] = found != 0;
+  const uint4 v = ((const uint4*)source)[thread];
+  if (source != upload) ((uint4*)upload)[thread] = v;
+  const u32 found = __ballot_sync(ALL_LANES, possible_ends(v, source + 16ull * thread));
+  if (thread % WARP == 0) flags[page] = found != 0;
 }
 
 // The first place from `from` on where a scan could end, or `size`. Called by a whole warp.
@@ -52,7 +54,7 @@ DEVICE u32 next_possible_end(const u8* data, const u8* flags, u32 from, u32 size
     }
     const u32 page = __shfl_sync(ALL_LANES, flagged, __ffs(lanes_with_flag) - 1);
     const u32 at = page * PAGE_BYTES + lane * 16;
-    u32 ends = possible_ends(data + at);
+    u32 ends = possible_ends(*(const uint4*)(data + at), data + at);
     if (from > at) ends &= ~0u << min(from - at, 16u);
     const u32 lanes_with_end = __ballot_sync(ALL_LANES, ends);
     if (lanes_with_end)

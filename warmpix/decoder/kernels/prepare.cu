@@ -1,6 +1,9 @@
-// Sets a batch up on the device, so that the host's work does not grow with the images' sizes:
-// builds the lookup tables, tells each later thread block whose image it works on, and clears
-// the words that they signal through.
+// Sets a round up on the device, so that the host's work grows with neither the images' number nor
+// their sizes: shares the scratch out, builds the lookup tables, tells each later thread block
+// whose image it works on, and clears the words that they signal through.
+//
+// The host may have guessed the room that the round needs. If it is too little, nothing is set up
+// and the entropy stage finds no tile. The host draws the same conclusion from the summaries.
 
 constexpr u32 PREPARE_THREADS = 256;
 constexpr u32 PREPARE_PARTS = 4;  // thread blocks per image
@@ -29,24 +32,55 @@ DEVICE void build_table(const TableSource source, Codebook& book_out, Lookup& lo
   __syncthreads();
 }
 
+DEVICE void add(Amounts& sum, const Amounts& more, bool tiles, bool others) {
+  if (tiles) sum.tiles += more.tiles;
+  if (!others) return;
+  sum.groups += more.groups, sum.patches += more.patches, sum.tables += more.tables;
+  sum.blocks += more.blocks, sum.quads += more.quads;
+}
+
+DEVICE void add_atomically(Amounts& sum, const Amounts& more) {
+  atomicAdd(&sum.tiles, more.tiles), atomicAdd(&sum.groups, more.groups);
+  atomicAdd(&sum.patches, more.patches), atomicAdd(&sum.tables, more.tables);
+  atomicAdd(&sum.blocks, more.blocks), atomicAdd(&sum.quads, more.quads);
+}
+
+// `wanted` has a byte for each file, or is null if all are.
 KERNEL(PREPARE_THREADS)
-prepare(const Job* host_jobs, const Frame* frames, Job* jobs, u32* verdicts, u32* next_tile,
-        Codebook* books, Lookup* lookups, Notice* notices, u16* tile_jobs, u16* group_jobs,
-        u16* patch_jobs) {
-  __shared__ Job job;
+prepare(const Frame* frames, i64 count, const u8* wanted, i64 most_tables, i64 tiles, i64 groups,
+        i64 patches, i64 tables, i64 blocks, i64 quads, Amounts* firsts, u32* verdicts,
+        Tickets* tickets, Codebook* books, Lookup* lookups, Notice* notices, u16* tile_files,
+        u16* group_files, u16* patch_files) {
+  __shared__ Amounts first, total;
   const u32 index = blockIdx.x / PREPARE_PARTS, part = blockIdx.x % PREPARE_PARTS;
   const u32 t = part * PREPARE_THREADS + threadIdx.x, stride = PREPARE_PARTS * PREPARE_THREADS;
-  if (threadIdx.x < sizeof(Job) / 8)
-    ((u64*)&job)[threadIdx.x] = ((const u64*)(host_jobs + index))[threadIdx.x];
+  const Frame& frame = frames[index];
+  if (threadIdx.x == 0) first = total = {};
   __syncthreads();
-  if (t == 0) jobs[index] = job, verdicts[index] = ACCEPTED;
-  if (t == 0 && index == 0) *next_tile = 0;
-  const Frame& frame = frames[job.file];
-  const Amounts amounts = frame.amounts, first = job.first;
+  bool cramped = false;
+  if (threadIdx.x < min((u32)count, 2 * WARP)) {
+    Amounts before = {}, all = {};
+    for (u32 i = threadIdx.x; i < count; i += 2 * WARP) {
+      if (wanted && !wanted[i]) continue;
+      const Frame& other = frames[i];
+      // Tiles start in the order of their numbers. Slow ones go first, or they would end last.
+      const bool slower = other.ease < frame.ease || (other.ease == frame.ease && i < index);
+      add(before, other.amounts, slower, i < index), add(all, other.amounts, true, true);
+      cramped |= other.most_tables > most_tables;
+    }
+    add_atomically(first, before), add_atomically(total, all);
+  }
+  cramped = __syncthreads_count(cramped) || total.tiles > tiles || total.groups > groups ||
+            total.patches > patches || total.tables > tables || total.blocks > blocks ||
+            total.quads > quads;
+  if (t == 0 && index == 0) *tickets = {0, cramped ? 0 : total.tiles};
+  if (cramped || (wanted && !wanted[index])) return;
+  if (t == 0) firsts[index] = first, verdicts[index] = ACCEPTED;
+  const Amounts amounts = frame.amounts;
   for (u32 i = t; i < amounts.tiles; i += stride)
-    tile_jobs[first.tiles + i] = index, notices[first.tiles + i] = {};
-  for (u32 i = t; i < amounts.groups; i += stride) group_jobs[first.groups + i] = index;
-  for (u32 i = t; i < amounts.patches; i += stride) patch_jobs[first.patches + i] = index;
+    tile_files[first.tiles + i] = index, notices[first.tiles + i] = {};
+  for (u32 i = t; i < amounts.groups; i += stride) group_files[first.groups + i] = index;
+  for (u32 i = t; i < amounts.patches; i += stride) patch_files[first.patches + i] = index;
   for (u32 i = part; i < amounts.tables; i += PREPARE_PARTS)
     build_table(frame.tables[i], books[first.tables + i], lookups[first.tables + i]);
 }

@@ -47,8 +47,8 @@ DEVICE u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE i32 clamp(i32 x, i32 low, i32 high) { return min(max(x, low), high); }
 
 // The last index in [0, count) whose start is at most `position`. Starts must not decrease.
-template <class StartOf>
-DEVICE u32 last_starting_by(u32 position, u32 count, StartOf start_of) {
+template <class T, class StartOf>
+DEVICE u32 last_starting_by(T position, u32 count, StartOf start_of) {
   u32 low = 0;
   while (count > 1) {
     const u32 half = count / 2;

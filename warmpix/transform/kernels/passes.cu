@@ -64,6 +64,7 @@ KERNEL(PASS_THREADS) first_pass(const Item* items, i64 count, const i32* weights
   const u32 height = item.down_first ? down.window : down.used;
   const auto [x, y] = place_in(item, 0, width);
   if (x >= width || y >= height) return;
+  weights += item.weights;
   Sum sums[ROWS];
   if (!item.down_first) resample_across(item, Taps(weights, across, x), y, height, sums);
 #pragma unroll
@@ -96,7 +97,7 @@ second_pass(const Item* items, i64 count, const i32* weights, const u32* between
   const Axis &down = item.axes[0], &across = item.axes[1];
   const auto [x, top] = place_in(item, 1, across.window);
   if (x >= across.window) return;
-  between += item.between;
+  weights += item.weights, between += item.between;
 #pragma unroll
   for (u32 row = 0; row < ROWS; ++row) {
     const u32 y = top + row;

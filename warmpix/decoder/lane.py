@@ -1,0 +1,36 @@
+"""What a batch in progress has to itself, and later batches reuse."""
+
+import numpy as np
+
+from warmpix.decoder import layout
+from warmpix.device import Device, Fence
+from warmpix.device.base import address_of
+
+MAX_FILES = 1024  # in one batch
+
+_BYTES = 512 << 10  # pinned blocks come in powers of two
+_TABLE_BYTES = [MAX_FILES * n for n in (4 * layout.DIGEST_WORDS, 4 * layout.SUMMARY_WORDS, 8, 1)]
+INBOX_BYTES = _BYTES - sum(_TABLE_BYTES)
+
+
+class Lane:
+    """A stream, and host memory that its kernels use directly. The tables have a row for each file.
+
+    A small batch is packed into the inbox, and so needs no staging buffer and no copy.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.stream = device.new_urgent_stream()
+        parts = np.split(device.host_memory(_BYTES), np.cumsum(_TABLE_BYTES))
+        digests, summaries, targets, self.wanted, inbox = parts
+        self.digests_at, self.summaries_at, self.targets_at, self.wanted_at, self.inbox_at = map(
+            address_of, parts
+        )
+        self.digests, self.targets, self.inbox = digests.data, targets.data, inbox.data
+        self.summaries = summaries.view(np.uint32).reshape(MAX_FILES, -1)
+        self.in_use_until: Fence | None = None  # by a survey that nobody waited for
+
+    def await_idle(self) -> None:
+        if self.in_use_until is not None:
+            self.in_use_until.synchronize()
+            self.in_use_until = None

@@ -1,0 +1,90 @@
+"""The kernels that decode a round of files, and the scratch that they pass their work through."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from warmpix.decoder import layout
+from warmpix.decoder.layout import Room
+from warmpix.device import Device, Scratch, Stream
+from warmpix.device.base import Kernel
+
+
+class Survey(NamedTuple):
+    """A batch whose survey is queued on `stream`, and the addresses of what that leaves."""
+
+    device: Device
+    kernels: Mapping[str, Kernel]
+    stream: Stream
+    files: int
+    upload: int
+    frames: int
+    summaries: int
+
+
+def guess_room(files: int, size: int) -> Room:
+    """Enough for `size` bytes of usual files: one scan, and four bytes or more for each block."""
+    tiles = size // (layout.RUN_BYTES * layout.TILE_RUNS) + files
+    blocks = size // 4 + 16384
+    groups = blocks // layout.GROUP_BLOCKS + files
+    return Room(4, tiles, groups, 4 * groups, 4 * files, blocks, size + blocks + 256 * files)
+
+
+def scratch_sizes(files: int, room: Room) -> tuple[int, ...]:
+    """Of the arrays that `prepare` fills, in its order, and then of `decode_entropy`'s."""
+    _, tiles, groups, patches, tables, blocks, quads = room
+    runs = tiles * layout.TILE_RUNS
+    return (
+        *(files * layout.AMOUNTS_BYTES, files * 4, 8),
+        *(tables * layout.CODEBOOK_BYTES, tables * layout.LOOKUP_BYTES),
+        *(tiles * layout.NOTICE_BYTES, tiles * 2, groups * 2, patches * 2),
+        *(runs * 16, runs * 64, quads * 8 + 16, blocks * 8, runs * 8),
+    )
+
+
+class Stages:
+    """Call each method once, in order, and `free` in any case. None blocks."""
+
+    def __init__(self, survey: Survey, room: Room, sizes: tuple[int, ...]) -> None:
+        self.room = room
+        self._survey = survey
+        self._scratch = Scratch(survey.device, sizes, survey.stream)
+        self._planes: Scratch | None = None
+
+    def decode_entropy(self, wanted: int) -> None:
+        """For the files whose bytes at `wanted` are not zero, or all if that is null.
+
+        Does nothing if they need more than the room.
+        """
+        _, kernels, stream, files, upload, frames, _ = self._survey
+        room, arrays = self.room, self._scratch.addresses
+        firsts, verdicts, tickets, books, lookups, notices, tile_files = arrays[:7]
+        blocks = files * layout.PREPARE_PARTS
+        kernels["prepare"](stream, blocks, frames, files, wanted, *room, *arrays[:9])
+        kernels["decode_entropy"](
+            *(stream, room.tiles, upload, upload, frames, firsts, tile_files, tickets),
+            *(books, lookups, notices, *arrays[9:], verdicts),
+            shared=room.most_tables * layout.LOOKUP_BYTES,
+        )
+
+    def inverse_dct(self, needed: Room) -> None:
+        """`needed` is exactly what the files take. Puts their verdicts into the summaries."""
+        device, kernels, stream, _, upload, frames, summaries = self._survey
+        arrays, self._patches = self._scratch.addresses, needed.patches
+        self._planes = Scratch(device, [needed.blocks * 64], stream)
+        kernels["inverse_dct"](
+            *(stream, needed.groups, upload, upload, frames, arrays[0], arrays[7]),
+            *(*arrays[11:], self._planes.addresses[0], arrays[1], summaries),
+        )
+
+    def write_pixels(self, targets: int) -> None:
+        _, kernels, stream, _, _, frames, _ = self._survey
+        assert self._planes is not None
+        arrays, (planes,) = self._scratch.addresses, self._planes.addresses
+        kernels["write_pixels"](
+            stream, self._patches, frames, arrays[0], arrays[8], planes, arrays[1], targets
+        )
+
+    def free(self) -> None:
+        self._scratch.free()
+        if self._planes is not None:
+            self._planes.free()
