@@ -29,6 +29,8 @@ from warmpix.device.upload import Upload
 from warmpix.errors import OutOfMemoryError
 
 _LARGEST_EAGER = 64 << 20  # bytes of files; keeps the sums of their amounts within 32 bits
+# An inbox's files leave most of the GPU idle, so they are shared among more threads.
+_SHORT_RUN_BYTES = 32
 _READ_AHEAD = 16  # bytes that the kernels may read past the last file
 
 
@@ -139,7 +141,9 @@ class Batch:
         arrays = size, end // layout.PAGE_BYTES, count * layout.FRAME_BYTES, nodes, count, 8 * count
         self._scratch = Scratch(decoder.device, arrays, self.stream)
         upload, _, _, _, self._wanted, self._targets = self._scratch.addresses
-        if size <= INBOX_BYTES:
+        self._small = size <= INBOX_BYTES
+        self._run_bytes = _SHORT_RUN_BYTES if self._small else layout.MAX_RUN_BYTES
+        if self._small:
             Packing(lane.inbox[:size], 0, offsets, parts, 1, True).synchronize()
             self._launch_survey(lane.inbox_at)
         else:
@@ -167,8 +171,8 @@ class Batch:
         blocks = -(-pages // layout.PAGES_PER_BLOCK)
         kernels["flag_pages"](stream, blocks, source or upload, upload, pages, flags)
         kernels["read_headers"](
-            *(stream, count, upload, upload, flags, int(self._exif), *decoder.bounds),
-            *(frames, lane.summaries_at),
+            *(stream, count, upload, upload, flags, int(self._exif), self._run_bytes),
+            *(*decoder.bounds, frames, lane.summaries_at),
         )
         if self._hashing:
             blocks = -(-chunks // layout.HASH_THREADS)
@@ -182,7 +186,7 @@ class Batch:
             self._go_ahead()
 
     def _go_ahead(self) -> None:
-        room = guess_room(len(self._files), self._end)
+        room = guess_room(len(self._files), self._end, self._run_bytes)
         sizes = scratch_sizes(len(self._files), room)
         if sum(sizes) > self._decoder.budget or room.most_tables > self._decoder.bounds[1]:
             return
@@ -214,7 +218,7 @@ class Batch:
         else:
             rows = self._lane.summaries[self._rows(places)]
             cost, *amounts = rows.sum(axis=0).tolist()[Column.COST :]
-            most = int(rows[:, Column.MOST_TABLES].max())
+            most = max(rows[:, Column.MOST_TABLES].tolist())
         return cost * layout.COST_UNIT, Room(most, *amounts)
 
     def plan(self, wanted: list[int]) -> tuple[list[Round], dict[int, str]]:
@@ -293,7 +297,7 @@ class Batch:
             by_place = dict(zip(work.places, targets, strict=True))
             targets = [by_place.get(place, 0) for place in range(count)]
         struct.pack_into(f"{count}Q", lane.targets, 0, *targets)
-        if self._end < INBOX_BYTES:  # few thread blocks, which may each read across the bus
+        if self._small:  # few thread blocks, which may each read across the bus
             self._stages.write_pixels(lane.targets_at)
         else:
             self._decoder.device.copy(self._targets, lane.targets_at, 8 * count, self.stream)

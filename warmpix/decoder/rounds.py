@@ -21,9 +21,9 @@ class Survey(NamedTuple):
     summaries: int
 
 
-def guess_room(files: int, size: int) -> Room:
+def guess_room(files: int, size: int, run_bytes: int) -> Room:
     """Enough for `size` bytes of usual files: one scan, and four bytes or more for each block."""
-    tiles = size // (layout.RUN_BYTES * layout.TILE_RUNS) + files
+    tiles = size // (run_bytes * layout.TILE_RUNS) + files
     blocks = size // 4 + 16384
     groups = blocks // layout.GROUP_BLOCKS + files
     return Room(4, tiles, groups, 4 * groups, 4 * files, blocks, size + blocks + 256 * files)

@@ -7,6 +7,7 @@
 #include <Python.h>
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -33,8 +34,8 @@ typedef struct Job {
   struct Job *later;
 } Job;
 
-static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+static sem_t wake;
+static atomic_int sleepers; /* that nobody has begun to wake */
 static atomic_flag queue_lock = ATOMIC_FLAG_INIT; /* a mutex would put helpers to sleep */
 static Job *queue;
 static atomic_uint jobs_posted;
@@ -86,13 +87,17 @@ static long long now_ns(void) {
   return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
+static int wake_one(void) {
+  for (int count = sleepers; count > 0;)
+    if (atomic_compare_exchange_weak(&sleepers, &count, count - 1)) return sem_post(&wake), 1;
+  return 0;
+}
+
+/* A helper may sleep through a job. Its owner does what is left of it. */
 static void await_more_than(unsigned seen) {
   for (const long long until = now_ns() + SPIN_NS; jobs_posted == seen && now_ns() < until;) relax(0);
-  if (jobs_posted != seen) return;
-  pthread_mutex_lock(&sleep_lock);
-  while (jobs_posted == seen) pthread_cond_wait(&wake, &sleep_lock);
-  pthread_mutex_unlock(&sleep_lock);
-  pthread_cond_broadcast(&wake);
+  if (jobs_posted == seen) atomic_fetch_add(&sleepers, 1), sem_wait(&wake);
+  while (wake_one()) continue;
 }
 
 static void *help(void *unused) {
@@ -118,21 +123,19 @@ static void start_helpers(int wanted) {
   pthread_sigmask(SIG_SETMASK, &former, NULL);
 }
 
-/* Waking a thread can take 20 us of the waker's time, so the first helper wakes the others. */
+/* Waking a thread can take 20 us of the waker's time, so helpers that are awake wake the others. */
 static void call_helpers(int threads) {
   const int wanted = threads - 1 < MAX_HELPERS ? threads - 1 : MAX_HELPERS;
   if (helpers < wanted) start_helpers(wanted);
-  pthread_mutex_lock(&sleep_lock);
   ++jobs_posted;
-  pthread_mutex_unlock(&sleep_lock);
-  pthread_cond_signal(&wake);
+  if (sleepers == helpers) wake_one();
 }
 
 static void forget_helpers(void) { /* a forked child has none */
-  pthread_mutex_init(&sleep_lock, NULL);
-  pthread_cond_init(&wake, NULL);
+  sem_init(&wake, 0, 0);
   atomic_flag_clear(&queue_lock);
   queue = NULL, helpers = 0, ++forks;
+  sleepers = 0;
 }
 
 /* Puts `job` at the end of the queue, or takes it out. */
@@ -234,6 +237,7 @@ PyMODINIT_FUNC PyInit__pack(void) {
   PyObject *module = PyModule_Create(&definition), *type = module ? PyType_FromSpec(&spec) : NULL;
   if (!type || PyModule_AddObjectRef(module, "Packing", type)) Py_CLEAR(module);
   Py_XDECREF(type);
+  sem_init(&wake, 0, 0);
   pthread_atfork(NULL, NULL, forget_helpers);
   return module;
 }

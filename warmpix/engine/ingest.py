@@ -19,8 +19,10 @@ from warmpix.keys import Key, Options
 from warmpix.sources import Item, Source
 
 # A call's files go to the GPU in groups, so that it decodes one while the host prepares the next.
+# Each costs the host time, which only a call of large files has to spare.
 _GROUP_BYTES = 16 << 20
-_WORTH_HALVING = 128  # files; with fewer, a second group costs the host more than it hides
+_GROUP_BYTES_OF_LARGE_FILES = 10 << 20
+_LARGE_FILE = 512 << 10
 _WORTH_ROUSING = 64
 _GROUPS_IN_FLIGHT = 3
 _CALLS_ON_GPU = 2  # more at once would take more scratch, and go no faster
@@ -110,7 +112,8 @@ class Ingest:
 def _parts(sizes: list[int]) -> list[slice]:
     """Of about equal size. Only a single file makes one much larger than _GROUP_BYTES."""
     total = sum(sizes)
-    count = max(-(-total // _GROUP_BYTES), 1 + (len(sizes) >= _WORTH_HALVING))
+    large = total > len(sizes) * _LARGE_FILE
+    count = -(-total // (_GROUP_BYTES_OF_LARGE_FILES if large else _GROUP_BYTES)) or 1
     if count == 1 and len(sizes) <= MAX_FILES:
         return [slice(None)]
     ends = list(itertools.accumulate(sizes, initial=0))

@@ -118,8 +118,9 @@ DEVICE bool entry_is_proven(Tile& tile, const Notice* notices, u32 index) {
 }
 
 // Step 2. Returns false if it ran out of rounds; entries and counts still match each other then.
-DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const Coding coding,
-                   Notice* notices, u32 index) {
+// Numbers of rounds are for the longest runs, and `pace` of these rounds do as much as one of those.
+DEVICE bool settle(Tile& tile, u32 runs, u32 pace, const Walls* walls, Memo* memos,
+                   const Coding coding, Notice* notices, u32 index) {
   const u32 t = threadIdx.x;
   const auto announce = [&](Stage stage) {
     if (t == 0) post(notices[index].link, stage << 30 | tile.exits[runs - 1] << 15 | tile.entries[0]);
@@ -127,14 +128,14 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const 
   // Scattered, for memo.cuh; and zero, the truth, for the scan's first run.
   const u32 dice = (index * TILE_RUNS + t) * 0x9e3779b1u, thrown = (dice ^ dice >> 15) * 0x85ebca6bu;
   const u32 first_guess = Cursor{thrown >> 27, 0, (thrown >> 8 & 0xffff) % coding.blocks}.packed();
-  u32 rounds = 0, note_from = NOTE_FROM_ROUND, recall_at = RECALL_FROM_ROUND;
+  u32 rounds = 0, note_from = NOTE_FROM_ROUND * pace, recall_at = RECALL_FROM_ROUND * pace;
   bool paired = false;
-  while (rounds < MAX_ROUNDS) {
+  while (rounds < MAX_ROUNDS * pace) {
     u32 wanted = rounds ? tile.entries[t] : first_guess;
     if (t == 0 && index > 0) {
       if (const u32 link = peek(notices[index - 1].link)) wanted = link >> 15 & STATE_MASK;
     }
-    if (rounds == TWIN_ROUND && !paired) {
+    if (rounds == TWIN_ROUND * pace && !paired) {
       const u32 twin = tile.twins[t] = find_twin(tile.words, tile.sizes, runs, tile.queue);
       memos[t] = {}, paired = true;
       if (__syncthreads_count(twin != t) >= MANY_TWINS) note_from = rounds, recall_at = rounds + 2;
@@ -143,7 +144,7 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const 
       __syncthreads();  // the exits have been announced
       if (t < WARP) recall(memos, tile.twins, runs, __shfl_sync(ALL_LANES, wanted, 0), tile.exits);
       __syncthreads();
-      recall_at = rounds + RECALL_EVERY;
+      recall_at = rounds + RECALL_EVERY * pace;
     }
     if (t > 0 && t < runs && rounds) wanted = tile.exits[t - 1];
     const bool stale = t < runs && (!rounds || wanted != tile.entries[t]);
@@ -170,7 +171,7 @@ DEVICE bool settle(Tile& tile, u32 runs, const Walls* walls, Memo* memos, const 
     ++rounds;
   }
   announce(FINAL);
-  return rounds < MAX_ROUNDS;
+  return rounds < MAX_ROUNDS * pace;
 }
 
 // Dynamic shared memory: one Lookup for each table of the scan.
@@ -205,17 +206,18 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const A
     tile.writing[t] = Step::of(scan, coding.lookups, tile.writing, t, scan.mcu_blocks);
   }
 
-  const u32 first_run = scan.begin / RUN_BYTES + index * TILE_RUNS;
-  const u32 runs_left = ceil_div(scan.end, RUN_BYTES) - first_run, runs = min(runs_left, TILE_RUNS);
+  const u32 run_bytes = frame.run_bytes, first_run = scan.begin / run_bytes + index * TILE_RUNS;
+  const u32 runs_left = ceil_div(scan.end, run_bytes) - first_run, runs = min(runs_left, TILE_RUNS);
   Cleaned own;
   if (t < runs) {
     const u8* file = upload + files[place].start;
-    own = clean_run(file, (first_run + t) * RUN_BYTES, scan.begin, scan.end, tile.words, t);
+    own = clean_run(file, (first_run + t) * run_bytes, run_bytes, scan.begin, scan.end, tile.words, t);
     tile.sizes[t] = own.size << 1 | own.walls.any();
     if (own.walls.any()) walls[t] = own.walls;
   }
   u32 verdict = own.disordered ? BAD_RESTART : ACCEPTED;
-  if (!settle(tile, runs, walls, memos, coding, notices, index)) verdict = SLOW_TO_SYNC;
+  const u32 pace = MAX_RUN_BYTES / run_bytes;
+  if (!settle(tile, runs, pace, walls, memos, coding, notices, index)) verdict = SLOW_TO_SYNC;
 
   const u32 counts = t < runs ? tile.counts[t] : 0, entry = t < runs ? tile.entries[t] : 0;
   const Progress work = {own.walls.count(), counts >> 16, ceil_div(counts & 0xffff, 4)};

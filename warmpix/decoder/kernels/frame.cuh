@@ -2,7 +2,7 @@
 
 constexpr u32 CHUNK_BYTES = 1024;  // files start at multiples of this in the upload
 constexpr u32 PAGE_BYTES = 512;    // one marker flag covers this much of the upload
-constexpr u32 RUN_BYTES = 128;     // entropy-coded bytes per thread
+constexpr u32 MAX_RUN_BYTES = 128;  // entropy-coded bytes per thread; or a half or quarter of it
 constexpr u32 TILE_RUNS = 256;     // runs per thread block
 constexpr u32 GROUP_BLOCKS = 128;  // 8x8 blocks per thread block of the IDCT
 constexpr u32 PATCH_WIDTH = 128;   // pixels per thread block of the colour stage
@@ -88,7 +88,7 @@ struct Frame {
   u32 orientation;  // first: the host writes it if it was unknown
   u32 ease;         // the lower, the longer its Huffman rounds are likely to take
   Amounts amounts;
-  u32 most_tables;
+  u32 most_tables, run_bytes;
   u32 width, height, h_max, v_max, colour_space, component_count, scan_count, plane_blocks;
   Component components[MAX_COMPONENTS];
   Scan scans[MAX_COMPONENTS];

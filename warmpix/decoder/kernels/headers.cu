@@ -169,7 +169,7 @@ struct HeaderWalk {
     if (size < ceil_div(scan.blocks, 4)) return false;
     // Besides two tokens a block, each token takes two bits or more. The bits that pad an
     // interval make at most eight, and a run's are padded to whole quads.
-    const u32 runs = ceil_div(scan.end, RUN_BYTES) - scan.begin / RUN_BYTES;
+    const u32 runs = ceil_div(scan.end, frame.run_bytes) - scan.begin / frame.run_bytes;
     scan.quads = (u32)min((u64)scan.blocks * 16, (u64)size + scan.blocks / 2) + runs + SPARE_QUADS +
                  2 * (scan.blocks / scan.interval);
     total.tiles += ceil_div(runs, TILE_RUNS), total.blocks += scan.blocks;
@@ -231,7 +231,7 @@ struct HeaderWalk {
   // A guess falls into step only after some MCUs, so this is the MCUs in a tile.
   DEVICE u32 ease() const {
     const Scan& scan = frame.scans[0];
-    return (u64)scan.blocks * RUN_BYTES * TILE_RUNS / scan.period / (scan.end - scan.begin);
+    return (u64)scan.blocks * frame.run_bytes * TILE_RUNS / scan.period / (scan.end - scan.begin);
   }
 
   // The large arrays of a round, and the pixels.
@@ -243,11 +243,12 @@ struct HeaderWalk {
 };
 
 KERNEL(WARP)
-read_headers(const u8* upload, const File* files, const u8* flags, i64 exif, i64 max_pixels,
-             i64 max_tables, Frame* frames, Summary* summaries) {
+read_headers(const u8* upload, const File* files, const u8* flags, i64 exif, i64 run_bytes,
+             i64 max_pixels, i64 max_tables, Frame* frames, Summary* summaries) {
   const File file = files[blockIdx.x];
   HeaderWalk walk;
   walk.file = {upload + file.start, file.size};
+  walk.frame.run_bytes = run_bytes;
   walk.flags = flags + file.start / PAGE_BYTES;
   Verdict verdict = walk.read();
   if (threadIdx.x) return;

@@ -1,10 +1,10 @@
-// One thread's share of a scan: RUN_BYTES of the file, cleaned of stuffing and markers, and the
+// One thread's share of a scan: run_bytes of the file, cleaned of stuffing and markers, and the
 // loop that decodes it.
 //
 // A byte pair that starts with 0xFF belongs to the run that holds its second byte. A symbol
 // belongs to the run in which it starts, so each run also keeps the first bytes of the next.
 
-constexpr u32 RUN_WORDS = RUN_BYTES / 4 + 3;  // two of look-ahead, and one that is being filled
+constexpr u32 RUN_WORDS = MAX_RUN_BYTES / 4 + 3;  // two of look-ahead, and one being filled
 
 // Big-endian words. Word w of every run lies in one row, so a warp's reads never share a bank.
 typedef u32 TileWords[RUN_WORDS][TILE_RUNS];
@@ -29,7 +29,8 @@ struct Cleaned {
   bool disordered = false;  // markers that are out of turn, or have nothing between them
 };
 
-DEVICE Cleaned clean_run(const u8* file, u32 start, u32 begin, u32 end, TileWords& words, u32 run) {
+DEVICE Cleaned clean_run(const u8* file, u32 start, u32 run_bytes, u32 begin, u32 end,
+                         TileWords& words, u32 run) {
   Cleaned result;
   u32 size = 0, held = 0;  // the low (size % 4) bytes of `held` wait for a full word
   bool after_ff = start > begin && file[start - 1] == 0xff;
@@ -62,14 +63,14 @@ DEVICE Cleaned clean_run(const u8* file, u32 start, u32 begin, u32 end, TileWord
   const uint4* source = (const uint4*)(file + start);
   uint4 v = source[0];
 #pragma unroll 1
-  for (u32 i = 0; i < RUN_BYTES / 16; ++i) {
+  for (u32 i = 0; i < run_bytes / 16; ++i) {
     const uint4 next = source[i + 1];
     const u32 at = start + 16 * i;
     take(v.x, at, true), take(v.y, at + 4, true), take(v.z, at + 8, true), take(v.w, at + 12, true);
     v = next;
   }
   result.size = size;
-  take(v.x, start + RUN_BYTES, false), take(v.y, start + RUN_BYTES + 4, false);
+  take(v.x, start + run_bytes, false), take(v.y, start + run_bytes + 4, false);
   words[size / 4][run] = __funnelshift_r(0, held, 8 * size);
   for (u32 w = size / 4 + 1; w < RUN_WORDS; ++w) words[w][run] = 0;
   return result;
@@ -88,9 +89,13 @@ struct Cursor {
 
 // How one block of the MCU is coded. A scan's steps form a ring.
 struct Step {
-  Shared table;  // for the next symbol: at first the DC table
-  Shared ac_table, following;
+  Shared dc_table, ac_table, following;
   u32 dc_row;  // its component's, in bytes from the first of Tile.dc
+
+  static DEVICE Step at(Shared address) {
+    const auto field = [&](u32 i) { return look_up<Shared>(address + i * sizeof(Shared)); };
+    return {field(0), field(1), field(2), look_up<u32>(address + 3 * sizeof(Shared))};
+  }
 
   static DEVICE Step of(const Scan& scan, const Lookup* lookups, const Step* ring, u32 block, u32 blocks) {
     const auto field = [&](u32 packed) { return packed >> 3 * block & 7; };
@@ -108,38 +113,44 @@ struct Coding {
 };
 
 // Decodes the symbols that start before `stop`. Most of the decoder's time goes here, and each
-// symbol depends on the last, so the following bits are fetched beside the table's entry and not
-// after it. The branch for long codes is compiled out for the scans that have none. Keep volatile
-// loads out: the compiler then lets the warp's lanes drift apart, which costs a third.
+// symbol depends on the last. So only one load lies between two lookups: the following bits and
+// the next block's step are fetched ahead, and the rest of a turn passes during the next lookup.
+// The branch for long codes is compiled out for the scans that have none. Keep volatile loads
+// out: the compiler then lets the warp's lanes drift apart, which costs a third.
 template <bool SEARCH, class Sink>
 DEVICE void decode_until(const TileWords& words, u32 run, u32 stop, const Coding coding,
                          Cursor& cursor, Sink& sink) {
   const Shared column = shared_address(&words[0][run]);
-  const auto bits_at = [&](u32 bit, u32 words_on) {
-    const u32* at = &at_shared<u32>(column + bit / 32 * (4 * TILE_RUNS)) + words_on * TILE_RUNS;
-    return __funnelshift_l(at[TILE_RUNS], at[0], bit);
+  const auto word = [&](u32 bit, u32 words_on) {
+    return look_up<u32>(column + (bit / 32 + words_on) * (4 * TILE_RUNS));
   };
-  Step step = coding.steps[cursor.block];
-  u32 bit = cursor.bit, zigzag = cursor.zigzag, window = bits_at(bit, 0);
-  if (zigzag) step.table = step.ac_table;
+  const Step first = coding.steps[cursor.block];
+  Step next = Step::at(first.following);
+  u32 bit = cursor.bit, zigzag = cursor.zigzag, dc_row = first.dc_row;
+  u32 high = word(bit, 1), low = word(bit, 2), window = __funnelshift_l(high, word(bit, 0), bit);
+  Shared table = zigzag ? first.ac_table : first.dc_table, ac_table = first.ac_table;
+  u32 upcoming = look_up<u16>(table + 2 * lookup_index(window));
   while (bit < stop) {
-    u32 entry = at_shared<u16>(step.table + 2 * lookup_index(window));
-    const u32 ahead = bits_at(bit, 1);
+    const u32 ahead = __funnelshift_l(low, high, bit), own_window = window, own_zigzag = zigzag;
+    u32 entry = upcoming;
     if (SEARCH && entry == 0) {
-      const u32 slot = (step.table - shared_address(coding.lookups)) / sizeof(Lookup);
+      const u32 slot = (table - shared_address(coding.lookups)) / sizeof(Lookup);
       entry = search_codebook(coding.books[slot], window >> 16);
     }
-    sink.symbol(zigzag, step.dc_row, entry, window);
-    zigzag += entry_advance(entry), step.table = step.ac_table;
+    zigzag += entry_advance(entry), bit += entry_length(entry);
+    window = __funnelshift_l(ahead, window, entry);  // which uses only the entry's length
+    table = zigzag > 63 ? next.dc_table : ac_table;
+    upcoming = look_up<u16>(table + 2 * lookup_index(window));
+    high = word(bit, 1), low = word(bit, 2);
+    sink.symbol(own_zigzag, dc_row, entry, own_window);
     if (zigzag > 63) {
-      zigzag = 0, step = at_shared<Step>(step.following);
+      zigzag = 0, ac_table = next.ac_table, dc_row = next.dc_row;
+      next = Step::at(next.following);
       sink.end_block();
     }
-    window = __funnelshift_l(ahead, window, entry);  // which uses only the entry's length
-    bit += entry_length(entry);
   }
-  const u32 following = (step.following - shared_address(coding.steps)) / sizeof(Step);
-  cursor = {bit, zigzag, (following ? following : coding.blocks) - 1};
+  const u32 after_next = (next.following - shared_address(coding.steps)) / sizeof(Step);
+  cursor = {bit, zigzag, (after_next + 2 * coding.blocks - 2) % coding.blocks};
 }
 
 // Decodes every symbol that starts in the run, and leaves `cursor` relative to the next run.

@@ -23,6 +23,15 @@ typedef u32 Shared;
 DEVICE Shared shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 template <class T>
 DEVICE T& at_shared(Shared address) { return *(T*)__cvta_shared_to_generic(address); }
+// Reads from a table that no longer changes. Given plain loads before a loop and at its end, the
+// optimiser moves them about, and CUDA 13.0's can go on doing so for ever.
+template <class T>
+DEVICE u32 look_up(Shared address) {
+  u32 value;
+  if constexpr (sizeof(T) == 2) asm("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address));
+  else asm("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
 // Keeps a value in registers. The compiler would rather work it out again in each turn of a loop.
 DEVICE u32 opaque(u32 value) { return __shfl_sync(__activemask(), value, threadIdx.x); }
 template <class T>
@@ -38,6 +47,8 @@ typedef u64 Shared;
 DEVICE Shared shared_address(const void* pointer) { return (Shared)pointer; }
 template <class T>
 DEVICE T& at_shared(Shared address) { return *(T*)address; }
+template <class T>
+DEVICE T look_up(Shared address) { return at_shared<T>(address); }
 #endif
 
 constexpr u32 WARP = 32;
