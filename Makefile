@@ -4,7 +4,7 @@ VENV ?= .venv
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (12|13).*/cuda\1/p; s/.*CUDA Version: (1[4-9]).*/cuda13/p')
 # The tests compile the kernels with NVRTC even without a GPU.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
-BUILD_INPUTS := pyproject.toml setup.py warmpix/device/_pack.c
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard warmpix/device/c/*)
 COUNT ?= 1000000
 SEED ?= 0
 comma := ,

@@ -1,5 +1,7 @@
 """/v1/decode beside a FastAPI route that only moves the same bytes, over 64 loopback connections.
 
+The two take turns, as a shared machine's speed drifts.
+
 python -m benchmarks.service FOLDER [DEVICE]
 """
 
@@ -9,8 +11,10 @@ import multiprocessing
 import os
 import re
 import socket
+import statistics
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
@@ -22,7 +26,7 @@ from tests.support.server import Server
 from warmpix.service.sockets import bind_port
 
 PROCESSES, CONNECTIONS_EACH = 8, 8
-WARM_UP, SECONDS = 1, 2
+ROUNDS, WARM_UP, SECONDS = 5, 0.4, 1
 NPY_HEADER = 128
 
 
@@ -46,7 +50,7 @@ def converse(port, files, number, fresh, start):
         for turn in itertools.count():
             pick = (number + turn) % len(files)
             data, size = files[pick]
-            serial = (number << 32 | turn + 1 if fresh else 0).to_bytes(8)
+            serial = os.urandom(8) if fresh else bytes(8)
             head = f"POST /v1/decode HTTP/1.1\r\nHost: x\r\nX-File: {pick}\r\n"
             head += f"Content-Length: {len(data) + 12}\r\n\r\n"
             connection.sendall(commented(data, serial, prefix=head.encode()))
@@ -88,24 +92,29 @@ def warm(server, files):
 
 
 def main(folder, device="cuda:0"):
-    files = with_reply_sizes(folder)
-    with bind_port("127.0.0.1", 0) as listener:
+    files, rates = with_reply_sizes(folder), defaultdict(list)
+    with bind_port("127.0.0.1", 0) as listener, Server("--device", device) as server:
         listener.listen()
         arguments = listener, [size for _, size in files]
         plain = multiprocessing.get_context("fork").Process(
             target=serve_plainly, args=arguments, daemon=True
         )
         plain.start()
-        ceiling = rate(listener.getsockname()[1], files, False)
+        for _ in range(ROUNDS):
+            warm(server, files)
+            for name, other in (("hits", "misses"), ("plain", None), ("misses", "hits")):
+                before = server.stats()
+                port = server.port if other else listener.getsockname()[1]
+                rates[name].append(rate(port, files, name == "misses"))
+                if other and server.stats()[other] != before[other]:
+                    raise RuntimeError(f"there were {other} among the {name}")
         plain.terminate()
-    print(f"plain route: {ceiling:,.0f} requests/s")
-    with Server("--device", device) as server:
-        warm(server, files)
-        for name in ("hit", "miss"):
-            before = server.stats()
-            ours = rate(server.port, files, name == "miss")
-            hits, misses = (server.stats()[count] - before[count] for count in ("hits", "misses"))
-            print(f"{name}: {ours:,.0f}/s, {ours / ceiling:.0%} ({hits} hits, {misses} misses)")
+    for name, own in rates.items():
+        shares = sorted(ours / theirs for ours, theirs in zip(own, rates["plain"], strict=True))
+        print(
+            f"{name}: {statistics.median(own):,.0f} requests/s, {statistics.median(shares):.0%} "
+            f"(rounds from {shares[0]:.0%} to {shares[-1]:.0%})"
+        )
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def test_transfers_larger_than_the_pinned_budget(open_engine, device):
 )
 def test_packing(native, layout, first, last):
     kind = (
-        pytest.importorskip("warmpix.device._pack").Packing if native else packing.PackingInPython
+        pytest.importorskip("warmpix.device._native").Packing if native else packing.PackingInPython
     )
     rng = np.random.default_rng(0)
     whole, offsets, parts = b"", [], []

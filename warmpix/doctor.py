@@ -108,7 +108,7 @@ class Checks:
 
     def helper(self) -> str:
         try:
-            importlib.import_module("warmpix.device._pack")
+            importlib.import_module("warmpix.device._native")
         except ImportError:
             raise Problem(
                 "it was not built, so misses on a GPU are slower",

@@ -5,13 +5,12 @@ A writer calls `reserve`, queues its writes, and calls `publish`. A reader calls
 Any thread may call any method, and only `close` blocks on the device.
 """
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from warmpix.cache.entry import NO_FENCES, Entry
+from warmpix.cache.entry import NO_FENCES, Entry, new_entries
 from warmpix.cache.policies import Policy
 from warmpix.cache.space import Space
 from warmpix.device import Completions, Device, Fence, Fences, Scratch, Stream, merge_fences
@@ -44,7 +43,8 @@ class Cache:
 
     def __exit__(self, *error: object) -> None:
         self._lock.release()
-        self._apply_releases()
+        if self._released:
+            self._apply_releases()
 
     def reserve(
         self,
@@ -57,7 +57,7 @@ class Cache:
 
         One that the policy refuses, or for which there is no room, gets pooled memory instead.
         """
-        entries = list(map(Entry, keys, shapes, itertools.repeat(decoder)))
+        entries = new_entries(keys, shapes, decoder)
         with self as space:
             policy, admitted = space.policy, entries
             if policy.selects:
@@ -95,13 +95,15 @@ class Cache:
                 entry.ready = ready
                 entry.users = users  # guard: reuse-after-write
         with self as space:
-            space.publish([entry for entry in entries if entry.overflow is None])
+            space.publish(entries)
 
     def acquire(self, keys: Iterable[str]) -> list[Entry | None]:
         """Looks keys up. Each entry that is found counts as a hit and gains a hold."""
         with self as space:
             found = list(map(space.entries.get, keys))
             hits = list(filter(None, found))
+            if not hits:
+                return found
             for entry in hits:
                 entry.holds += 1
                 entry.reads += 1

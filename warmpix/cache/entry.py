@@ -1,5 +1,7 @@
 """What the cache knows about one image."""
 
+from collections.abc import Sequence
+
 from warmpix.device import Fence, Fences, Scratch
 from warmpix.device.base import ALIGNMENT
 
@@ -26,18 +28,36 @@ class Entry:
         "users",
     )
 
-    def __init__(self, key: str, shape: tuple[int, int, int], decoder: str) -> None:
-        self.key = key
-        self.shape = shape
-        self.nbytes = shape[0] * shape[1] * shape[2]
-        self.size = (self.nbytes + ALIGNMENT - 1) & -ALIGNMENT
-        self.decoder = decoder
-        self.address = 0
-        self.overflow: Scratch | None = None  # its own memory, when the blob could not take it
-        self.holds = 1  # the writer's
-        self.resident = False  # found under its key
-        self.listed = False  # known to the policy
-        self.pinned = False  # a pin is one of the holds
-        self.reads = 0
-        self.ready: Fence | None = None  # None once the write is known to have landed
-        self.users = NO_FENCES
+    key: str
+    shape: tuple[int, int, int]
+    nbytes: int
+    size: int  # aligned
+    decoder: str
+    address: int
+    overflow: Scratch | None  # its own memory, when the blob could not take it
+    holds: int
+    resident: bool  # found under its key
+    listed: bool  # known to the policy
+    pinned: bool  # a pin is one of the holds
+    reads: int
+    ready: Fence | None  # None once the write is known to have landed
+    users: Fences
+
+
+def new_entries(
+    keys: Sequence[str], shapes: Sequence[tuple[int, int, int]], decoder: str
+) -> list[Entry]:
+    """Each with its writer's hold, and no memory yet. Quicker than an `__init__` for each."""
+    entries = []
+    for key, shape in zip(keys, shapes, strict=True):
+        entry = Entry()
+        height, width, channels = entry.shape = shape
+        entry.nbytes = nbytes = height * width * channels
+        entry.size = (nbytes + ALIGNMENT - 1) & -ALIGNMENT
+        entry.key, entry.decoder = key, decoder
+        entry.holds, entry.users = 1, NO_FENCES
+        entry.address = entry.reads = 0
+        entry.overflow = entry.ready = None
+        entry.resident = entry.listed = entry.pinned = False
+        entries.append(entry)
+    return entries

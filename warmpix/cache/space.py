@@ -68,9 +68,12 @@ class Space:
         return former_users
 
     def publish(self, entries: Iterable[Entry]) -> None:
+        """Those that lie in the blob."""
         by_key, by_address, insert = self.entries, self._by_address, self.policy.insert
         pixel_bytes = 0
         for entry in entries:
+            if entry.overflow is not None:
+                continue
             key = entry.key
             if by_key.setdefault(key, entry) is not entry:
                 self.withdraw([by_key[key]])

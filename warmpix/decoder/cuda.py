@@ -31,6 +31,7 @@ from warmpix.errors import OutOfMemoryError
 _LARGEST_EAGER = 64 << 20  # bytes of files; keeps the sums of their amounts within 32 bits
 # An inbox's files leave most of the GPU idle, so they are shared among more threads.
 _SHORT_RUN_BYTES = 32
+_GUESS_STEP = 16 << 10  # bytes; so that the same guesses recur
 _READ_AHEAD = 16  # bytes that the kernels may read past the last file
 
 
@@ -186,8 +187,8 @@ class Batch:
             self._go_ahead()
 
     def _go_ahead(self) -> None:
-        room = guess_room(len(self._files), self._end, self._run_bytes)
-        sizes = scratch_sizes(len(self._files), room)
+        size = (self._end + _GUESS_STEP - 1) & -_GUESS_STEP
+        room, sizes = guess_room(len(self._files), size, self._run_bytes, self._small)
         if sum(sizes) > self._decoder.budget or room.most_tables > self._decoder.bounds[1]:
             return
         try:
@@ -207,18 +208,19 @@ class Batch:
         size = 4 * layout.DIGEST_WORDS
         return self._lane.digests[: size * len(self._files)].hex(" ", size).split(" ")
 
-    def _rows(self, places: Sequence[int]) -> slice | Sequence[int]:
+    def _column(self, column: int, places: Sequence[int]) -> list[int]:
         """`places` rise, so if there are as many as files, they need no look-up."""
-        return slice(len(places)) if len(places) == len(self._files) else places
+        values = self._lane.column(column, len(self._files))
+        return values if len(places) == len(values) else [values[place] for place in places]
 
     def _needs(self, places: Sequence[int]) -> tuple[int, Room]:
         """The files' cost in bytes, and their room."""
-        if len(places) == 1:  # NumPy's overhead would show in a lone image's latency
-            most, cost, *amounts = self._lane.summaries[places[0]].tolist()[Column.MOST_TABLES :]
+        if len(places) == 1:
+            most, cost, *amounts = self._lane.summary(places[0])[Column.MOST_TABLES :]
         else:
-            rows = self._lane.summaries[self._rows(places)]
-            cost, *amounts = rows.sum(axis=0).tolist()[Column.COST :]
-            most = max(rows[:, Column.MOST_TABLES].tolist())
+            rows = slice(len(places)) if len(places) == len(self._files) else places
+            cost, *amounts = self._lane.summaries[rows].sum(axis=0).tolist()[Column.COST :]
+            most = max(self._column(Column.MOST_TABLES, places))
         return cost * layout.COST_UNIT, Room(most, *amounts)
 
     def plan(self, wanted: list[int]) -> tuple[list[Round], dict[int, str]]:
@@ -229,15 +231,16 @@ class Batch:
             fits = cost <= budget or len(self._files) == 1
             if fits and all(map(operator.le, needed, self._stages.room)):
                 self._ahead = needed
-        rows = self._lane.summaries[self._rows(wanted)]
-        verdicts, heights, widths, orientations = rows.T[: Column.PLAIN].tolist()
+        verdicts, heights, widths, orientations = [
+            self._column(column, wanted) for column in range(Column.PLAIN)
+        ]
         shapes = list(zip(heights, widths, itertools.repeat(3)))
         if cost <= budget and not any(verdicts) and all(orientations):
             return [Round("cuda", wanted, shapes)], {}
         rounds: list[Round] = []
-        declined, room = {}, -1
+        declined, room, costs = {}, -1, self._column(Column.COST, wanted)
         for place, verdict, shape, known, cost in zip(
-            wanted, verdicts, shapes, orientations, rows[:, Column.COST].tolist(), strict=True
+            wanted, verdicts, shapes, orientations, costs, strict=True
         ):
             upright = None if verdict else shape if known else self._ask_pillow(place, shape)
             if upright is None:
@@ -269,7 +272,8 @@ class Batch:
         if needed is None or self._stages is None:
             self._end_round()
             _, needed = self._needs(work.places)
-            self._stages = Stages(self._survey, needed, scratch_sizes(len(self._files), needed))
+            sizes = scratch_sizes(len(self._files), needed, planes=True)
+            self._stages = Stages(self._survey, needed, sizes)
             self._stages.decode_entropy(self._mark(work.places))
         self._stages.inverse_dct(needed)
         self._begun = work
@@ -322,5 +326,5 @@ class Batch:
         """
         written.synchronize()  # guard: verdict-wait
         self._busy = False
-        found = self._lane.summaries[self._rows(work.places), Column.VERDICT].tolist()
+        found = self._column(Column.VERDICT, work.places)
         return {i: layout.REASONS[v] for i, v in enumerate(found) if v} if any(found) else {}

@@ -28,7 +28,17 @@ class Lane:
         )
         self.digests, self.targets, self.inbox = digests.data, targets.data, inbox.data
         self.summaries = summaries.view(np.uint32).reshape(MAX_FILES, -1)
+        self.summary_words = summaries.data.cast("I")  # for a few, this is quicker than NumPy
         self.in_use_until: Fence | None = None  # by a survey that nobody waited for
+
+    def summary(self, place: int) -> list[int]:
+        start = place * layout.SUMMARY_WORDS
+        return self.summary_words[start : start + layout.SUMMARY_WORDS].tolist()
+
+    def column(self, column: int, count: int) -> list[int]:
+        """Of the first `count` summaries."""
+        step = layout.SUMMARY_WORDS
+        return self.summary_words[column : count * step : step].tolist()
 
     def await_idle(self) -> None:
         if self.in_use_until is not None:

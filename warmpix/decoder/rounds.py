@@ -1,5 +1,6 @@
 """The kernels that decode a round of files, and the scratch that they pass their work through."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,6 +8,9 @@ from warmpix.decoder import layout
 from warmpix.decoder.layout import Room
 from warmpix.device import Device, Scratch, Stream
 from warmpix.device.base import Kernel
+
+_BLOCK_BYTES = 64
+_PLANES = 14  # their place among the arrays
 
 
 class Survey(NamedTuple):
@@ -21,16 +25,9 @@ class Survey(NamedTuple):
     summaries: int
 
 
-def guess_room(files: int, size: int, run_bytes: int) -> Room:
-    """Enough for `size` bytes of usual files: one scan, and four bytes or more for each block."""
-    tiles = size // (run_bytes * layout.TILE_RUNS) + files
-    blocks = size // 4 + 16384
-    groups = blocks // layout.GROUP_BLOCKS + files
-    return Room(4, tiles, groups, 4 * groups, 4 * files, blocks, size + blocks + 256 * files)
-
-
-def scratch_sizes(files: int, room: Room) -> tuple[int, ...]:
-    """Of the arrays that `prepare` fills, in its order, and then of `decode_entropy`'s."""
+def scratch_sizes(files: int, room: Room, planes: bool) -> tuple[int, ...]:
+    """Of the arrays that `prepare` fills, in its order, then of `decode_entropy`'s, then perhaps of
+    the planes. They are the largest, so where `room` is a large guess they are better left out."""
     _, tiles, groups, patches, tables, blocks, quads = room
     runs = tiles * layout.TILE_RUNS
     return (
@@ -38,7 +35,21 @@ def scratch_sizes(files: int, room: Room) -> tuple[int, ...]:
         *(tables * layout.CODEBOOK_BYTES, tables * layout.LOOKUP_BYTES),
         *(tiles * layout.NOTICE_BYTES, tiles * 2, groups * 2, patches * 2),
         *(runs * 16, runs * 64, quads * 8 + 16, blocks * 8, runs * 8),
+        *((blocks * _BLOCK_BYTES,) if planes else ()),
     )
+
+
+@functools.lru_cache(64)
+def guess_room(files: int, size: int, run_bytes: int, planes: bool) -> tuple[Room, tuple[int, ...]]:
+    """Enough for `size` bytes of usual files: one scan, and four bytes or more for each block.
+
+    Also gives its `scratch_sizes`.
+    """
+    tiles = size // (run_bytes * layout.TILE_RUNS) + files
+    blocks = size // 4 + 16384
+    groups = blocks // layout.GROUP_BLOCKS + files
+    room = Room(4, tiles, groups, 4 * groups, 4 * files, blocks, size + blocks + 256 * files)
+    return room, scratch_sizes(files, room, planes)
 
 
 class Stages:
@@ -48,6 +59,7 @@ class Stages:
         self.room = room
         self._survey = survey
         self._scratch = Scratch(survey.device, sizes, survey.stream)
+        self._arrays = self._scratch.addresses
         self._planes: Scratch | None = None
 
     def decode_entropy(self, wanted: int) -> None:
@@ -56,32 +68,32 @@ class Stages:
         Does nothing if they need more than the room.
         """
         _, kernels, stream, files, upload, frames, _ = self._survey
-        room, arrays = self.room, self._scratch.addresses
+        room, arrays = self.room, self._arrays
         firsts, verdicts, tickets, books, lookups, notices, tile_files = arrays[:7]
         blocks = files * layout.PREPARE_PARTS
         kernels["prepare"](stream, blocks, frames, files, wanted, *room, *arrays[:9])
         kernels["decode_entropy"](
             *(stream, room.tiles, upload, upload, frames, firsts, tile_files, tickets),
-            *(books, lookups, notices, *arrays[9:], verdicts),
+            *(books, lookups, notices, *arrays[9:_PLANES], verdicts),
             shared=room.most_tables * layout.LOOKUP_BYTES,
         )
 
     def inverse_dct(self, needed: Room) -> None:
         """`needed` is exactly what the files take. Puts their verdicts into the summaries."""
         device, kernels, stream, _, upload, frames, summaries = self._survey
-        arrays, self._patches = self._scratch.addresses, needed.patches
-        self._planes = Scratch(device, [needed.blocks * 64], stream)
+        if len(self._arrays) == _PLANES:
+            self._planes = Scratch(device, [needed.blocks * _BLOCK_BYTES], stream)
+            self._arrays = self._arrays + self._planes.addresses
+        arrays, self._patches = self._arrays, needed.patches
         kernels["inverse_dct"](
             *(stream, needed.groups, upload, upload, frames, arrays[0], arrays[7]),
-            *(*arrays[11:], self._planes.addresses[0], arrays[1], summaries),
+            *(*arrays[11:], arrays[1], summaries),
         )
 
     def write_pixels(self, targets: int) -> None:
-        _, kernels, stream, _, _, frames, _ = self._survey
-        assert self._planes is not None
-        arrays, (planes,) = self._scratch.addresses, self._planes.addresses
+        (_, kernels, stream, _, _, frames, _), arrays = self._survey, self._arrays
         kernels["write_pixels"](
-            stream, self._patches, frames, arrays[0], arrays[8], planes, arrays[1], targets
+            stream, self._patches, frames, arrays[0], arrays[8], arrays[_PLANES], arrays[1], targets
         )
 
     def free(self) -> None:

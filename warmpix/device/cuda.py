@@ -13,7 +13,14 @@ import numpy as np
 from cupy.cuda import runtime
 
 from warmpix.device.base import Bytes, Device, Kernel, Stream, View
-from warmpix.device.cuda_streams import CudaFence, CudaStream, current_streams, handle_of
+from warmpix.device.cuda_streams import (
+    CudaFence,
+    CudaStream,
+    current_streams,
+    driver_address,
+    handle_of,
+)
+from warmpix.device.native import helper
 from warmpix.device.program import OPTIONS, Program
 from warmpix.errors import (
     DeviceError,
@@ -182,10 +189,18 @@ class CudaDevice(Device):
         kernel.max_dynamic_shared_size_bytes = self.shared_memory_limit - kernel.shared_size_bytes
         function, block = kernel.kernel, (threads,)
 
-        def launch(stream: Stream, blocks: int, *args: int, shared: int = 0) -> None:
+        def through_cupy(stream: Stream, blocks: int, *args: int, shared: int = 0) -> None:
             function((blocks,), block, args, shared, stream)
 
-        return launch
+        if helper is None:
+            return through_cupy
+        launch, driver = helper.launch, driver_address("cuLaunchKernel")
+
+        def directly(stream: Stream, blocks: int, *args: int, shared: int = 0) -> None:
+            if status := launch(driver, function.ptr, threads, stream.ptr, blocks, shared, *args):
+                raise cupy.cuda.driver.CUDADriverError(status)
+
+        return directly
 
     def export(self, view: View, **dlpack_options: Any) -> Any:
         size = int(np.prod(view.shape)) * view.dtype.itemsize

@@ -72,6 +72,10 @@ def _driver() -> ctypes.CDLL:
     return ctypes.PyDLL("libcuda.so.1")  # the calls are short, so they keep the GIL
 
 
+def driver_address(name: str) -> int:
+    return ctypes.cast(_driver()[name], ctypes.c_void_p).value or 0
+
+
 def _stream_id(ptr: int) -> int:
     """Unlike its address, a stream's id is not reused after the stream is destroyed."""
     identity = ctypes.c_ulonglong()

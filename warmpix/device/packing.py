@@ -1,8 +1,8 @@
 """Gathers files into a staging buffer: the largest cost of a miss on the host."""
 
-import importlib
-from types import ModuleType
 from typing import TypeAlias
+
+from warmpix.device.native import helper
 
 Part: TypeAlias = bytes | memoryview
 
@@ -36,16 +36,10 @@ class PackingInPython:
         pass
 
 
-_native: ModuleType | None
-try:
-    _native = importlib.import_module("warmpix.device._pack")
-except ImportError:  # installed without a C compiler
-    _native = None
-
-Packing: type[PackingInPython] = _native.Packing if _native else PackingInPython
+Packing: type[PackingInPython] = helper.Packing if helper else PackingInPython
 
 
 def rouse(threads: int) -> None:
     """Says that a large Packing is about to be made. Its threads take some time to wake."""
-    if _native:
-        _native.rouse(threads)
+    if helper:
+        helper.rouse(threads)

@@ -1,9 +1,11 @@
 """Short-lived device memory, and safe ways to use it on another stream."""
 
+import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from warmpix.device.base import ALIGNMENT, Device, Fence, Stream
+from warmpix.device.base import Device, Fence, Stream, aligned
 
 
 @contextmanager
@@ -20,6 +22,12 @@ def switch_stream(home: Stream, other: Stream) -> Iterator[None]:
         home.follow(other)  # guard: switch-leave
 
 
+@functools.lru_cache(64)
+def _lay_out(*sizes: int) -> tuple[int, list[int]]:
+    *offsets, total = itertools.accumulate(map(aligned, sizes), initial=0)
+    return total, offsets
+
+
 class Scratch:
     """Arrays of the given sizes from the device's stream-ordered pool, valid on `stream`.
 
@@ -34,10 +42,7 @@ class Scratch:
         if device.separate_scratch:
             self.addresses = self._allocations = [device.allocate(size, stream) for size in sizes]
             return
-        offsets, total = [], 0
-        for size in sizes:
-            offsets.append(total)
-            total += (size + ALIGNMENT - 1) & -ALIGNMENT
+        total, offsets = _lay_out(*sizes)
         base = device.allocate(total, stream)
         self._allocations = [base]
         self.addresses = [base + offset for offset in offsets]

@@ -1,10 +1,10 @@
-/* packing.Packing on background threads. Optional: packing.py has the reference.
+/* packing.Packing on background threads. packing.py has the reference.
  *
  * One core copies about 7 GB/s, a seventh of what the bus takes, and Python threads lose as much
  * in passing the GIL around as they gain. */
 
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
+#include "native.h"
+
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
@@ -229,15 +229,14 @@ static PyObject *rouse(PyObject *module, PyObject *count) {
 static PyMethodDef methods[] = {
     {"done", done, METH_NOARGS, NULL}, {"synchronize", synchronize, METH_NOARGS, NULL}, {0}};
 static PyType_Slot slots[] = {{Py_tp_new, begin}, {Py_tp_dealloc, drop}, {Py_tp_methods, methods}, {0}};
-static PyType_Spec spec = {"warmpix.device._pack.Packing", sizeof(Job), 0, Py_TPFLAGS_DEFAULT, slots};
+static PyType_Spec spec = {"warmpix.device._native.Packing", sizeof(Job), 0, Py_TPFLAGS_DEFAULT, slots};
 static PyMethodDef functions[] = {{"rouse", rouse, METH_O, NULL}, {0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_pack", .m_methods = functions};
 
-PyMODINIT_FUNC PyInit__pack(void) {
-  PyObject *module = PyModule_Create(&definition), *type = module ? PyType_FromSpec(&spec) : NULL;
-  if (!type || PyModule_AddObjectRef(module, "Packing", type)) Py_CLEAR(module);
+int add_packing(PyObject *module) {
+  PyObject *type = PyType_FromSpec(&spec);
+  const int failed = !type || PyModule_AddObjectRef(module, "Packing", type);
   Py_XDECREF(type);
   sem_init(&wake, 0, 0);
   pthread_atfork(NULL, NULL, forget_helpers);
-  return module;
+  return failed ? -1 : PyModule_AddFunctions(module, functions);
 }
