@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from benchmarks import service
-from benchmarks.common import fresh_batch, median_seconds
+from benchmarks.common import fresh_batch, median_seconds, typical_of
 from tests.support.server import Cluster, Server
 
 SHARDS, SHARD_BYTES, WORKING_SET = 4, 256 << 20, 3
@@ -38,7 +38,7 @@ def cpu_seconds(server):
 def measure(name, server, files):
     server.http.delete("/v1/images")
     service.warm(server, files)
-    typical = sorted(files)[len(files) // 2][0]
+    typical = typical_of([data for data, _ in files])
     alone = median_seconds(lambda: server.http.post("/v1/decode", content=typical))
     hits, seconds = server.stats()["hits"], cpu_seconds(server)
     rates = [service.rate(server.port, files, fresh=False)]

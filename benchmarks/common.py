@@ -5,8 +5,6 @@ import statistics
 import time
 from pathlib import Path
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
 _serials = itertools.count()
 
 
@@ -19,6 +17,10 @@ def read_folder(folder):
 
 def batch_size_for(files):
     return 256 if sum(map(len, files)) / len(files) < 1 << 20 else 14
+
+
+def typical_of(files):
+    return sorted(files, key=len)[len(files) // 2]
 
 
 def commented(data, comment, prefix=b""):
@@ -40,7 +42,7 @@ class Images:
     def __init__(self, folder):
         self.files = read_folder(folder)
         self.batch = batch_size_for(self.files)
-        self.typical = sorted(self.files, key=len)[len(self.files) // 2]
+        self.typical = typical_of(self.files)
 
     def fresh(self, count=None):
         return fresh_batch(self.files, count or self.batch)

@@ -8,9 +8,12 @@ import torch
 import torchvision
 
 import warmpix
-from benchmarks.common import MEAN, STD, Images
+from benchmarks.common import Images
+from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
-SPEC = warmpix.Transform(resize=256, crop=224, mean=MEAN, std=STD, dtype="float16")
+SPEC = warmpix.Transform(
+    resize=256, crop=224, mean=IMAGENET_MEAN, std=IMAGENET_STD, dtype="float16"
+)
 WARM_UP, STEPS = 4, 40
 
 

@@ -11,10 +11,12 @@ import pytest
 
 import warmpix
 from tests.support.images import assert_same, corpus, jpeg, picture, reference_image, save
-from tests.support.pipeline import MEAN, STD, expected_batch, transformed
+from tests.support.pipeline import expected_batch, transformed
 from tests.support.rigs import open_rig
 from warmpix import RandomBoxes, Transform
 from warmpix.decoder import pillow
+from warmpix.transform import table
+from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
 FILTERS = ["nearest", "bilinear", "bicubic"]
 SIZES = [(64, 48), (48, 64), (1, 1), (3, 410), (333, 5), (40, 170), (201, 199), (31, 33)]
@@ -44,7 +46,11 @@ def test_types_layouts_and_channel_orders(engine):
     for dtype, layout, channels in itertools.product(
         ["uint8", "float16", "float32"], ["NHWC", "NCHW"], ["RGB", "BGR"]
     ):
-        scaling = {"mean": MEAN, "std": STD} if dtype != "uint8" and layout == "NCHW" else {}
+        scaling = (
+            {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+            if dtype != "uint8" and layout == "NCHW"
+            else {}
+        )
         spec = Transform(resize=(17, 35), dtype=dtype, layout=layout, channels=channels, **scaling)
         assert_same(engine.batch(FILES, spec).numpy(), expected_batch(FILES, spec))
 
@@ -72,10 +78,18 @@ def test_corpus_equals_torchvision(open_engine, filter):
     for resize in (256, 199):  # the second leaves the crop to pad
         cut = [functional.center_crop(functional.resize(i, resize, mode), 224) for i in images]
         same(engine.batch(files, Transform(resize=resize, crop=224, filter=filter)), cut)
-    floats = torch.stack([functional.normalize(functional.to_tensor(i), MEAN, STD) for i in cut])
+    floats = torch.stack(
+        [functional.normalize(functional.to_tensor(i), IMAGENET_MEAN, IMAGENET_STD) for i in cut]
+    )
     for dtype in (torch.float32, torch.float16):
         spec = Transform(
-            resize=199, crop=224, filter=filter, mean=MEAN, std=STD, dtype=dtype, layout="NCHW"
+            resize=199,
+            crop=224,
+            filter=filter,
+            mean=IMAGENET_MEAN,
+            std=IMAGENET_STD,
+            dtype=dtype,
+            layout="NCHW",
         )
         torch.testing.assert_close(
             torch.from_dlpack(engine.batch(files, spec)).cpu(), floats.to(dtype)
@@ -98,6 +112,40 @@ def test_hits_take_three_launches(open_engine):
         kernels[name] = lambda *args, kernel=kernel: (launched.append(kernel), kernel(*args))
     engine.batch(keys * 20, SMALL)
     assert len(launched) == 3
+
+
+def test_shapes_are_planned_once_for_each_geometry(open_engine, kernel_device, monkeypatch):
+    engine, plans = open_engine(kernel_device), []
+    engine.add(FILES)
+    rows_of = table.rows_of
+    monkeypatch.setattr(table, "rows_of", lambda *args: plans.append(1) or rows_of(*args))
+    rng = np.random.default_rng(0)
+    specs = [
+        Transform(resize=30, crop=20),
+        Transform(resize=31, crop=20),
+        Transform(resize=30, crop=(20, 21)),
+        Transform(resize=30, crop=20, filter="bicubic"),
+        Transform(resize=30, crop=20, dtype="float16", layout="NCHW"),
+    ]
+    for spec in specs * 2:
+        files = [FILES[i] for i in rng.permutation(len(FILES))]
+        flips = rng.random(len(files)) < 0.5
+        got = engine.batch(files, spec, flips=flips).numpy()
+        assert np.array_equal(got, expected_batch(files, spec, flips=flips))
+    assert len(plans) == 4
+    boxes = [(0, 0, 1, 1)] * len(FILES)
+    for given in (boxes, None):  # a box neither uses what is remembered, nor replaces it
+        got = engine.batch(FILES, specs[0], boxes=given).numpy()
+        assert_same(got, expected_batch(FILES, specs[0], boxes=given))
+
+
+def test_the_remembered_shapes_are_bounded(open_engine, monkeypatch):
+    monkeypatch.setattr("warmpix.transform.cuda._REMEMBERED_SHAPES", 5)
+    engine = open_engine("emulated")
+    for count in (3, 4, 6, 2):
+        files = [jpeg(count, 20 + count, 20 + row) for row in range(count)]
+        assert_same(engine.batch(files, SMALL).numpy(), expected_batch(files, SMALL))
+        assert 0 < len(engine._core.context.resampler._memo(SMALL)) <= 5
 
 
 def test_a_batch_larger_than_the_cache_and_the_scratch_budget(open_engine, device):
@@ -218,7 +266,7 @@ def test_random_boxes_cover_their_ranges():
     [
         *({"resize": value} for value in (0, 2.5, (1, 2, 3), "big", 1 << 16)),
         {"filter": "lanczos"},
-        {"mean": MEAN},
+        {"mean": IMAGENET_MEAN},
         {"std": 0, "dtype": "float32"},
         {"mean": (1, 2), "dtype": "float32"},
     ],

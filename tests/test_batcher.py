@@ -32,7 +32,7 @@ def test_requests_that_arrive_while_the_workers_are_busy_form_one_batch(open_eng
             )
             await asyncio.sleep(0.001)
             if seed < 2:
-                assert entered.acquire(timeout=30)  # a lone request starts with no company
+                assert entered.acquire(timeout=30)  # the second passes the slow first
         go_on.set()
         return [outcomes[0][0].shape[1] for outcomes in await asyncio.gather(*tasks)]
 
@@ -40,6 +40,35 @@ def test_requests_that_arrive_while_the_workers_are_busy_form_one_batch(open_eng
     batcher.close()
     assert (sizes[:2], sum(sizes)) == ([1, 1], 12)
     assert len(sizes) <= 4  # the two workers may share the ten
+
+
+def test_a_second_batch_starts_only_when_the_first_has_become_slow(open_engine, monkeypatch):
+    engine = open_engine("cpu")
+    submit, sizes, go_on = engine._submit, [], threading.Event()
+
+    def held_submit(sources, *args):
+        sizes.append(len(sources))
+        go_on.wait(60)
+        submit(sources, *args)
+
+    monkeypatch.setattr(engine, "_submit", held_submit)
+    monkeypatch.setattr("warmpix.service.batcher._SLOW_SECONDS", 60)
+    batcher = Batcher(engine)
+
+    async def scenario():
+        tasks = []
+        for seed in range(6):
+            tasks.append(asyncio.create_task(batcher.submit([jpeg(seed)], Options(), NOTHING)))
+            await asyncio.sleep(0.01)
+            while not sizes:
+                await asyncio.sleep(0.01)
+        assert sizes == [1]
+        go_on.set()
+        await asyncio.gather(*tasks)
+
+    asyncio.run(scenario())
+    batcher.close()
+    assert sum(sizes) == 6
 
 
 def test_a_slow_fallback_holds_up_neither_its_batch_nor_the_loop(open_engine, monkeypatch):

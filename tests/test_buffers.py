@@ -1,5 +1,6 @@
 """Host buffers, the staging pool, and transfers through it."""
 
+import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -160,3 +161,22 @@ def test_answer_memory_is_reused_only_once_its_views_are_gone(open_engine):
     del second
     assert address_of(np.asarray(fetch(3))) == place
     assert set(first) == {1}
+
+
+def test_the_native_launch_passes_what_the_driver_expects():
+    launch, seen = pytest.importorskip("warmpix.device._native").launch, []
+    word, words = ctypes.c_uint64, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64))
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, word, *[ctypes.c_uint] * 7, word, words, ctypes.c_void_p)
+    def driver(*args):
+        *head, parameters, extra = args
+        seen.append((*head, [parameters[i][0] for i in range(3)], extra))
+        return 719
+
+    address, big = ctypes.cast(driver, ctypes.c_void_p).value, 1 << 47
+    assert launch(address, big + 1, 256, big + 2, 70_000, 16, 0, -1, big + 3) == 719
+    assert seen == [(big + 1, 70_000, 1, 1, 256, 1, 1, 16, big + 2, [0, -1, big + 3], None)]
+    for wrong in ([1] * 4, [1] * 40, [1] * 5 + [1.5]):
+        with pytest.raises(TypeError):
+            launch(address, *wrong)
+    assert len(seen) == 1

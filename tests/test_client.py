@@ -12,9 +12,10 @@ import pytest
 import warmpix
 from tests.conftest import GPU
 from tests.support.images import assert_same, exif_with, jpeg, reference
-from tests.support.pipeline import MEAN, STD, expected_batch, transformed
+from tests.support.pipeline import expected_batch, transformed
 from tests.support.server import ROOT, Cluster, Server
 from warmpix import RandomBoxes, Transform
+from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
 SMALL = Transform(resize=20, crop=16)
 FILES = [jpeg(seed, 60 + seed, 50) for seed in range(6)]
@@ -104,7 +105,9 @@ def test_get_and_read(client):
 
 
 def test_batch(client):
-    spec = Transform(resize=(12, 14), mean=MEAN, std=STD, dtype="float16", layout="NCHW")
+    spec = Transform(
+        resize=(12, 14), mean=IMAGENET_MEAN, std=IMAGENET_STD, dtype="float16", layout="NCHW"
+    )
     boxes, flips = [None, (1, 2, 30, 40)] * 3, np.arange(6) % 3 == 0
     got = client.batch(FILES, spec, boxes=boxes, flips=flips)
     assert_same(got.numpy(), expected_batch(FILES, spec, boxes, flips))

@@ -110,6 +110,14 @@ def test_a_read_larger_than_the_cache(open_engine, device):
         assert_same(copy.numpy(), reference(data))
 
 
+def test_one_read_copies_images_of_very_different_sizes(engine):
+    sides = [1] * 150 + [300, 1, 104, 105, 9, 10, 200, 1]
+    files = [jpeg(seed, side, side) for seed, side in enumerate(sides)]
+    keys = [result.key for result in engine.add(files)]
+    for data, copy in zip(files[::-1], engine.read(keys[::-1]), strict=True):
+        assert_same(copy.numpy(), reference(data))
+
+
 @pytest.mark.parametrize("cache_size", [0, "1MiB"])
 def test_concurrent_misses_decode_once(open_engine, device, cache_size, monkeypatch):
     engine = open_engine(device, cache_size)

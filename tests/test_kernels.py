@@ -7,10 +7,23 @@ import pytest
 from blake3 import blake3
 from PIL import Image
 
+from tests.support.emulated import SHIM, EmulatedDevice
 from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
 from tests.support.jpeg_writer import segment, write_jpeg
+from warmpix.decoder import layout
+from warmpix.device import Program
+from warmpix.device.base import address_of
 
+TWINS_KERNEL = str(SHIM.with_name("twins.cu"))
 JFIF = segment(0xE0, b"JFIF\0\1\1\0\0\1\0\1\0\0")
+
+
+@pytest.fixture(params=["inbox", "staged"])
+def kernels(kernels, request, monkeypatch):
+    """Small batches take the way of large ones too: staging, the GPU's hash and long runs."""
+    if request.param == "staged":
+        monkeypatch.setattr("warmpix.decoder.cuda.INBOX_BYTES", 0)
+    return kernels
 
 
 def adobe(transform):
@@ -103,6 +116,30 @@ def test_flat_areas_with_specks(kernels, options):
         pixels[rng.integers(1200, size=90), rng.integers(2000, size=90)] = 255
         files.append(save(Image.fromarray(pixels), quality=90, **options))
     check(kernels, files)
+
+
+def test_only_runs_that_decode_alike_are_twins():
+    """A wrong twin would seldom show in pixels, as it needs a rare state to be looked up."""
+    device, folder = EmulatedDevice(), layout.PROGRAM.folder
+    files = "frame.cuh", "markers.cu", "huffman.cuh", "runs.cuh", "memo.cuh", TWINS_KERNEL
+    words = np.full((layout.MAX_RUN_BYTES // 4 + 3, layout.TILE_RUNS), 7, np.uint32)
+    sizes = np.full(layout.TILE_RUNS, 2 * layout.MAX_RUN_BYTES, np.uint16)
+    odd = range(len(words))
+    words[odd, odd] += 1  # each in another word, the look-ahead's too
+    for run in range(50, 200):  # more kinds than are sure to hash apart
+        words[0, run] = run
+    sizes[200:210] -= 2
+    sizes[210:220] += 1  # they have walls
+    twins = np.zeros(layout.TILE_RUNS, np.uint32)
+    find = device.load(Program(folder, files))["find_twins"]
+    find(device.free_stream, 1, *map(address_of, (words, sizes, twins)))
+    shared = np.flatnonzero(twins != np.arange(len(twins)))
+    assert len(shared) > 0
+    assert (words[:, shared] == words[:, twins[shared]]).all()
+    assert (sizes[shared] == sizes[twins[shared]]).all()
+    sizes[:] |= 1
+    find(device.free_stream, 1, *map(address_of, (words, sizes, twins)))
+    assert twins.tolist() == list(range(len(twins)))
 
 
 def test_extreme_shapes(kernels):
@@ -213,7 +250,6 @@ def test_more_files_than_one_batch_holds(kernels):
 def test_nvrtc_compiles_the_kernels(architecture):
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     from tests.support.programs import PROGRAMS
-    from warmpix.decoder import layout
     from warmpix.device.program import OPTIONS
 
     for program in PROGRAMS:

@@ -2,16 +2,15 @@
 
 import argparse
 import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar, get_args
 
 import warmpix
-from warmpix.errors import WarmpixError
+from warmpix.errors import InvalidArgumentError, WarmpixError
 from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings, Settings
-from warmpix.transform.spec import Filter
+from warmpix.transform.spec import Filter, parse_size
 
 S = TypeVar("S", bound=Settings)
 
@@ -73,9 +72,10 @@ def _doctor(args: argparse.Namespace) -> int:
 
 
 def _sides(text: str) -> int | tuple[int, int]:
-    if not (found := re.fullmatch(r"([0-9]+)(?:[x,]([0-9]+))?", text)):
-        raise argparse.ArgumentTypeError(f"expected a side or HEIGHT,WIDTH, not {text!r}")
-    return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+    try:
+        return parse_size(text)
+    except InvalidArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _add_decode_flags(decode: argparse.ArgumentParser) -> None:

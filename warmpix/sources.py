@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from warmpix.device import HostBuffer, Sizing
 from warmpix.errors import InvalidArgumentError, SourceError, UnreadablePathError
-from warmpix.keys import Key, looks_like_key
+from warmpix.keys import Key, digest_of, looks_like_key
 
 _REMEMBERED_PATHS = 1 << 21  # enough for ImageNet
 _IDLE_BUFFERS = 4
@@ -95,6 +95,15 @@ def read_into(item: Item, buffer: memoryview) -> None:
         raise unreadable(item.name, error) from None
 
 
+def data_of(item: Item) -> bytes:
+    """Reads a path's, once. Raises a SourceError if it cannot."""
+    if item.path and not item.data:
+        buffer = memoryview(bytearray(item.size))
+        read_into(item, buffer)
+        item.data = bytes(buffer)
+    return bytes(item.data)
+
+
 class Files:
     """Reads paths into reused buffers, and remembers the digests of files that it has read."""
 
@@ -139,6 +148,12 @@ class Files:
         if known is not None and known[0] == item.stamp:
             item.digest = known[1]
         return item
+
+    def find_digest(self, item: Item) -> None:
+        """On the host, unless it is known. Raises a SourceError for a path that cannot be read."""
+        if not item.digest:
+            item.digest = digest_of(data_of(item))
+            self.remember([item])
 
     def remember(self, items: Iterable[Item]) -> None:
         with self._lock:

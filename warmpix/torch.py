@@ -17,7 +17,7 @@ from warmpix.errors import InvalidArgumentError, WarmpixError
 from warmpix.folders import images_under
 from warmpix.keys import Key
 from warmpix.transform.items import RandomBoxes
-from warmpix.transform.spec import OnError, Transform, check_call
+from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD, OnError, Transform, check_call
 
 if TYPE_CHECKING:
     from warmpix import Client, Engine
@@ -27,8 +27,8 @@ Path: TypeAlias = str | os.PathLike[str]
 IMAGENET = Transform(
     resize=256,
     crop=224,
-    mean=(0.485, 0.456, 0.406),
-    std=(0.229, 0.224, 0.225),
+    mean=IMAGENET_MEAN,
+    std=IMAGENET_STD,
     dtype="float32",
     layout="NCHW",
 )

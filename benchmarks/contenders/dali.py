@@ -1,5 +1,6 @@
 """DALI's mixed decoder and its cache, with its own prefetching."""
 
+import itertools
 import math
 import tempfile
 from pathlib import Path
@@ -9,8 +10,9 @@ import numpy as np
 from nvidia.dali import fn, pipeline_def, types
 from PIL import Image
 
-from benchmarks.common import MEAN, STD, median_seconds
+from benchmarks.common import median_seconds
 from warmpix.settings import usable_cores
+from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
 
 def _rate(pipeline, batch):
@@ -44,7 +46,7 @@ def _caching(paths, threads, resize):
         )
         if not resize:
             return images
-        mean, std = ([255 * value for value in values] for values in (MEAN, STD))
+        mean, std = ([255 * value for value in values] for values in (IMAGENET_MEAN, IMAGENET_STD))
         images = fn.resize(images, resize_shorter=256)
         return fn.crop_mirror_normalize(
             images, crop=(224, 224), mean=mean, std=std, dtype=types.FLOAT16
@@ -64,5 +66,6 @@ def measure(images):
         paths = [f"{folder}/{number}.jpg" for number in range(len(files))]
         for path, data in zip(paths, files, strict=True):
             Path(path).write_bytes(data)
-        for work in ("read", "batch"):  # more threads are slower
-            yield work, "2 threads", _rate(_caching(paths, 2, work == "batch"), images.batch)
+        for work, threads in itertools.product(("read", "batch"), (1, 2, 4)):
+            rate = _rate(_caching(paths, threads, work == "batch"), images.batch)
+            yield work, f"{threads} threads", rate

@@ -6,10 +6,13 @@ from functools import partial
 import cupy
 
 import warmpix
-from benchmarks.common import MEAN, STD, fresh_batch, median_seconds
+from benchmarks.common import fresh_batch, median_seconds
+from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
 CACHE_BYTES = 4 << 30
-SPEC = warmpix.Transform(resize=256, crop=224, mean=MEAN, std=STD, dtype="float16", layout="NCHW")
+SPEC = warmpix.Transform(
+    resize=256, crop=224, mean=IMAGENET_MEAN, std=IMAGENET_STD, dtype="float16", layout="NCHW"
+)
 _PER_THREAD = 3
 
 

@@ -18,12 +18,14 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 from blake3 import blake3
 
 from tests.support import damage
 from tests.support.emulated import BUILD, EmulatedDevice, sanitizer_environment
 from warmpix.decoder.cuda import CudaDecoder
+from warmpix.decoder.lane import INBOX_BYTES
 from warmpix.decoder.limits import Limits
 from warmpix.device import Completions, Scratch, Sizing, Transfers
 
@@ -32,6 +34,7 @@ HANG_SECONDS = 120  # for one batch, which takes some tens of milliseconds
 # A stray access shows only where it leaves an array, and a batch's files share theirs. So many
 # batches are small, and only half are eager, which leaves room to spare.
 BATCH_SIZES = (1, 2, 3, 8, 50)
+WAYS = [(eager, inbox) for eager in (False, True) for inbox in (0, INBOX_BYTES)]  # and so run size
 
 
 @contextmanager
@@ -45,7 +48,14 @@ def open_decoder():
         completions.close()
 
 
-def decode(decoder, files, digests, eager):
+def decode(decoder, files, digests, way):
+    """`way` is one of WAYS."""
+    eager, inbox = way
+    with mock.patch("warmpix.decoder.cuda.INBOX_BYTES", inbox):
+        return _decode(decoder, files, digests, eager)
+
+
+def _decode(decoder, files, digests, eager):
     """How each file ends: `header: REASON`, `scan: REASON` or `decoded`."""
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
     with decoder.open(files, digests, True, eager) as batch:
@@ -74,7 +84,7 @@ def work(count, seed):
         while left := count - outcomes.total():
             print(number, flush=True)
             files = batch_of(seed, number)[:left]
-            outcomes.update(decode(decoder, files, number % 16 == 0, number % 2 == 0))
+            outcomes.update(decode(decoder, files, number % 16 == 0, WAYS[number % len(WAYS)]))
             number += 1
     print(json.dumps(outcomes))
 
@@ -83,8 +93,8 @@ def replay(paths):
     with open_decoder() as decoder:
         for path in paths:
             print(path, end=": ", flush=True)
-            for eager in (False, True):
-                ends = decode(decoder, [Path(path).read_bytes()], True, eager)
+            for way in WAYS:
+                ends = decode(decoder, [Path(path).read_bytes()], True, way)
             print(*ends)
 
 

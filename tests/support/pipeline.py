@@ -5,8 +5,6 @@ from PIL import Image
 
 from tests.support.images import reference_image
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
 
 def transformed(data, spec, box=None, flip=False):
     image = reference_image(data) if isinstance(data, bytes) else data

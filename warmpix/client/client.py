@@ -15,7 +15,7 @@ from warmpix.errors import NotCachedError, SourceError, TooLargeError
 from warmpix.gate import Gate
 from warmpix.keys import Key, Options, looks_like_key
 from warmpix.results import EntryInfo, Result
-from warmpix.sources import Source, as_list
+from warmpix.sources import Source, as_list, data_of
 from warmpix.transform.items import Boxes, Flips, Items
 from warmpix.transform.spec import OnError, Transform, check_call
 
@@ -142,7 +142,7 @@ class Client:
             if not self._uploader.missing([item.key]):
                 with suppress(NotCachedError):
                     return self._receiver.receive(stream, "GET", _image_path(item.key), {})
-            data = self._uploader.data_of(item)
+            data = data_of(item)
             return self._receiver.receive(
                 stream, "POST", "/v1/decode", _parameters(options), content=data
             )

@@ -8,9 +8,9 @@ from warmpix import wire
 from warmpix.client.connection import Connection
 from warmpix.device import Sizing
 from warmpix.errors import NotCachedError, SourceError, TooLargeError
-from warmpix.keys import Key, Options, digest_of, looks_like_key
+from warmpix.keys import Key, Options, looks_like_key
 from warmpix.results import Result
-from warmpix.sources import Files, Item, Source, read_into
+from warmpix.sources import Files, Item, Source, data_of
 
 T = TypeVar("T")
 
@@ -40,18 +40,9 @@ class Uploader:
     def item_of(self, index: int, source: Source, options: Options) -> Item:
         """With its key. Raises a SourceError for a path that cannot be read."""
         item = self._files.item_of(index, source)
-        if not item.digest:
-            item.digest = digest_of(self.data_of(item))
-            self._files.remember([item])
+        self._files.find_digest(item)
         item.key = options.key(item.digest)
         return item
-
-    def data_of(self, item: Item) -> bytes:
-        if item.path and not item.data:
-            buffer = memoryview(bytearray(item.size))
-            read_into(item, buffer)
-            item.data = bytes(buffer)
-        return bytes(item.data)
 
     def resolve(self, index: int, source: Source, options: Options) -> Key | Item | SourceError:
         if isinstance(source, Key):
@@ -100,7 +91,7 @@ class Uploader:
                 continue
             data = b""
             try:
-                data = self.data_of(source) if isinstance(source, Item) else b""
+                data = data_of(source) if isinstance(source, Item) else b""
             except SourceError as error:
                 resolved[index] = error
             keys.append(None)

@@ -16,8 +16,9 @@ from warmpix.cluster.shard import Answer
 from warmpix.cluster.shards import Link, ShardLostError, Shards
 from warmpix.decoder.limits import Limits
 from warmpix.device import Sizing
+from warmpix.engine.requests import AdmitPeak
 from warmpix.errors import NotCachedError, NotReadyError, SourceError, TooLargeError
-from warmpix.keys import Key, Options, digest_of
+from warmpix.keys import Key, Options
 from warmpix.results import EntryInfo, Result
 from warmpix.service.backend import Backend
 from warmpix.service.formats import Delivery, deliver_batch
@@ -59,11 +60,8 @@ class ClusterBackend(Backend):
             return source
         try:
             item = self._files.item_of(0, source)
-            if not item.digest and not self._limits.refusal_of_size(item.size):
-                with self._files.read([item]) as unreadable:
-                    if not unreadable:
-                        item.digest = digest_of(item.data)
-                        self._files.remember([item])
+            if not self._limits.refusal_of_size(item.size):
+                self._files.find_digest(item)
         except SourceError:  # any shard will find that again, and count it
             return ""
         return options.key(item.digest)
@@ -108,14 +106,12 @@ class ClusterBackend(Backend):
     ) -> Response:
         count, spec = len(sources), body.transform
         Items(count, body.boxes, body.flips)  # checks them
-        admitted = 0
+        admit_peak = AdmitPeak(delivery.admit)
 
         def admit(size: int) -> None:
-            nonlocal admitted
             if size > (limit := self.settings.max_output_size):
                 raise TooLargeError.of_output(size, limit)
-            delivery.admit(max(size - admitted, 0))
-            admitted = max(size, admitted)
+            admit_peak(size)
 
         async def make_there(link: Link, places: list[int]) -> Answer:
             theirs = [sources[place] for place in places], part_of(body, places, count), options

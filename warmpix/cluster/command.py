@@ -112,14 +112,15 @@ def _deploy(plan: Plan) -> None:
     plan = deploy.with_gpus(plan)
     address = plan.service.host, plan.service.port
     kinds = _await_shards(plan, deploy.start_shards(plan))
-    quiet = {"enable_access_log": False, "log_level": "WARNING"}
     try:
         if plan.cluster.ingress == "proxy":
-            serve.start("EveryNode", {"host": address[0], "port": address[1]}, logging_config=quiet)
+            serve.start(
+                "EveryNode", {"host": address[0], "port": address[1]}, logging_config=deploy.QUIET
+            )
             proxy = serve.context._get_global_client().http_config  # it may have run already
             address = proxy.host, proxy.port
         else:
-            serve.start("Disabled", logging_config=quiet)
+            serve.start("Disabled", logging_config=deploy.QUIET)
         serve.run(deploy.front_of(plan), name=plan.cluster.name)
     except Exception as error:
         cause = str(error).strip().rpartition("\n")[2]

@@ -11,6 +11,8 @@ from warmpix.cluster.plan import Plan
 from warmpix.cluster.shard import Shard
 from warmpix.errors import InvalidArgumentError
 
+QUIET = {"enable_access_log": False, "log_level": "WARNING"}  # for Serve's own logs
+
 _CLOSE_SECONDS = 30
 _UNBOUNDED = 100_000  # our own limits come first, and give a 429 that says why
 
@@ -72,7 +74,7 @@ def front_of(plan: Plan) -> Any:
         max_ongoing_requests=_UNBOUNDED,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=plan.service.drain_timeout + 2,
-        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        logging_config=QUIET,
         ray_actor_options={"num_cpus": plan.cluster.replica_cpus},
     )
     return deployment.bind(plan)

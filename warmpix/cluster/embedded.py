@@ -6,8 +6,7 @@ import secrets
 from unittest import mock
 
 from warmpix.cluster.plan import Plan
-from warmpix.device.select import why_no_gpu
-from warmpix.errors import DeviceUnavailableError
+from warmpix.device.select import find_gpu
 
 _OBJECT_STORE_BYTES = 2 << 30
 
@@ -26,13 +25,8 @@ def _prepare_environment() -> None:
 
 def _count_gpus(device: str) -> int:
     """Hides the others if one was named."""
-    index = int(device.partition(":")[2] or 0)
-    if device == "cpu":
+    if not isinstance(index := find_gpu(device), int):
         return 0
-    if reason := why_no_gpu(index):
-        if device == "auto":
-            return 0
-        raise DeviceUnavailableError(f"cannot use {device}: {reason}. Device 'cpu' needs no GPU.")
     from cupy.cuda import runtime
 
     if ":" not in device:

@@ -15,7 +15,7 @@ from warmpix.cluster.shards import Shards
 from warmpix.errors import NotReadyError
 from warmpix.service import logs
 from warmpix.service.app import build_app
-from warmpix.service.metrics import REGISTRY, families_of
+from warmpix.service.metrics import collect_own, families_of
 from warmpix.service.observing import CANCELS_ON_LEAVING
 from warmpix.service.server import calm_collector, configure_uvicorn
 from warmpix.service.sockets import bind_port
@@ -76,9 +76,7 @@ class Front:
     async def _report(self) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            await self._backend.report(
-                [*families_of(self._app.state.load.stats()), *REGISTRY.collect()]
-            )
+            await self._backend.report([*families_of(self._app.state.load.stats()), *collect_own()])
 
     async def check_health(self) -> None:
         if self._listening is not None and self._listening.done():

@@ -21,7 +21,7 @@ from warmpix.service import logs
 from warmpix.service.formats import Delivery
 from warmpix.service.load import Load, Ticket
 from warmpix.service.local import LocalBackend
-from warmpix.service.metrics import REGISTRY
+from warmpix.service.metrics import collect_own
 from warmpix.settings import ServiceSettings
 
 _REPORT_LIFE = 15  # seconds; a front end that has been silent for longer is gone
@@ -118,7 +118,7 @@ class Shard:
 
     async def metrics(self) -> Any:
         """Its own, and the reports of front ends by their names."""
-        own = await self.call("metrics", list(REGISTRY.collect()))
+        own = await self.call("metrics", collect_own())
         if isinstance(own, WarmpixError):
             return own
         return own, {name: families for name, (_, families) in self._fresh_reports().items()}

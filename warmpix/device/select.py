@@ -35,8 +35,8 @@ def why_no_gpu(index: int = 0) -> str | None:
     return None
 
 
-def open_device(name: str, scratch_budget: int) -> Device:
-    """`name` is auto, cpu, cuda or cuda:N."""
+def find_gpu(name: str) -> int | HostDevice:
+    """The number of the GPU that `name` means: auto, cpu, cuda or cuda:N. Or what stands in."""
     if name == "cpu":
         return HostDevice()
     index = int(name.partition(":")[2] or 0)
@@ -44,9 +44,15 @@ def open_device(name: str, scratch_budget: int) -> Device:
         if name == "auto":
             return HostDevice(f"host memory, because {reason}")
         raise DeviceUnavailableError(f"cannot use {name}: {reason}. Device 'cpu' needs no GPU.")
+    return index
+
+
+def open_device(name: str, scratch_budget: int) -> Device:
+    if isinstance(found := find_gpu(name), HostDevice):
+        return found
     from warmpix.device.cuda import CudaDevice
 
-    return CudaDevice(index, scratch_budget)
+    return CudaDevice(found, scratch_budget)
 
 
 def open_shared_device(bus_id: str) -> Device:

@@ -12,7 +12,7 @@ import numpy as np
 from warmpix.arrays import Batch, Claim, check_output, view_of_output
 from warmpix.cache import Entry
 from warmpix.device import Scratch, Stream, switch_stream
-from warmpix.engine.requests import Admit, Context, Reporting, admit_all
+from warmpix.engine.requests import Admit, AdmitPeak, Context, Reporting, admit_all
 from warmpix.errors import InvalidArgumentError, TooLargeError
 from warmpix.settings import EngineSettings
 from warmpix.transform.items import Ints, Items
@@ -53,7 +53,7 @@ class Transforming(Reporting):
         self._over = False
         self._size: tuple[int, int] | None = None
         self._claim: Claim | None = None
-        self._address = self._intermediate = 0
+        self._address, self._admit_peak = 0, AdmitPeak(order.admit)
         self._out = None if order.out is None else view_of_output(order.out, context.cache.device)
         if size := order.spec.output_size:
             self._open(size)
@@ -150,8 +150,7 @@ class Transforming(Reporting):
         """Pillow makes each box and each resized image whole, one after another."""
         if not self._context.cache.device.has_kernels:
             size = 3 * int(max(plan.resized.prod(axis=1).max(), plan.box.prod(axis=1).max()))
-            self._order.admit(max(size - self._intermediate, 0))
-            self._intermediate = max(size, self._intermediate)
+            self._admit_peak(size)
 
     def _check_sizes(self, plan: Plan, places: Any) -> None:
         if self._size is None:

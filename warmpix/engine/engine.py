@@ -11,7 +11,7 @@ from warmpix.engine.batching import Order, Transforming
 from warmpix.engine.core import Core
 from warmpix.engine.notifying import Notify, Report, Want
 from warmpix.engine.requests import Add, Admit, Get, Read
-from warmpix.errors import DeviceFaultError, NotCachedError
+from warmpix.errors import DeviceFaultError, NotCachedError, detached
 from warmpix.interrupts import Deferred
 from warmpix.keys import Key, Options, looks_like_key
 from warmpix.results import EntryInfo, Result
@@ -77,7 +77,7 @@ class Engine:
         core = self._core
         with Deferred(), core.gate, core.device.active():
             if core.device.fault:
-                raise DeviceFaultError(*core.device.fault.args)
+                raise detached(core.device.fault)
             yield core
 
     def add(

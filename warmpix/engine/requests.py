@@ -25,6 +25,17 @@ def admit_all(size: int) -> None:
     pass
 
 
+class AdmitPeak:
+    """An Admit for sizes that replace one another: only each rise is asked for."""
+
+    def __init__(self, admit: Admit) -> None:
+        self._admit, self._peak = admit, 0
+
+    def __call__(self, size: int) -> None:
+        self._admit(max(size - self._peak, 0))
+        self._peak = max(size, self._peak)
+
+
 class Context(NamedTuple):
     """The parts of an engine that requests and their results use."""
 

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 from fastapi.routing import APIRoute
+from starlette.types import ASGIApp
 
 import warmpix
 from warmpix.decoder.limits import Limits
@@ -56,13 +57,16 @@ def build_app(
     app.state.load = load
     app.include_router(router)
     app.include_router(page.router)
+
+    def guard(app: ASGIApp) -> ASGIApp:
+        app = Admission(app, load, exempt=_WATCHING_PATHS)
+        if settings.api_key:
+            app = RequireKey(app, settings.api_key.get_secret_value(), _OPEN_PATHS)
+        return Observing(app, quiet=_WATCHING_PATHS)
+
+    app.add_middleware(guard)
     busiest = next(r for r in router.routes if isinstance(r, APIRoute) and r.path == "/v1/decode")
-    app.add_middleware(Shortcut, route=busiest)  # the innermost
-    app.add_middleware(Admission, load=load, exempt=_WATCHING_PATHS)
-    if settings.api_key:
-        key = settings.api_key.get_secret_value()
-        app.add_middleware(RequireKey, key=key, open_paths=_OPEN_PATHS)
-    app.add_middleware(Observing, quiet=_WATCHING_PATHS)
+    app.state.with_shortcut = Shortcut(app, busiest, guard)  # for our own servers
     problems.install(app, router)
     openapi.install(app, _OPEN_PATHS if settings.api_key else None)
     return app

@@ -1,7 +1,7 @@
 """Decodes concurrent requests together.
 
-There is no timer. What arrives in one turn of the event loop is handed over as one, and a free
-worker takes all that is waiting. So a lone request starts at once, and batches form under load.
+No timer collects them. What arrives in one turn of the event loop is handed over as one, and the
+next batch takes all that is waiting. So a lone request starts at once, and batches form under load.
 """
 
 import asyncio
@@ -20,7 +20,10 @@ from warmpix.keys import Options
 from warmpix.service.metrics import BATCH_SIZES, STAGES
 from warmpix.sources import Source
 
-_WORKERS = 2  # one prepares a batch while the other waits for the GPU
+# Batches run one at a time: two would be half the size, and take the GIL from the event loop twice
+# as often. The second worker is there to pass a batch that has become slow.
+_WORKERS = 2
+_SLOW_SECONDS = 0.03
 
 
 class _Job:
@@ -57,6 +60,7 @@ class Batcher:
         self._arrivals: list[_Job] = []
         self._waiting: queue.SimpleQueue[list[_Job] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
+        self._turn, self._turn_is_slow_at = threading.Lock(), 0.0
         self._counts = Counter(batches=0, batched_images=0)
         self._workers = [
             threading.Thread(target=self._work, name="batcher", daemon=True)
@@ -90,12 +94,19 @@ class Batcher:
         return dict(self._counts)
 
     def _work(self) -> None:
-        while self._run_waiting_jobs():
-            pass
+        going = True
+        while going:
+            first = self._waiting.get()
+            patience = max(self._turn_is_slow_at - time.monotonic(), 0)
+            if in_turn := self._turn.acquire(timeout=patience):
+                self._turn_is_slow_at = time.monotonic() + _SLOW_SECONDS
+            going = self._run_waiting_jobs([first])
+            del first  # it holds the uploads
+            if in_turn:
+                self._turn.release()
         self._waiting.put(None)  # for the next worker
 
-    def _run_waiting_jobs(self) -> bool:
-        turns = [self._waiting.get()]
+    def _run_waiting_jobs(self, turns: list[list[_Job] | None]) -> bool:
         with contextlib.suppress(queue.Empty):
             while True:
                 turns.append(self._waiting.get_nowait())

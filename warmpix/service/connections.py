@@ -9,10 +9,13 @@ import termios
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from warmpix.service.load import PROGRESS_BYTES
+from warmpix.service.load import BODY_IS_HERE, PROGRESS_BYTES
 
 _LONGEST_HEAD = 64 << 10
 _MOST_PIPELINED = 64
+_UNREAD_BODY = (
+    256 << 10
+)  # uvicorn stops reading at 64 KiB, which costs most photos two system calls
 # The parser would take the body of such a request for HTTP/2. Declining the offer is allowed.
 _OFFER_OF_HTTP2 = re.compile(rb"\r\nupgrade: *h2c *(?=\r\n)", re.IGNORECASE)
 
@@ -54,10 +57,16 @@ class _Watched(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._head = 0
-        super().on_body(body)
+        cycle = self.cycle
+        if cycle.response_complete or len(cycle.body) + len(body) > _UNREAD_BODY:
+            super().on_body(body)
+        else:
+            cycle.body += body
+            cycle.message_event.set()
 
     def on_message_complete(self) -> None:
         self._in_body = False
+        self.scope[BODY_IS_HERE] = True  # type: ignore[literal-required]
         super().on_message_complete()
 
     def _unread(self) -> int:

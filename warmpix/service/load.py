@@ -13,6 +13,7 @@ from warmpix.service.problems import Problem
 from warmpix.settings import EngineSettings, ServiceSettings
 
 PROGRESS_BYTES = 64 << 10  # what a client must move in each stall_timeout
+BODY_IS_HERE = "warmpix.body_is_here"  # in a scope: its server holds all the rest of the body
 
 _LONGEST_WRITE = 64 << 20  # uvloop gives up on one of 2 GiB
 _TICKET = "warmpix.ticket"

@@ -14,7 +14,7 @@ from warmpix.arrays import Lease, Tensor
 from warmpix.engine.batching import Order
 from warmpix.engine.engine import Engine
 from warmpix.engine.notifying import Payload, Want
-from warmpix.errors import DeviceError, DeviceFaultError, NotReadyError, WarmpixError, detached
+from warmpix.errors import DeviceError, NotReadyError, WarmpixError, detached
 from warmpix.keys import Key, Options
 from warmpix.results import EntryInfo, Result
 from warmpix.service.backend import Backend
@@ -83,7 +83,7 @@ class LocalBackend(Backend):
     async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
         outcomes = await self._batcher.submit(sources, options, Want(Payload.NOTHING))
         if self.engine.fault:  # no fault of the images'
-            raise DeviceFaultError(*self.engine.fault.args)
+            raise detached(self.engine.fault)
         return [result for result, _ in outcomes]
 
     async def batch(
@@ -129,7 +129,7 @@ class LocalBackend(Backend):
 
     async def health(self) -> Health:
         if self.engine.fault:
-            raise DeviceFaultError(*self.engine.fault.args)
+            raise detached(self.engine.fault)
         return Health(status="ok", device=self.engine.device, decoder=self.engine.decoder)
 
     async def readiness(self) -> Health:

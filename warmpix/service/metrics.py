@@ -1,7 +1,9 @@
 """Prometheus metrics. Timings belong to the process; the rest is read from stats when scraped."""
 
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 from fastapi import Response
@@ -11,6 +13,31 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from warmpix.service.stats import Stats
+
+_HELD_OBSERVATIONS = 256
+
+
+class Buffered:
+    """A histogram that takes its values in bulk.
+
+    One at a time they cost several times as much: each answer's bytes push the code out of the
+    processor's caches. Any thread may call `observe`.
+    """
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram = histogram
+        self._values: deque[float] = deque()
+
+    def observe(self, value: float) -> None:
+        self._values.append(value)
+        if len(self._values) >= _HELD_OBSERVATIONS:
+            self.flush()
+
+    def flush(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._histogram.observe(self._values.popleft())
+
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -34,9 +61,16 @@ _STAGE_SECONDS = Histogram(
     "warmpix_stage_seconds", "time in each stage", ["stage"], registry=REGISTRY, buckets=_SECONDS
 )
 STAGES = {
-    stage: _STAGE_SECONDS.labels(stage)
+    stage: Buffered(_STAGE_SECONDS.labels(stage))
     for stage in ("upload", "queue", "decode", "shard", "batch", "render", "send")
 }
+
+
+def collect_own() -> list[Metric]:
+    """This process's metrics."""
+    for stage in STAGES.values():
+        stage.flush()
+    return list(REGISTRY.collect())
 
 
 class timed:

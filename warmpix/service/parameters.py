@@ -10,16 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from warmpix.keys import Options
 from warmpix.service.formats import Format
-from warmpix.transform.spec import Filter, Transform
-
-_SIZE = r"^[0-9]{1,6}([x,][0-9]{1,6})?$"
-
-
-def _size(text: str | None) -> int | tuple[int, int] | None:
-    if text is None:
-        return None
-    first, _, second = text.replace("x", ",").partition(",")
-    return (int(first), int(second)) if second else int(first)
+from warmpix.transform.spec import SIZE_PATTERN, Filter, Transform, parse_size
 
 
 class Parameters(BaseModel):
@@ -49,14 +40,19 @@ class Storing(Parameters):
 
 class Viewing(Parameters):
     format: Format = "npy"
-    resize: str | None = Field(None, pattern=_SIZE, description="shorter side, or height,width")
-    crop: str | None = Field(None, pattern=_SIZE, description="centre crop: side, or height,width")
+    resize: str | None = Field(
+        None, pattern=SIZE_PATTERN, description="shorter side, or height,width"
+    )
+    crop: str | None = Field(
+        None, pattern=SIZE_PATTERN, description="centre crop: side, or height,width"
+    )
     filter: Filter = "bilinear"
 
     def transform(self) -> Transform | None:
         if self.resize is None and self.crop is None:
             return None
-        return Transform(resize=_size(self.resize), crop=_size(self.crop), filter=self.filter)
+        resize, crop = (parse_size(text) if text else None for text in (self.resize, self.crop))
+        return Transform(resize=resize, crop=crop, filter=self.filter)
 
 
 class DecodeQuery(Storing, Viewing):

@@ -14,7 +14,7 @@ from warmpix.service import openapi
 from warmpix.service.backend import Backend
 from warmpix.service.formats import MEDIA_TYPES, Delivery, Format, frame, image_headers
 from warmpix.service.load import Load, ticket_of
-from warmpix.service.metrics import REGISTRY, exposition, families_of
+from warmpix.service.metrics import collect_own, exposition, families_of
 from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
 from warmpix.service.schemas import (
     BatchBody,
@@ -147,7 +147,7 @@ def build_router(
     @router.get("/metrics", **openapi.METRICS)
     async def metrics(request: Request) -> Response:
         """For Prometheus."""
-        families = await backend.metrics([*families_of(own_stats()), *REGISTRY.collect()])
+        families = await backend.metrics([*families_of(own_stats()), *collect_own()])
         return exposition(families, request.headers.get("accept", ""))
 
     @router.head("/healthz", include_in_schema=False)

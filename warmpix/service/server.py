@@ -40,7 +40,7 @@ def _is_loopback(host: str) -> bool:
 
 def configure_uvicorn(app: FastAPI, settings: ServiceSettings) -> uvicorn.Config:
     return uvicorn.Config(
-        app,
+        app.state.with_shortcut,
         http=watched_connections(settings.stall_timeout),
         ws="none",
         proxy_headers=False,

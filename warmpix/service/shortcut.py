@@ -1,4 +1,6 @@
-"""Takes the busiest route past FastAPI's routing, which costs more than a cache hit."""
+"""Takes the busiest route past FastAPI's own layers, which cost more than a cache hit."""
+
+from collections.abc import Callable
 
 from fastapi import Request
 from fastapi.routing import APIRoute
@@ -9,17 +11,21 @@ from warmpix.service.access import route_path
 
 
 class Shortcut:
-    """The route has a fixed path, and its endpoint takes only the request and gives a Response."""
+    """Stands in front of `app`, whose middleware `guard` must put around the route as well.
 
-    def __init__(self, app: ASGIApp, route: APIRoute) -> None:
-        self._app, self._route = app, route
+    The route has a fixed path, and its endpoint takes only the request and gives a Response.
+    """
+
+    def __init__(self, app: ASGIApp, route: APIRoute, guard: Callable[[ASGIApp], ASGIApp]) -> None:
+        self._app, self._route, self._guarded = app, route, guard(self._answer)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = self._route
-        if scope.get("method") not in (route.methods or ()) or route_path(scope) != route.path:
-            await self._app(scope, receive, send)
-            return
-        scope["route"] = route
+        taken = scope.get("method") in (route.methods or ()) and route_path(scope) == route.path
+        await (self._guarded if taken else self._app)(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = scope["route"] = self._route
         try:
             response = await route.endpoint(Request(scope, receive))
         except problems.EXPECTED as error:

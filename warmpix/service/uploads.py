@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from fastapi import Request
@@ -11,7 +12,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect
 
 from warmpix.errors import InvalidArgumentError, StalledError, TooLargeError
-from warmpix.service.load import PROGRESS_BYTES, ticket_of
+from warmpix.service.load import BODY_IS_HERE, PROGRESS_BYTES, ticket_of
 from warmpix.service.metrics import timed
 
 
@@ -64,7 +65,9 @@ async def _read(
         with timed("upload"):
             while more:
                 milestone = size + PROGRESS_BYTES
-                async with asyncio.timeout(patience):
+                async with (
+                    nullcontext() if BODY_IS_HERE in request.scope else asyncio.timeout(patience)
+                ):
                     while more and size < milestone:
                         message = await request.receive()
                         if message["type"] != "http.request":

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias, get_args
@@ -18,6 +19,8 @@ Channels: TypeAlias = Literal["RGB", "BGR"]
 OnError: TypeAlias = Literal["raise", "skip"]
 
 MAX_SIDE = 65535
+SIZE_PATTERN = r"^([0-9]{1,6})(?:[x,]([0-9]{1,6}))?$"
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def check_side(name: str, value: object) -> int:
@@ -34,6 +37,13 @@ def _size(name: str, value: Any) -> int | tuple[int, int] | None:
     if len(value) != 2:
         raise InvalidArgumentError(f"{name} takes one number or (height, width), not {value!r}")
     return check_side(name, value[0]), check_side(name, value[1])
+
+
+def parse_size(text: str) -> int | tuple[int, int]:
+    """From `224`, `224,160` or `224x160`."""
+    if not (found := re.fullmatch(SIZE_PATTERN, text)):
+        raise InvalidArgumentError(f"expected a side or HEIGHT,WIDTH, not {text!r}")
+    return (int(found[1]), int(found[2])) if found[2] else int(found[1])
 
 
 def _per_channel(name: str, value: Any) -> tuple[float, ...] | None:
