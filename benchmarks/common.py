@@ -1,6 +1,7 @@
 """Inputs and timing that the benchmarks share."""
 
 import itertools
+import math
 import statistics
 import time
 from pathlib import Path
@@ -48,12 +49,17 @@ class Images:
         return fresh_batch(self.files, count or self.batch)
 
 
-def median_seconds(run, prepare=tuple, seconds=0.4, warm_up=3, least=5):
-    """Times `run(*prepare())`, which must wait for the GPU, again and again for about `seconds`."""
-    times = []
-    while len(times) < warm_up + least or (sum(times[warm_up:]) < seconds and len(times) < 300):
+def median_seconds(run, prepare=tuple, seconds=0.6, warm_up=3, least=5):
+    """Times `run(*prepare())`, which must wait for the GPU, again and again for about `seconds`.
+
+    That time includes `prepare`'s.
+    """
+    times, end = [], math.inf
+    while len(times) < warm_up + least or time.perf_counter() < end:
         arguments = prepare()
         start = time.perf_counter()
         run(*arguments)
         times.append(time.perf_counter() - start)
+        if len(times) == warm_up:
+            end = time.perf_counter() + seconds
     return statistics.median(times[warm_up:])

@@ -29,7 +29,7 @@ def main(photos, large):
     with warmpix.Engine("cuda:0", "4GiB") as engine:
 
         def cold(make):
-            return median_seconds(engine.add, lambda: [engine.clear() or make()], seconds=0.1)
+            return median_seconds(engine.add, lambda: [engine.clear() or make()], seconds=0.3)
 
         for across, down in ((1, 1), (2, 5)):
             data = save(Image.fromarray(np.tile(tile, (down, across, 1))), quality=90)
