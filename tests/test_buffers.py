@@ -148,7 +148,9 @@ def test_packing(native, layout, first, last):
         assert bool(target == bytes(16) + whole[start:end] + b"\0")
 
 
-def test_answer_memory_is_reused_only_once_its_views_are_gone(open_engine):
+@pytest.mark.parametrize("lent_share", [0, 0.5])
+def test_answer_memory_is_reused_only_once_its_views_are_gone(open_engine, monkeypatch, lent_share):
+    monkeypatch.setattr("warmpix.device.transfers._LENT_SHARE", lent_share)
     transfers = open_engine("cpu")._core.transfers
     stream = transfers.device.stream(None)
 
@@ -180,3 +182,20 @@ def test_the_native_launch_passes_what_the_driver_expects():
         with pytest.raises(TypeError):
             launch(address, *wrong)
     assert len(seen) == 1
+
+
+def test_downloads_stay_in_slots_only_while_some_can_be_spared(engine):
+    transfers, stream = engine._core.transfers, engine._core.answer_stream
+    pool, data = transfers.pools[1], [jpeg(seed, 300, 200) for seed in range(2)]
+    leases = [engine.get(file, stream=stream) for file in data]
+    held = []
+    for turn in range(pool.slot_count):
+        parts = [(leases[turn % 2]._address, leases[turn % 2].nbytes)]
+        with engine._core.device.active():
+            held += transfers.download_many(parts, 8, stream)
+    assert 0 < pool.in_use < pool.slot_count // 2
+    assert all(view[8:] == reference(data[n % 2]).tobytes() for n, view in enumerate(held))
+    held.clear()
+    with engine._core.device.active():
+        pool.reclaim()
+    assert pool.in_use == 0

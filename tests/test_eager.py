@@ -1,5 +1,6 @@
 """After a run of misses the GPU starts on files before their hits and sizes are known."""
 
+import itertools
 from collections import Counter
 from contextlib import closing
 
@@ -11,6 +12,7 @@ from tests.support.images import assert_same, jpeg, picture, reference, save
 from tests.support.jpeg_writer import write_jpeg
 from tests.support.rigs import open_rig
 from tests.test_hazards import KINDS
+from warmpix.decoder.rounds import guess_room, scratch_sizes
 
 PADDING = {"small": b"", "large": bytes(500_000)}  # hashed on the host, and on the GPU
 SIZES = pytest.mark.parametrize("padding", PADDING.values(), ids=PADDING)
@@ -92,30 +94,29 @@ def test_an_unexpected_hit_does_not_wait_for_the_work_that_it_started(kind):
         assert engine.add(known[0])[0].cached
         assert launches["read_headers"] == 1
         assert rig.still_stalled()
-        # That work reads the inbox yet, so the next files wait outside.
-        inbox, stream_wait = bytes(lane.inbox), lane.in_use_until
-        launch = engine._core.workshop.decoder.kernels["flag_pages"]
-        seen = []
-        engine._core.workshop.decoder.kernels["flag_pages"] = lambda *args: (
-            seen.append(stream_wait.done()),
-            launch(*args),
-        )
-        assert engine.add(jpeg(1, 300, 200))[0][1:4] == ((200, 300, 3), False, "cuda")
-        assert seen == [True]
-        assert inbox != bytes(lane.inbox)
 
 
-def test_a_guess_that_memory_cannot_hold_fails_no_image(open_engine, monkeypatch):
+@pytest.mark.parametrize("mebibytes", [11, 13, 15, 17])
+def test_a_guess_fails_no_image_that_memory_can_hold(open_engine, monkeypatch, mebibytes):
+    """The file needs 10.4 MiB. With less than 17, either the guess or its planes are refused."""
     engine = open_engine("emulated")
-    _, launches = make_eager(engine)
-    allocate, refused = engine._core.device.allocate, []
+    make_eager(engine)
+    device = engine._core.device
+    allocate, refused = device.allocate, []
 
     def scarce(size, stream):
-        if size > 1 << 20:
+        if size + device.memory_stats()["scratch_used_bytes"] > mebibytes << 20:
             refused.append(size)
             raise MemoryError
         return allocate(size, stream)
 
-    monkeypatch.setattr(engine._core.device, "allocate", scarce)
-    assert check(engine, [jpeg(0), jpeg(1)]) == [("cuda", False)] * 2
-    assert (len(refused), launches["decode_entropy"]) == (1, 1)
+    monkeypatch.setattr(device, "allocate", scarce)
+    assert check(engine, [jpeg(0, 1600, 1200, quality=95)]) == [("cuda", False)]
+    assert len(refused) == (mebibytes < 17)
+
+
+def test_a_guess_stays_within_the_budget():
+    for files, size, budget in itertools.product((1, 300), (1 << 14, 1 << 25), (1 << 20, 1 << 29)):
+        if guess := guess_room(files, size, 128, budget):
+            assert sum(scratch_sizes(files, guess.room, planes=True)) <= budget
+    assert guess_room(300, 1 << 25, 128, 1 << 29).room.blocks > (1 << 25) // 12

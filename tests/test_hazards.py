@@ -68,6 +68,39 @@ def answer_before_the_write_lands(rig):
     assert bool(download_as_the_service_does(rig.engine, A) == reference(A).tobytes())
 
 
+@hazard("lent-wait", images=100)
+def large_answer_before_the_write_lands(rig):
+    data = save(picture(4, 320, 240), "BMP")
+    rig.engine.add(data)
+    rig.finish()
+    pool = rig.engine._core.transfers.pools[1]
+    slot = pool.acquire(1 << 18)  # the next to be lent, which has held these very pixels
+    slot.memory[:] = bytes(slot.size)
+    pool.release(slot)
+    rig.stall(rig.engine._core.answer_stream, brief=True)
+    assert bool(download_as_the_service_does(rig.engine, data) == reference(data).tobytes())
+
+
+@hazard("inbox-idle", images=16)
+def inbox_reused_after_an_unexpected_hit(rig):
+    """The files are padded to one length, so that the stale work stays within its own memory."""
+    *known, new = (jpeg(seed).ljust(8192, b"\0") for seed in range(9))
+    rig.engine.add(known)
+    (lane,) = rig.engine._core.workshop.decoder.idle
+    kernels = rig.engine._core.workshop.decoder.kernels
+    flag_pages, seen = kernels["flag_pages"], []
+
+    def watched_flag_pages(stream, *args):
+        flag_pages(stream, *args)
+        seen.append(rig.look(lane.inbox_at + 1024, 8192, stream))
+
+    kernels["flag_pages"] = watched_flag_pages
+    rig.stall(lane.stream, brief=True)
+    assert [rig.engine.add(data)[0].cached for data in (known[0], new)] == [True, False]
+    rig.finish()
+    assert bool([bytes(read) for read in seen] == [known[0], new])
+
+
 @hazard("verdict-wait")
 def publish_before_the_verdict(rig):
     rig.engine.add(jpeg(0))

@@ -84,7 +84,7 @@ def work(count, seed):
         while left := count - outcomes.total():
             print(number, flush=True)
             files = batch_of(seed, number)[:left]
-            outcomes.update(decode(decoder, files, number % 16 == 0, WAYS[number % len(WAYS)]))
+            outcomes.update(decode(decoder, files, number % 17 == 0, WAYS[number % len(WAYS)]))
             number += 1
     print(json.dumps(outcomes))
 

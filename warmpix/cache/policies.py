@@ -41,10 +41,8 @@ class Lru(Policy):
     evicts = True
 
     def __init__(self) -> None:
-        self._order: OrderedDict[str, None] = OrderedDict()
-
-    def insert(self, key: str, size: int) -> None:
-        self._order[key] = None
+        self._order: OrderedDict[str, int] = OrderedDict()
+        self.insert = self._order.__setitem__  # type: ignore[assignment]  # spares a Python call
 
     def touch(self, keys: Iterable[str]) -> None:
         deque(map(self._order.move_to_end, keys), maxlen=0)

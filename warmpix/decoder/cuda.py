@@ -55,7 +55,7 @@ class Round(NamedTuple):
 
 
 class CudaDecoder:
-    """A round takes at most `budget` bytes of device memory, unless one file alone takes more."""
+    """A round takes at most `budget` bytes of scratch, unless one file alone takes more."""
 
     def __init__(self, transfers: Transfers, limits: Limits, budget: int) -> None:
         self.transfers, self.budget = transfers, budget
@@ -86,6 +86,7 @@ class Batch:
     `survey` and `begin` do the first parts of `plan` and `decode` ahead of time.
     """
 
+    guessed = False  # the round that was last begun had more scratch than it needs
     _scratch: Scratch | None = None
     _upload: Upload | None = None  # while there is more to queue
     _surveyed: Fence | None = None  # until it has been waited for
@@ -107,7 +108,7 @@ class Batch:
             self._lane = Lane(self._decoder.device)
         self.stream = self._lane.stream
         try:
-            self._lane.await_idle()
+            self._lane.await_idle()  # guard: inbox-idle
             self._start()
         except BaseException as error:
             self.__exit__(type(error))
@@ -188,12 +189,12 @@ class Batch:
 
     def _go_ahead(self) -> None:
         size = (self._end + _GUESS_STEP - 1) & -_GUESS_STEP
-        room, sizes = guess_room(len(self._files), size, self._run_bytes, self._small)
-        if sum(sizes) > self._decoder.budget or room.most_tables > self._decoder.bounds[1]:
+        guess = guess_room(len(self._files), size, self._run_bytes, self._decoder.budget)
+        if guess is None or guess.room.most_tables > self._decoder.bounds[1]:
             return
         try:
             with self._decoder.device.active():
-                self._stages = Stages(self._survey, room, sizes)
+                self._stages = Stages(self._survey, *guess)
         except OutOfMemoryError:  # rounds of known size may yet fit
             return
         self._stages.decode_entropy(0)
@@ -227,10 +228,8 @@ class Batch:
         """Rounds within the budget, and why other files are declined. `wanted` rises. Blocks."""
         self._finish_survey()
         budget, (cost, needed) = self._decoder.budget, self._needs(range(len(self._files)))
-        if self._stages is not None:
-            fits = cost <= budget or len(self._files) == 1
-            if fits and all(map(operator.le, needed, self._stages.room)):
-                self._ahead = needed
+        if self._stages is not None and all(map(operator.le, needed, self._stages.room)):
+            self._ahead, budget = needed, max(budget, cost)  # one round, whose memory is taken
         verdicts, heights, widths, orientations = [
             self._column(column, wanted) for column in range(Column.PLAIN)
         ]
@@ -269,6 +268,7 @@ class Batch:
         """Queues the decoding of a round as far as samples. Does not block."""
         self._settle()
         needed, self._ahead, self._busy = self._ahead, None, True
+        self.guessed = needed is not None
         if needed is None or self._stages is None:
             self._end_round()
             _, needed = self._needs(work.places)

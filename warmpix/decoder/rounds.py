@@ -10,6 +10,7 @@ from warmpix.device import Device, Scratch, Stream
 from warmpix.device.base import Kernel
 
 _BLOCK_BYTES = 64
+_FEW_BYTES = 512 << 10  # of files, for which a second allocation costs more than a guess wastes
 _PLANES = 14  # their place among the arrays
 
 
@@ -23,6 +24,11 @@ class Survey(NamedTuple):
     upload: int
     frames: int
     summaries: int
+
+
+class Guess(NamedTuple):
+    room: Room
+    sizes: tuple[int, ...]
 
 
 def scratch_sizes(files: int, room: Room, planes: bool) -> tuple[int, ...]:
@@ -40,16 +46,24 @@ def scratch_sizes(files: int, room: Room, planes: bool) -> tuple[int, ...]:
 
 
 @functools.lru_cache(64)
-def guess_room(files: int, size: int, run_bytes: int, planes: bool) -> tuple[Room, tuple[int, ...]]:
+def guess_room(files: int, size: int, run_bytes: int, budget: int) -> Guess | None:
     """Enough for `size` bytes of usual files: one scan, and four bytes or more for each block.
 
-    Also gives its `scratch_sizes`.
+    It has fewer blocks if it would otherwise pass `budget` once their planes are added.
     """
-    tiles = size // (run_bytes * layout.TILE_RUNS) + files
-    blocks = size // 4 + 16384
-    groups = blocks // layout.GROUP_BLOCKS + files
-    room = Room(4, tiles, groups, 4 * groups, 4 * files, blocks, size + blocks + 256 * files)
-    return room, scratch_sizes(files, room, planes)
+
+    def with_blocks(blocks: int) -> Room:
+        tiles = size // (run_bytes * layout.TILE_RUNS) + files
+        groups = blocks // layout.GROUP_BLOCKS + files
+        quads = size + size // run_bytes + blocks // 2 + 512 * files + 8192  # as in read_scan
+        return Room(4, tiles, groups, 4 * groups, 4 * files, blocks, quads)
+
+    spare = budget - sum(scratch_sizes(files, with_blocks(0), planes=False))
+    blocks = min(size // 4 + 16384, spare // (_BLOCK_BYTES + 13))  # and its record, token and maps
+    if blocks < size // 32:
+        return None
+    room = with_blocks(blocks)
+    return Guess(room, scratch_sizes(files, room, planes=size <= _FEW_BYTES))
 
 
 class Stages:

@@ -61,16 +61,24 @@ class StagingPool:
                 self._changed.wait()
             return self._lend(size)
 
-    def spare(self, size: int) -> Slot | None:
-        """A slot that may be kept while its holder waits, unless half are in use. Never blocks."""
+    def spare(self, size: int, share: float = 0.5) -> Slot | None:
+        """A slot that may be kept while its holder waits, unless that share of all is in use.
+
+        Never blocks.
+        """
         with self._lock:
-            return self._lend(size) if len(self._lent) < self.slot_count // 2 else None
+            return self._lend(size) if len(self._lent) < int(self.slot_count * share) else None
 
     def _lend(self, size: int) -> Slot:
         if self._failure:
             raise detached(self._failure)
-        slot = Slot(self._idle[-1], size)
-        self._lent[slot] = self._idle.pop()
+        buffer = self._idle.pop()  # first: a finalizer may release another at any moment
+        try:
+            slot = Slot(buffer, size)
+        except BaseException:
+            self._idle.append(buffer)
+            raise
+        self._lent[slot] = buffer
         return slot
 
     def release(self, *slots: Slot | None) -> None:

@@ -17,13 +17,14 @@ from warmpix.device.host_buffer import Sizing
 from warmpix.device.packing import WORTH_THREADS, Packing, Part
 from warmpix.device.program import Program
 from warmpix.device.scratch import Scratch
-from warmpix.device.staging import StagingPool
+from warmpix.device.staging import Slot, StagingPool
 from warmpix.device.upload import Upload
 
 GATHER = Program(Path(__file__).parent / "kernels", ("gather.cu",))
 
 _SMALL_SLOT = 128 << 10
 _LARGE_SLOT = 4 << 20  # the bus carries one piece while the host fills the next
+_LENT_SHARE = 0.375  # of the slots; a slow reader keeps one, and uploads want some to spare too
 _GATHER_BYTES = 32768  # as in gather.cu
 
 
@@ -44,7 +45,7 @@ class Transfers:
             StagingPool(device, completions, sizing, pinned_budget - 2 * share, _LARGE_SLOT),
         )
         self.largest_piece = self.pools[1].slot_size
-        self._spare: deque[memoryview] = deque(maxlen=16)
+        self._spare: deque[memoryview] = deque(maxlen=8)
         self._gather = device.load(GATHER)["gather"] if device.has_kernels else None
 
     def _pool_for(self, size: int) -> StagingPool:
@@ -83,7 +84,10 @@ class Transfers:
         self, parts: Sequence[tuple[int, int]], headroom: int, stream: Stream
     ) -> list[memoryview]:
         """Copies of (address, size) parts, each after `headroom` undefined bytes and with them
-        no larger than `largest_piece`. Blocks, but only once for as many as a slot holds."""
+        no larger than `largest_piece`. Blocks, but only once for as many as the slots hold.
+
+        While slots can be spared, the copies are left in them, and each returns with its last view.
+        """
         pieces: list[list[tuple[int, int, int]]] = []
         end = self.largest_piece
         for source, size in parts:
@@ -92,12 +96,32 @@ class Transfers:
                 end = 0
             pieces[-1].append((end + headroom, source, size))
             end = aligned(end + headroom + size)
-        views = []
-        for copies in pieces:
-            piece = self._recycled(copies[-1][0] + copies[-1][2])
-            self._download_piece(piece, copies, stream)
-            views += [piece.data[at - headroom : at + size] for at, _, size in copies]
+        views, lent = [], []
+        try:
+            for copies in pieces:
+                size = copies[-1][0] + copies[-1][2]
+                staging = self._pool_for(size)
+                if staging is self.pools[1] and (slot := staging.spare(size, _LENT_SHARE)):
+                    piece = np.frombuffer(slot.memory, np.uint8)
+                    lent.append((slot, piece))
+                    self._queue_copies(slot, copies, stream)
+                else:
+                    piece = self._recycled(size)
+                    self._download_piece(piece, copies, stream)
+                views += [piece.data[at - headroom : at + size] for at, _, size in copies]
+            if lent:
+                stream.record().synchronize()  # guard: lent-wait
+        except BaseException:
+            self.pools[1].release_after([slot for slot, _ in lent], stream)
+            raise
+        for slot, piece in lent:
+            weakref.finalize(piece, self.pools[1].release, slot)
         return views
+
+    def _queue_copies(self, slot: Slot, copies: list[tuple[int, int, int]], stream: Stream) -> None:
+        """Each copy is (offset in the slot, source, size)."""
+        for offset, source, size in copies:
+            self.device.copy(slot.address + offset, source, size, stream)
 
     def _recycled(self, size: int) -> Bytes:
         """Host memory that comes back when its last view is gone.
@@ -117,12 +141,10 @@ class Transfers:
     def _download_piece(
         self, piece: Bytes, copies: list[tuple[int, int, int]], stream: Stream, threads: int = 1
     ) -> None:
-        """Each copy is (offset in the piece, source, size)."""
         staging = self._pool_for(piece.size)
         slot = staging.acquire(piece.size)
         try:
-            for offset, source, size in copies:
-                self.device.copy(slot.address + offset, source, size, stream)
+            self._queue_copies(slot, copies, stream)
             stream.record().synchronize()  # guard: download-wait
             Packing(piece.data, 0, [0], [slot.memory], threads, False).synchronize()
         except BaseException:

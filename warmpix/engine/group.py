@@ -150,11 +150,11 @@ class Group:
                 yield from self._decode_into_cache(batch, work)
             return
         except OutOfMemoryError as error:
-            if len(work.places) == 1:
+            if len(work.places) == 1 and not batch.guessed:
                 self._crash(work.places[0], error)
                 return
-        for half in work.halves():
-            yield from self._launch(batch, half)
+        for part in [work] if batch.guessed else work.halves():
+            yield from self._launch(batch, part)
 
     def _decode_into_cache(self, batch: Batch, work: Round) -> Steps:
         batch.begin(work)

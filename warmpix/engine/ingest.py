@@ -20,11 +20,10 @@ from warmpix.sources import Item, Source
 
 # A call's files go to the GPU in groups, so that it decodes one while the host prepares the next.
 # Each costs the host time, which only a call of large files has to spare.
-_GROUP_BYTES = 16 << 20
+_GROUP_BYTES = 32 << 20
 _GROUP_BYTES_OF_LARGE_FILES = 10 << 20
 _LARGE_FILE = 512 << 10
 _WORTH_ROUSING = 64
-_GROUPS_IN_FLIGHT = 3
 _CALLS_ON_GPU = 2  # more at once would take more scratch, and go no faster
 
 
@@ -45,24 +44,19 @@ class Ingest:
         files = cast("Sequence[bytes]", sources)
         sizes = list(map(len, files)) if kinds == {bytes} else [0]
         if min(sizes) > 0 and max(sizes) <= self._limits.file_size:  # no step in Python for each
-            indices = range(len(sizes))
-            groups = [
-                Group(workshop, request, options).run(indices[part], files[part])
-                for part in _parts(sizes)
-            ]
+            indices, (parts, at_once) = range(len(sizes)), _split(sizes)
+            groups = [Group(workshop, request, options).run(indices[p], files[p]) for p in parts]
         elif items := self._find_hits(sources, kinds, options, request):
-            groups = [
-                Group(workshop, request, options).read_and_run(items[part])
-                for part in _parts([item.size for item in items])
-            ]
+            parts, at_once = _split([item.size for item in items])
+            groups = [Group(workshop, request, options).read_and_run(items[p]) for p in parts]
         else:
             return
         if workshop.decoder is None:
-            _interleave(groups)
+            _interleave(groups, at_once)
             return
         self._turns.get()
         try:
-            _interleave(groups)
+            _interleave(groups, at_once)
         finally:
             self._turns.put(None)
 
@@ -109,25 +103,27 @@ class Ingest:
         return item
 
 
-def _parts(sizes: list[int]) -> list[slice]:
-    """Of about equal size. Only a single file makes one much larger than _GROUP_BYTES."""
+def _split(sizes: list[int]) -> tuple[list[slice], int]:
+    """Groups of about equal size, and how many may be in flight. Only a single file makes one much
+    larger than is meant."""
     total = sum(sizes)
     large = total > len(sizes) * _LARGE_FILE
-    count = -(-total // (_GROUP_BYTES_OF_LARGE_FILES if large else _GROUP_BYTES)) or 1
+    meant, at_once = (_GROUP_BYTES_OF_LARGE_FILES, 3) if large else (_GROUP_BYTES, 2)
+    count = -(-total // meant) or 1
     if count == 1 and len(sizes) <= MAX_FILES:
-        return [slice(None)]
+        return [slice(None)], 1
     ends = list(itertools.accumulate(sizes, initial=0))
     parts, first, share = [], 0, -(-total // count)
     while first < len(sizes):
         last = min(bisect.bisect_left(ends, ends[first] + share, first + 1), len(sizes))
-        last -= last > first + 1 and ends[last] - ends[first] > _GROUP_BYTES * 3 // 2
+        last -= last > first + 1 and ends[last] - ends[first] > meant * 3 // 2
         last = min(last, first + MAX_FILES)
         parts.append(slice(first, last))
         first = last
-    return parts
+    return parts, at_once
 
 
-def _interleave(groups: list[Steps]) -> None:
+def _interleave(groups: list[Steps], at_once: int) -> None:
     if len(groups) == 1:
         interrupts.allow()
         with closing(groups[0]) as alone:
@@ -139,7 +135,7 @@ def _interleave(groups: list[Steps]) -> None:
     try:
         while True:
             steps = None
-            if len(running) < _GROUPS_IN_FLIGHT:
+            if len(running) < at_once:
                 interrupts.allow()
                 steps = next(waiting, None)
             if steps is None:

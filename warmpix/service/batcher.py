@@ -60,6 +60,7 @@ class Batcher:
         self._arrivals: list[_Job] = []
         self._waiting: queue.SimpleQueue[list[_Job] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
+        self._next_in_line = threading.Lock()
         self._turn, self._turn_is_slow_at = threading.Lock(), 0.0
         self._counts = Counter(batches=0, batched_images=0)
         self._workers = [
@@ -96,10 +97,11 @@ class Batcher:
     def _work(self) -> None:
         going = True
         while going:
-            first = self._waiting.get()
-            patience = max(self._turn_is_slow_at - time.monotonic(), 0)
-            if in_turn := self._turn.acquire(timeout=patience):
-                self._turn_is_slow_at = time.monotonic() + _SLOW_SECONDS
+            with self._next_in_line:  # or the other worker could go ahead with later jobs
+                first = self._waiting.get()
+                patience = max(self._turn_is_slow_at - time.monotonic(), 0)
+                if in_turn := self._turn.acquire(timeout=patience):
+                    self._turn_is_slow_at = time.monotonic() + _SLOW_SECONDS
             going = self._run_waiting_jobs([first])
             del first  # it holds the uploads
             if in_turn:

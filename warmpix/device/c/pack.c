@@ -39,7 +39,7 @@ static atomic_int sleepers; /* that nobody has begun to wake */
 static atomic_flag queue_lock = ATOMIC_FLAG_INIT; /* a mutex would put helpers to sleep */
 static Job *queue;
 static atomic_uint jobs_posted;
-static int helpers, forks;
+static int helpers, forks, can_sleep; /* macOS has no such semaphores, and so no helpers */
 
 static void relax(unsigned turn) {
 #if defined(__x86_64__)
@@ -126,13 +126,13 @@ static void start_helpers(int wanted) {
 /* Waking a thread can take 20 us of the waker's time, so helpers that are awake wake the others. */
 static void call_helpers(int threads) {
   const int wanted = threads - 1 < MAX_HELPERS ? threads - 1 : MAX_HELPERS;
-  if (helpers < wanted) start_helpers(wanted);
+  if (can_sleep && helpers < wanted) start_helpers(wanted);
   ++jobs_posted;
   if (sleepers == helpers) wake_one();
 }
 
 static void forget_helpers(void) { /* a forked child has none */
-  sem_init(&wake, 0, 0);
+  can_sleep = sem_init(&wake, 0, 0) == 0;
   atomic_flag_clear(&queue_lock);
   queue = NULL, helpers = 0, ++forks;
   sleepers = 0;
@@ -236,7 +236,7 @@ int add_packing(PyObject *module) {
   PyObject *type = PyType_FromSpec(&spec);
   const int failed = !type || PyModule_AddObjectRef(module, "Packing", type);
   Py_XDECREF(type);
-  sem_init(&wake, 0, 0);
+  can_sleep = sem_init(&wake, 0, 0) == 0;
   pthread_atfork(NULL, NULL, forget_helpers);
   return failed ? -1 : PyModule_AddFunctions(module, functions);
 }
