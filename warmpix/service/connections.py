@@ -10,6 +10,7 @@ import termios
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from warmpix.service.load import BODY_IS_HERE, PROGRESS_BYTES
+from warmpix.service.writer import Writer
 
 _LONGEST_HEAD = 64 << 10
 _MOST_PIPELINED = 64
@@ -31,6 +32,7 @@ class _Watched(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._writer = Writer(transport)
         self._watch(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -51,6 +53,7 @@ class _Watched(HttpToolsProtocol):
         self._head, self._in_body = 0, True
         if len(self.pipeline) < _MOST_PIPELINED and not self.transport.is_closing():
             super().on_headers_complete()
+            self.cycle.transport = self._writer  # type: ignore[assignment]
         else:
             self.pipeline.clear()
             self.transport.abort()
