@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 
 from tests.support.images import jpeg
 from warmpix.decoder import pillow
@@ -68,7 +69,32 @@ def test_a_second_batch_starts_only_when_the_first_has_become_slow(open_engine, 
 
     asyncio.run(scenario())
     batcher.close()
-    assert sum(sizes) == 6
+    assert sizes == [1, 5]
+
+
+def test_later_requests_do_not_overtake_one_that_waits(open_engine, monkeypatch):
+    engine = open_engine("cpu")
+    submit, order = engine._submit, []
+
+    def slow_submit(sources, *args):
+        order.extend(sources)
+        time.sleep(0.002)
+        submit(sources, *args)
+
+    monkeypatch.setattr(engine, "_submit", slow_submit)
+    monkeypatch.setattr("warmpix.service.batcher._SLOW_SECONDS", 60)
+    batcher, files = Batcher(engine), [jpeg(seed, 8, 8) for seed in range(200)]
+
+    async def scenario():
+        tasks = []
+        for data in files:
+            tasks.append(asyncio.create_task(batcher.submit([data], Options(), NOTHING)))
+            await asyncio.sleep(0.0005)
+        await asyncio.gather(*tasks)
+
+    asyncio.run(scenario())
+    batcher.close()
+    assert order == files
 
 
 def test_a_slow_fallback_holds_up_neither_its_batch_nor_the_loop(open_engine, monkeypatch):

@@ -241,6 +241,22 @@ def test_a_batch_is_cut_to_the_scratch_budget(open_engine, kernel_device):
     assert engine.stats()["scratch_used_bytes"] == 0
 
 
+@pytest.mark.parametrize("store_size", [None, 32])
+def test_pixels_outside_the_cache_are_within_the_budget_too(open_engine, store_size):
+    engine = open_engine("emulated", "1MiB", scratch_budget="16MiB")
+    device, used = engine._core.device, []
+    allocate = device.allocate
+
+    def watched(size, stream):
+        used.append(size + device.memory_stats()["scratch_used_bytes"])
+        return allocate(size, stream)
+
+    device.allocate = watched
+    files = [save(Image.new("L", (800, 600), level)) for level in range(14)]
+    assert {result.decoder for result in engine.add(files, store_size=store_size)} == {"cuda"}
+    assert 8 << 20 < max(used) <= 16 << 20
+
+
 def test_more_files_than_one_batch_holds(kernels):
     data = jpeg(0, 8, 8)
     check(kernels, [data + number.to_bytes(2) for number in range(1100)])

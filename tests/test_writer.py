@@ -1,4 +1,5 @@
 import asyncio
+import os
 import random
 import socket
 
@@ -21,8 +22,9 @@ async def connected():
     return Writer(transport), theirs
 
 
-def test_writes_arrive_whole_and_in_order_however_they_are_read(run):
-    rng = random.Random(0)
+def test_writes_arrive_whole_and_in_order_however_they_are_read(run, monkeypatch):
+    rng, write, direct = random.Random(0), os.write, []
+    monkeypatch.setattr(os, "write", lambda *args: direct.append(1) or write(*args))
 
     async def scenario():
         writer, peer = await connected()
@@ -41,14 +43,31 @@ def test_writes_arrive_whole_and_in_order_however_they_are_read(run):
         return sent == received
 
     assert run(scenario())
+    assert len(direct) > 10
 
 
 def test_a_peer_that_has_left_closes_the_transport(run):
     async def scenario():
         writer, peer = await connected()
+        writer.pause_reading()  # or the end of the input would close it
         peer.close()
         writer.write(bytes(100_000))
         await asyncio.sleep(0.01)
         return writer.is_closing()
 
     assert run(scenario())
+
+
+def test_a_late_answer_does_not_reach_the_next_owner_of_its_descriptor(run):
+    async def scenario():
+        writer, peer = await connected()
+        descriptor = writer.get_extra_info("socket").fileno()
+        ours, stranger = socket.socketpair()
+        writer.abort()
+        await asyncio.sleep(0.01)
+        with peer, ours, stranger, socket.socket(fileno=os.dup2(ours.fileno(), descriptor)):
+            writer.write(bytes(100_000))
+            with pytest.raises(BlockingIOError):
+                stranger.recv(1, socket.MSG_DONTWAIT)
+
+    run(scenario())

@@ -55,7 +55,7 @@ class Round(NamedTuple):
 
 
 class CudaDecoder:
-    """A round takes at most `budget` bytes of scratch, unless one file alone takes more."""
+    """A round has up to `budget` bytes of scratch, and as many of pixels, unless it is one file."""
 
     def __init__(self, transfers: Transfers, limits: Limits, budget: int) -> None:
         self.transfers, self.budget = transfers, budget
@@ -228,13 +228,14 @@ class Batch:
         """Rounds within the budget, and why other files are declined. `wanted` rises. Blocks."""
         self._finish_survey()
         budget, (cost, needed) = self._decoder.budget, self._needs(range(len(self._files)))
-        if self._stages is not None and all(map(operator.le, needed, self._stages.room)):
-            self._ahead, budget = needed, max(budget, cost)  # one round, whose memory is taken
+        one_round = cost <= budget or len(self._files) == 1
+        if one_round and self._stages and all(map(operator.le, needed, self._stages.room)):
+            self._ahead = needed
         verdicts, heights, widths, orientations = [
             self._column(column, wanted) for column in range(Column.PLAIN)
         ]
         shapes = list(zip(heights, widths, itertools.repeat(3)))
-        if cost <= budget and not any(verdicts) and all(orientations):
+        if one_round and not any(verdicts) and all(orientations):
             return [Round("cuda", wanted, shapes)], {}
         rounds: list[Round] = []
         declined, room, costs = {}, -1, self._column(Column.COST, wanted)

@@ -24,7 +24,9 @@ class Writer:
 
     def write(self, data: bytes | memoryview) -> None:
         transport = self._transport
-        if len(data) > _LARGE and not (transport.is_closing() or transport.get_write_buffer_size()):
+        if transport.is_closing():  # the descriptor may be another connection's by now
+            return
+        if len(data) > _LARGE and not transport.get_write_buffer_size():
             with contextlib.suppress(OSError):  # the transport will meet it too, and knows its ways
                 data = memoryview(data)[os.write(self._descriptor, data) :]
         if data:

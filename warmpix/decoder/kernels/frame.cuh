@@ -49,7 +49,7 @@ struct Summary {
   u32 orientation;
   u32 plain;          // whole, baseline, one scan, usual sampling: what nvJPEG's engines take
   u32 most_tables;    // this and the rest are zero for a file that is declined
-  u32 cost;           // KiB of scratch
+  u32 cost;           // KiB
   Amounts amounts;
 };
 

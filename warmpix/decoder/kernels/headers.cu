@@ -234,11 +234,11 @@ struct HeaderWalk {
     return (u64)scan.blocks * frame.run_bytes * TILE_RUNS / scan.period / (scan.end - scan.begin);
   }
 
-  // The large arrays of a round.
+  // The large arrays of a round, or the pixels if they are more: those may lie in scratch too.
   DEVICE u32 cost() const {
     const Amounts& a = frame.amounts;
     const u64 scratch = 88ull * TILE_RUNS * a.tiles + 4800 * a.tables + 72ull * a.blocks + 8ull * a.quads;
-    return scratch / 1024 + 4;
+    return max(scratch, 3ull * frame.width * frame.height) / 1024 + 4;
   }
 };
 
