@@ -100,13 +100,15 @@ inverse_dct(const u8* upload, const File* files, const Frame* frames, const Amou
   const u32 mcu = y / c.mcu_v * c.mcu_columns + x / c.mcu_h;
   Record record = {0, AFTER_RESTART};
   if (live)
-    record = records[first.blocks + c.first_record + mcu * c.mcu_blocks + y % c.mcu_v * c.mcu_h + x % c.mcu_h];
+    record = records[first.blocks + c.first_record + mcu * c.mcu_blocks + y % c.mcu_v * c.mcu_h +
+                     x % c.mcu_h];
   const u32 dc_base = record.run == AFTER_RESTART ? 0 : dc_bases[(u64)record.run * 4 + index];
   __syncthreads();
   if (!live) return;
 
   i16* column = (i16*)coefficients + t;
-  if (expand_tokens(quads + first.quads, record.token, dc_base, quant[index], column) > MAX_NORM * MAX_NORM) {
+  if (expand_tokens(quads + first.quads, record.token, dc_base, quant[index], column) >
+      MAX_NORM * MAX_NORM) {
     summaries[place].verdict = OUT_OF_RANGE;
     return;
   }

@@ -27,6 +27,7 @@ static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t coun
   return PyLong_FromLong(status);
 }
 
-static PyMethodDef functions[] = {{"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL}, {0}};
+static PyMethodDef functions[] = {
+    {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL}, {0}};
 
 int add_launching(PyObject *module) { return PyModule_AddFunctions(module, functions); }
