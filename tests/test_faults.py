@@ -88,6 +88,17 @@ def test_a_batch_that_no_gpu_holds_fails_alone():
         assert server.http.get("/healthz").status_code == 200
 
 
+@pytest.mark.gpu
+def test_a_batch_that_is_just_too_large_leaves_the_gpu_to_others(open_engine):
+    import cupy
+
+    engine = open_engine("cuda:0", max_output_size="4TiB")
+    count = cupy.cuda.runtime.memGetInfo()[1] // (3 * 10_000**2) + 1
+    with pytest.raises(warmpix.OutOfMemoryError):
+        engine.batch([jpeg(0)] * count, warmpix.Transform(resize=(10_000, 10_000)))
+    assert engine.stats()["scratch_peak_bytes"] < 2 << 30
+
+
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_a_fatal_error_fails_waiting_requests_and_the_probes(device):
     with Server("--device", device, "--cache-size", "8MiB", program=("-c", FAILING)) as server:

@@ -103,11 +103,14 @@ class CudaDevice(Device):
     def active(self) -> AbstractContextManager[object]:
         return _Active(self)
 
+    def _out_of_memory(self) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{self.name} is out of memory; lower cache_size, or stop other users of the GPU"
+        )
+
     def translate(self, error: Any) -> DeviceError:
         if error.status == _OUT_OF_MEMORY:
-            return OutOfMemoryError(
-                f"{self.name} is out of memory; lower cache_size, or stop other users of the GPU"
-            )
+            return self._out_of_memory()
         if error.status in _FATAL:
             self.fault = DeviceFaultError(f"{self.name} has failed ({error}); restart the process")
             return self.fault
@@ -140,14 +143,21 @@ class CudaDevice(Device):
         runtime.free(address)
 
     def allocate(self, size: int, stream: Stream) -> int:
+        # The pool would take all of the GPU's memory in trying, and keep it after it had failed.
+        if size > self._budget and size > runtime.memGetInfo()[0] + self._held() - self._used():
+            raise self._out_of_memory()
         return int(runtime.mallocFromPoolAsync(size, self._pool, stream.ptr))
 
     def free(self, address: int, stream: Stream) -> None:
         runtime.freeAsync(address, stream.ptr)
-        held = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrReservedMemCurrent)
+        held = self._held()
         if held > self._budget and held > self._used() + self._budget:
             fence = cast(CudaFence, stream.record())
             self.watch(fence, functools.partial(self._trim, fence.event))
+
+    def _held(self) -> int:
+        reserved = runtime.cudaMemPoolAttrReservedMemCurrent
+        return int(runtime.memPoolGetAttribute(self._pool, reserved))
 
     def _used(self) -> int:
         return int(runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemCurrent))
