@@ -41,9 +41,9 @@ def measure(name, server, files):
     typical = typical_of([data for data, _ in files])
     alone = median_seconds(lambda: server.http.post("/v1/decode", content=typical))
     hits, seconds = server.stats()["hits"], cpu_seconds(server)
-    rates = [service.rate(server.port, files, fresh=False)]
+    rates = [service.rate(server.port, files, fresh=False, warm_up=1, seconds=2)]
     cost = (cpu_seconds(server) - seconds) / (server.stats()["hits"] - hits)
-    rates.append(service.rate(server.port, files, fresh=True))
+    rates.append(service.rate(server.port, files, fresh=True, warm_up=1, seconds=2))
     print(
         f"{name}: {rates[0]:,.0f} hits/s, {rates[1]:,.0f} misses/s; "
         f"a hit takes {cost * 1e3:.2f} ms of CPU, and {alone * 1e3:.1f} ms alone"

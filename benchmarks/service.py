@@ -26,7 +26,7 @@ from tests.support.server import Server
 from warmpix.service.sockets import bind_port
 
 PROCESSES, CONNECTIONS_EACH = 8, 8
-ROUNDS, WARM_UP, SECONDS = 5, 0.4, 1
+ROUNDS = 5
 NPY_HEADER = 128
 
 
@@ -42,7 +42,7 @@ def serve_plainly(listener, sizes):
     uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])
 
 
-def converse(port, files, number, fresh, start):
+def converse(port, files, number, fresh, start, end):
     """Returns the replies that arrived in the timed span."""
     reply, count = memoryview(bytearray(max(size for _, size in files) + 4096)), 0
     with socket.create_connection(("127.0.0.1", port), 30) as connection:
@@ -60,25 +60,25 @@ def converse(port, files, number, fresh, start):
                 raise RuntimeError(f"unexpected reply: {bytes(reply[:400])}")
             while got < header.end() + size:
                 got += connection.recv_into(reply[got:]) or sys.exit("the server hung up")
-            if (now := time.monotonic()) > start + SECONDS:
+            if (now := time.monotonic()) > end:
                 return count
             count += now > start
 
 
-def load(port, files, first, fresh, start):
+def load(port, files, first, fresh, *span):
     with ThreadPoolExecutor(CONNECTIONS_EACH) as threads:
         numbers = range(first, first + CONNECTIONS_EACH)
-        return sum(threads.map(lambda number: converse(port, files, number, fresh, start), numbers))
+        return sum(threads.map(lambda number: converse(port, files, number, fresh, *span), numbers))
 
 
-def rate(port, files, fresh):
+def rate(port, files, fresh, warm_up=0.4, seconds=1):
     context = multiprocessing.get_context("fork")
-    counts, start = context.Queue(), time.monotonic() + WARM_UP
+    counts, start = context.Queue(), time.monotonic() + warm_up
     for first in range(0, PROCESSES * CONNECTIONS_EACH, CONNECTIONS_EACH):
         context.Process(
-            target=lambda n=first: counts.put(load(port, files, n, fresh, start))
+            target=lambda n=first: counts.put(load(port, files, n, fresh, start, start + seconds))
         ).start()
-    return sum(counts.get(timeout=30) for _ in range(PROCESSES)) / SECONDS
+    return sum(counts.get(timeout=30) for _ in range(PROCESSES)) / seconds
 
 
 def with_reply_sizes(folder):
