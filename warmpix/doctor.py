@@ -1,7 +1,6 @@
 """`warmpix doctor`: checks what the engine needs, and says how to mend what is missing."""
 
 import ctypes
-import importlib
 import os
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import warmpix
 from warmpix import selftest
+from warmpix.device import native
 from warmpix.errors import WarmpixError
 from warmpix.settings import EngineSettings, MiB
 
@@ -107,13 +107,11 @@ class Checks:
             ) from None
 
     def helper(self) -> str:
-        try:
-            importlib.import_module("warmpix.device._native")
-        except ImportError:
+        if native.helper is None:
             raise Problem(
                 "it was not built, so misses on a GPU are slower",
                 "install a C compiler and Python's headers, then install warmpix again",
-            ) from None
+            )
         return "built"
 
     def kernel_cache(self) -> str:
