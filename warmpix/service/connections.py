@@ -14,9 +14,8 @@ from warmpix.service.writer import Writer
 
 _LONGEST_HEAD = 64 << 10
 _MOST_PIPELINED = 64
-_UNREAD_BODY = (
-    256 << 10
-)  # uvicorn stops reading at 64 KiB, which costs most photos two system calls
+# uvicorn stops reading at 64 KiB, which costs most photos two system calls.
+_UNREAD_BODY = 256 << 10
 # The parser would take the body of such a request for HTTP/2. Declining the offer is allowed.
 _OFFER_OF_HTTP2 = re.compile(rb"\r\nupgrade: *h2c *(?=\r\n)", re.IGNORECASE)
 
