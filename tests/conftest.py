@@ -13,6 +13,10 @@ from warmpix.device.select import why_no_gpu
 # Streams that share a hardware queue wait for each other, which would hide the forced races.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
+# With either set, pytest diffs a failed `==` in full, which for pixels outlasts the timeout.
+for name in ("CI", "BUILD_NUMBER"):
+    os.environ.pop(name, None)
+
 # Some tests press Ctrl-C, which a shell has its background jobs ignore.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

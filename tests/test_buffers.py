@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warmpix
-from tests.support.images import assert_same, jpeg, picture, reference, save
+from tests.support.images import assert_same, assert_same_bytes, jpeg, picture, reference, save
 from tests.support.queued import QueuedDevice
 from warmpix.device import Completions, HostBuffer, Sizing, packing
 from warmpix.device.base import address_of
@@ -145,7 +145,7 @@ def test_packing(native, layout, first, last):
     for job, target in zip(reversed(jobs), targets[2::-1], strict=True):
         job.synchronize()
         assert job.done()
-        assert bool(target == bytes(16) + whole[start:end] + b"\0")
+        assert_same_bytes(target, bytes(16) + whole[start:end] + b"\0")
 
 
 @pytest.mark.parametrize("lent_share", [0, 0.5])

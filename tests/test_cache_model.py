@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 
 import warmpix
-from tests.support.images import jpeg, picture, reference, save
+from tests.support.images import assert_same_bytes, jpeg, picture, reference, save
 from tests.support.mutations import GUARDS, without
 from tests.support.queued import QueuedDevice, open_engine_on
 from tests.support.rigs import download_as_the_service_does
@@ -95,12 +95,12 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(image=images)
     def answer(self, image):
-        assert download_as_the_service_does(self.engine, FILES[image]) == PIXELS[image]
+        assert_same_bytes(download_as_the_service_does(self.engine, FILES[image]), PIXELS[image])
 
     @rule(image=images, stream=streams)
     def download(self, image, stream):
         lease = self.engine.get(FILES[image], stream=self.streams[stream])
-        assert lease.numpy().tobytes() == PIXELS[image]
+        assert_same_bytes(lease.numpy().tobytes(), PIXELS[image])
 
     @rule(choice=choices, drop=st.booleans())
     def read_again(self, choice, drop):
@@ -144,7 +144,8 @@ class CacheMachine(RuleBasedStateMachine):
     def settled_entries_hold_their_pixels(self):
         for key, entry in self.engine._core.cache._space.entries.items():
             if entry.ready is None or entry.ready.done():
-                assert ctypes.string_at(entry.address, entry.nbytes) == PIXELS[KEYS.index(key)]
+                stored = ctypes.string_at(entry.address, entry.nbytes)
+                assert_same_bytes(stored, PIXELS[KEYS.index(key)])
 
     @invariant()
     def every_byte_of_the_blob_has_one_owner(self):

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 import pytest
 
 from tests.conftest import GPU
-from tests.support.images import assert_same, jpeg, picture, reference, save
+from tests.support.images import assert_same, assert_same_bytes, jpeg, picture, reference, save
 from tests.support.mutations import GUARDS, without
 from tests.support.rigs import all_equal, download_as_the_service_does, open_rig
 from warmpix.device import Scratch, switch_stream
@@ -65,7 +65,7 @@ def download_before_the_write_lands(rig):
 @hazard("download-after-ready")
 def answer_before_the_write_lands(rig):
     rig.stall(rig.pillow_stream, brief=True)
-    assert bool(download_as_the_service_does(rig.engine, A) == reference(A).tobytes())
+    assert_same_bytes(download_as_the_service_does(rig.engine, A), reference(A).tobytes())
 
 
 @hazard("lent-wait", images=100)
@@ -78,7 +78,7 @@ def large_answer_before_the_write_lands(rig):
     slot.memory[:] = bytes(slot.size)
     pool.release(slot)
     rig.stall(rig.engine._core.answer_stream, brief=True)
-    assert bool(download_as_the_service_does(rig.engine, data) == reference(data).tobytes())
+    assert_same_bytes(download_as_the_service_does(rig.engine, data), reference(data).tobytes())
 
 
 @hazard("inbox-idle", images=16)
@@ -98,7 +98,8 @@ def inbox_reused_after_an_unexpected_hit(rig):
     rig.stall(lane.stream, brief=True)
     assert [rig.engine.add(data)[0].cached for data in (known[0], new)] == [True, False]
     rig.finish()
-    assert bool([bytes(read) for read in seen] == [known[0], new])
+    for read, data in zip(seen, (known[0], new), strict=True):
+        assert_same_bytes(read, data)
 
 
 @hazard("verdict-wait")

@@ -54,6 +54,11 @@ def assert_same(got, expected, note=""):
     assert wrong == 0, f"{wrong} samples differ {note}"
 
 
+def assert_same_bytes(got, expected):
+    """With `-vv`, pytest takes minutes to explain why `==` fails on an image's bytes."""
+    assert_same(np.frombuffer(got, np.uint8), np.frombuffer(expected, np.uint8))
+
+
 def corpus(folder):
     """Each file's manifest row, with its `data`. Skips the test if there is no corpus."""
     root = os.environ.get("WARMPIX_CORPUS")
