@@ -9,7 +9,15 @@ from PIL import Image
 
 import warmpix
 from tests.conftest import GPU
-from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
+from tests.support.images import (
+    assert_same,
+    assert_same_bytes,
+    exif_with,
+    jpeg,
+    picture,
+    reference,
+    save,
+)
 from tests.support.pipeline import transformed
 from warmpix import convert
 from warmpix.cli import main
@@ -58,7 +66,8 @@ def test_formats_and_transforms(capsysbinary):
     spec = warmpix.Transform(resize=20, crop=(12, 16), filter="bicubic")
     assert_same(np.asarray(Image.open("x/b.png")), transformed(TURNED, spec))
     assert decode(odd, "--format", "raw", "--no-exif") == 0
-    assert Path(odd).with_suffix(".raw").read_bytes() == reference(TURNED, exif=False).tobytes()
+    raw = Path(odd).with_suffix(".raw").read_bytes()
+    assert_same_bytes(raw, reference(TURNED, exif=False).tobytes())
     assert capsysbinary.readouterr().out == b"30,50,3\t\xff.raw\n"
 
 

@@ -15,7 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 import warmpix
 from benchmarks.soak import soak
 from tests.conftest import GPU
-from tests.support.images import assert_same, jpeg, reference, save
+from tests.support.images import assert_same, assert_same_bytes, jpeg, reference, save
 from tests.support.server import IDLE, Server, pixels, post_head, problem
 from warmpix.decoder import pillow
 
@@ -235,4 +235,4 @@ def test_a_200_megapixel_photo_is_within_the_default_limits():
     with Server("--device", "cuda:0") as server:
         response = server.http.post("/v1/decode?format=raw", content=data)
     assert response.headers["x-decoder"] == "cuda"
-    assert response.content == JpegImageFile(io.BytesIO(data)).tobytes()
+    assert_same_bytes(response.content, JpegImageFile(io.BytesIO(data)).tobytes())

@@ -11,7 +11,16 @@ from blake3 import blake3
 from PIL import Image
 
 from tests.conftest import CLUSTERS, GPU
-from tests.support.images import assert_same, corpus, exif_with, jpeg, picture, reference, save
+from tests.support.images import (
+    assert_same,
+    assert_same_bytes,
+    corpus,
+    exif_with,
+    jpeg,
+    picture,
+    reference,
+    save,
+)
 from tests.support.pipeline import expected_batch, transformed
 from tests.support.server import ROOT, Cluster, Server, pixels, problem
 from tests.test_bad_input import BAD
@@ -36,7 +45,7 @@ def test_miss_then_hit(server):
     data, before = jpeg(1), server.stats()
     miss, hit = (server.http.post("/v1/decode", content=data) for _ in range(2))
     assert (miss.headers["x-cache"], hit.headers["x-cache"]) == ("MISS", "HIT")
-    assert miss.content == hit.content
+    assert_same_bytes(miss.content, hit.content)
     assert_same(pixels(hit), reference(data))
     for response in (miss, hit):
         assert response.headers["x-image-key"] == blake3(data).hexdigest()
@@ -97,7 +106,7 @@ def test_formats(server):
         "stored": True,
         "decoder": server.decoder,
     }
-    assert post(format="raw").content == expected.tobytes()
+    assert_same_bytes(post(format="raw").content, expected.tobytes())
     assert_same(reference(post(format="png").content), expected)
     assert Image.open(io.BytesIO(post(format="jpeg").content)).size == (48, 64)
     assert_same(pixels(post(exif="false")), reference(data, exif=False))
