@@ -215,6 +215,7 @@ inline unsigned atomicCAS(unsigned* at, unsigned expected, unsigned value) {
   return std::exchange(*at, *at == expected ? value : *at);
 }
 inline unsigned atomicMax(unsigned* at, unsigned value) { return std::exchange(*at, max(*at, value)); }
+inline uint4 __ldcg(const uint4* at) { return *at; }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __ffsll(uint64_t x) { return __builtin_ffsll(x); }
 inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }

@@ -182,7 +182,7 @@ class Batch:
             kernels["hash_trees"](stream, count, upload, nodes, lane.digests_at)
         self._surveyed = stream.record()
         self._survey = Survey(
-            decoder.device, kernels, stream, count, upload, frames, lane.summaries_at
+            decoder.device, kernels, stream, count, upload, frames, lane.summaries_at, self._small
         )
         if self._eager and self._end <= _LARGEST_EAGER:
             self._go_ahead()

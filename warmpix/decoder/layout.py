@@ -10,7 +10,8 @@ PROGRAM = Program(
     (
         *("frame.cuh", "blake3.cu"),
         *("markers.cu", "metadata.cuh", "standard_tables.cuh", "headers.cu"),
-        *("huffman.cuh", "prepare.cu", "runs.cuh", "prefix.cuh", "memo.cuh", "entropy.cu"),
+        *("huffman.cuh", "prepare.cu", "runs.cuh", "tiles.cuh", "memo.cuh"),
+        *("scout.cu", "prefix.cuh", "entropy.cu"),
         *("idct.cu", "upsample.cuh", "colour.cu"),
     ),
 )
@@ -23,6 +24,7 @@ GROUP_BLOCKS = 128
 HASH_THREADS = 64
 PAGES_PER_BLOCK = 8
 PREPARE_PARTS = 4
+SCOUT_PARTS = 8
 FRAME_BYTES = 648
 AMOUNTS_BYTES = 24
 NOTICE_BYTES = 32

@@ -11,7 +11,7 @@ from warmpix.device.base import Kernel
 
 _BLOCK_BYTES = 64
 _FEW_BYTES = 512 << 10  # of files, for which a second allocation costs more than a guess wastes
-_PLANES = 14  # their place among the arrays
+_MEMOS, _PLANES = 10, 14  # their places among the arrays
 
 
 class Survey(NamedTuple):
@@ -24,6 +24,7 @@ class Survey(NamedTuple):
     upload: int
     frames: int
     summaries: int
+    scouted: bool  # whether the GPU has threads to spare for `scout_runs`
 
 
 class Guess(NamedTuple):
@@ -81,20 +82,24 @@ class Stages:
 
         Does nothing if they need more than the room.
         """
-        _, kernels, stream, files, upload, frames, _ = self._survey
+        _, kernels, stream, files, upload, frames, _, scouted = self._survey
         room, arrays = self.room, self._arrays
         firsts, verdicts, tickets, books, lookups, notices, tile_files = arrays[:7]
         blocks = files * layout.PREPARE_PARTS
         kernels["prepare"](stream, blocks, frames, files, wanted, *room, *arrays[:9])
+        tiles = upload, upload, frames, firsts, tile_files, tickets, books, lookups
+        shared = room.most_tables * layout.LOOKUP_BYTES
+        if scouted:
+            blocks = room.tiles * layout.SCOUT_PARTS
+            kernels["scout_runs"](stream, blocks, *tiles, arrays[_MEMOS], shared=shared)
         kernels["decode_entropy"](
-            *(stream, room.tiles, upload, upload, frames, firsts, tile_files, tickets),
-            *(books, lookups, notices, *arrays[9:_PLANES], verdicts),
-            shared=room.most_tables * layout.LOOKUP_BYTES,
+            *(stream, room.tiles, *tiles, notices, *arrays[9:_PLANES], verdicts, int(scouted)),
+            shared=shared,
         )
 
     def inverse_dct(self, needed: Room) -> None:
         """`needed` is exactly what the files take. Puts their verdicts into the summaries."""
-        device, kernels, stream, _, upload, frames, summaries = self._survey
+        device, kernels, stream, _, upload, frames, summaries, _ = self._survey
         if len(self._arrays) == _PLANES:
             self._planes = Scratch(device, [needed.blocks * _BLOCK_BYTES], stream)
             self._arrays = self._arrays + self._planes.addresses
@@ -105,7 +110,7 @@ class Stages:
         )
 
     def write_pixels(self, targets: int) -> None:
-        (_, kernels, stream, _, _, frames, _), arrays = self._survey, self._arrays
+        (_, kernels, stream, _, _, frames, _, _), arrays = self._survey, self._arrays
         kernels["write_pixels"](
             stream, self._patches, frames, arrays[0], arrays[8], arrays[_PLANES], arrays[1], targets
         )

@@ -17,7 +17,6 @@ constexpr u32 MAX_ROUNDS = 2048;
 // Notice.link is stage << 30 | exit << 15 | entry. From SETTLED on it states that the tile, so
 // entered, so exits. FINAL adds that the entry is the true one.
 enum Stage : u32 { SILENT, GUESSING, SETTLED, FINAL };
-constexpr u32 STATE_MASK = 0x7fff;
 constexpr u64 POSTED = 1ull << 63;
 
 template <class T>
@@ -44,14 +43,6 @@ struct Tile {
   };
   Step guessing[MAX_MCU_BLOCKS], writing[MAX_MCU_BLOCKS];  // for a period, and for the whole MCU
   u32 queued, number;
-};
-
-struct Counter {
-  u32 symbols = 0, blocks = 0;
-
-  DEVICE void symbol(u32, u32, u32, u32) { ++symbols; }
-  DEVICE void end_block() { ++blocks; }
-  DEVICE void wall(const Cursor&, u32) { blocks = 0; }
 };
 
 struct Writer {
@@ -119,7 +110,7 @@ DEVICE bool entry_is_proven(Tile& tile, const Notice* notices, u32 index) {
 
 // Step 2. Returns false if it ran out of rounds; entries and counts still match each other then.
 // Numbers of rounds are for the longest runs, and `pace` of these rounds do as much as one of those.
-DEVICE bool settle(Tile& tile, u32 runs, u32 pace, const Walls* walls, Memo* memos,
+DEVICE bool settle(Tile& tile, u32 runs, u32 pace, bool scouted, const Walls* walls, Memo* memos,
                    const Coding coding, Notice* notices, u32 index) {
   const u32 t = threadIdx.x;
   const auto announce = [&](Stage stage) {
@@ -127,7 +118,12 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, const Walls* walls, Memo* mem
   };
   // Scattered, for memo.cuh; and zero, the truth, for the scan's first run.
   const u32 dice = (index * TILE_RUNS + t) * 0x9e3779b1u, thrown = (dice ^ dice >> 15) * 0x85ebca6bu;
-  const u32 first_guess = Cursor{thrown >> 27, 0, (thrown >> 8 & 0xffff) % coding.blocks}.packed();
+  u32 first_guess = Cursor{thrown >> 27, 0, (thrown >> 8 & 0xffff) % coding.blocks}.packed();
+  if (scouted) {
+    const u32 fact = t < runs ? memos[t].slots[0] : 0;
+    first_guess = fact >> 16 & STATE_MASK;
+    tile.entries[t] = STATE_MASK + 1, tile.exits[t] = fact & STATE_MASK;  // no entry is decoded yet
+  }
   u32 rounds = 0, note_from = NOTE_FROM_ROUND * pace, recall_at = RECALL_FROM_ROUND * pace;
   bool paired = false;
   while (rounds < MAX_ROUNDS * pace) {
@@ -140,13 +136,11 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, const Walls* walls, Memo* mem
       memos[t] = {}, paired = true;
       if (__syncthreads_count(twin != t) >= MANY_TWINS) note_from = rounds, recall_at = rounds + 2;
     }
-    if (rounds >= recall_at) {
-      __syncthreads();  // the exits have been announced
-      if (t < WARP) recall(memos, tile.twins, runs, __shfl_sync(ALL_LANES, wanted, 0), tile.exits);
-      __syncthreads();
-      recall_at = rounds + RECALL_EVERY * pace;
+    if (paired ? rounds >= recall_at : scouted) {
+      recall(memos[paired ? tile.twins[t] : t], runs, wanted, tile.entries, tile.exits);
+      if (paired) recall_at = rounds + RECALL_EVERY * pace;
     }
-    if (t > 0 && t < runs && rounds) wanted = tile.exits[t - 1];
+    if (t > 0 && t < runs && (rounds || scouted)) wanted = tile.exits[t - 1];
     const bool stale = t < runs && (!rounds || wanted != tile.entries[t]);
     if (stale) tile.entries[t] = wanted, tile.queue[atomicAdd(&tile.queued, 1)] = t;
     const u32 queued = __syncthreads_count(stale);
@@ -179,7 +173,7 @@ KERNEL(TILE_RUNS, 4)
 decode_entropy(const u8* upload, const File* files, const Frame* frames, const Amounts* firsts,
                const u16* tile_files, Tickets* tickets, const Codebook* books, const Lookup* lookups,
                Notice* notices, Walls* walls, Memo* memos, uint2* quads, Record* records,
-               uint2* dc_bases, u32* verdicts) {
+               uint2* dc_bases, u32* verdicts, i64 scouted) {
   __shared__ Tile tile;
   DYNAMIC_SHARED(tables);
   const u32 t = threadIdx.x;
@@ -187,24 +181,12 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const A
   __syncthreads();
   const u32 number = tile.number;
   if (number >= tickets->count) return;
-  const u32 place = tile_files[number];
-  const Amounts& first = firsts[place];
-  const Frame& frame = frames[place];
-  u32 scan_index = frame.scan_count - 1;
-  while (frame.scans[scan_index].first_tile > number - first.tiles) --scan_index;
-  const Scan& scan = frame.scans[scan_index];
-  const u32 index = number - first.tiles - scan.first_tile;
+  const Site site = Site::of(number, tile_files, firsts, frames);
+  const auto& [place, first, frame, scan, index] = site;
   notices += number - index, walls += (u64)number * TILE_RUNS, memos += (u64)number * TILE_RUNS;
-
-  const u32 first_table = first.tables + scan.first_table;
-  for (u32 i = t, n = scan.tables * (sizeof(Lookup) / 16); i < n; i += TILE_RUNS)
-    tables[i] = ((const uint4*)(lookups + first_table))[i];
-  const bool needs_search = __syncthreads_count(t < scan.tables && books[first_table + t].needs_search());
-  Coding coding = {(const Lookup*)tables, tile.guessing, scan.period, books + first_table, needs_search};
-  if (t < scan.mcu_blocks) {
-    tile.guessing[t] = Step::of(scan, coding.lookups, tile.guessing, t, scan.period);
+  Coding coding = site.load_coding(books, lookups, tables, tile.guessing);
+  if (t < scan.mcu_blocks)
     tile.writing[t] = Step::of(scan, coding.lookups, tile.writing, t, scan.mcu_blocks);
-  }
 
   const u32 run_bytes = frame.run_bytes, first_run = scan.begin / run_bytes + index * TILE_RUNS;
   const u32 runs_left = ceil_div(scan.end, run_bytes) - first_run, runs = min(runs_left, TILE_RUNS);
@@ -217,7 +199,7 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const A
   }
   u32 verdict = own.disordered ? BAD_RESTART : ACCEPTED;
   const u32 pace = MAX_RUN_BYTES / run_bytes;
-  if (!settle(tile, runs, pace, walls, memos, coding, notices, index)) verdict = SLOW_TO_SYNC;
+  if (!settle(tile, runs, pace, scouted, walls, memos, coding, notices, index)) verdict = SLOW_TO_SYNC;
 
   const u32 counts = t < runs ? tile.counts[t] : 0, entry = t < runs ? tile.entries[t] : 0;
   const Progress work = {own.walls.count(), counts >> 16, ceil_div(counts & 0xffff, 4)};

@@ -15,12 +15,13 @@ constexpr u32 RECALL_FROM_ROUND = 40;
 constexpr u32 RECALL_EVERY = 2;
 constexpr u32 MEMO_SLOTS = 16;
 
-struct Memo {
-  u32 slots[MEMO_SLOTS];  // exit << 16 | KNOWN | entry
-  static constexpr u32 KNOWN = 1 << 15;
+struct alignas(16) Memo {
+  u32 slots[MEMO_SLOTS];  // facts, or zero
+
+  static DEVICE u32 fact(u32 entry, u32 exit) { return 1u << 31 | entry << 16 | exit; }
 
   DEVICE void note(u32 entry, u32 exit, u32 round) {
-    const u32 fact = exit << 16 | KNOWN | entry;
+    const u32 fact = Memo::fact(entry, exit);
     for (u32 slot = 0; slot < MEMO_SLOTS; ++slot)
       if (const u32 there = atomicCAS(&slots[slot], 0, fact); !there || there == fact) return;
     atomicExch(&slots[round % MEMO_SLOTS], fact);
@@ -46,22 +47,25 @@ DEVICE u32 find_twin(const TileWords& words, const u16* sizes, u32 runs, u16* ta
   return differences ? t : twin;
 }
 
-// Follows `state` through the runs, and replaces each exit that is known for it. A run whose
-// exit changes has thereby been given a new entry, so it is decoded again. Called by a whole warp.
-DEVICE void recall(const volatile Memo* memos, const u8* twins, u32 runs, u32 state, u16* exits) {
-  constexpr u32 AHEAD = 8;
-  for (u32 first = 0; first < runs; first += AHEAD) {
-    u32 facts[AHEAD], guesses[AHEAD];
+// Follows the known exits from run to run, and puts them in place of `exits`. `start` is thread 0's
+// entry. A run whose exit changes has thereby been given an entry other than the one in `entries`,
+// so it is decoded again. Called by a whole thread block, each thread with its run's memo.
+DEVICE void recall(const Memo& memo, u32 runs, u32 start, const u16* entries, u16* exits) {
+  const u32 t = threadIdx.x, decoded_entry = entries[t], decoded_exit = exits[t];
+  uint4 facts[MEMO_SLOTS / 4] = {};
 #pragma unroll
-    for (u32 i = 0; i < AHEAD; ++i) {
-      const u32 run = min(first + i, runs - 1);
-      facts[i] = memos[twins[run]].slots[threadIdx.x % MEMO_SLOTS], guesses[i] = exits[run];
-    }
+  for (u32 i = 0; i < MEMO_SLOTS / 4; ++i)
+    if (t < runs) facts[i] = __ldcg((const uint4*)memo.slots + i);  // atomics bypass the near cache
+  __syncthreads();
+  for (u32 exit = decoded_exit;;) {
+    const u32 entry = t ? exits[t - 1] : start, key = Memo::fact(entry, 0), former = exit;
+    exit = ~0u;
 #pragma unroll
-    for (u32 i = 0; i < AHEAD; ++i) {
-      const u32 lanes = __ballot_sync(ALL_LANES, (facts[i] & 0xffff) == (Memo::KNOWN | state));
-      state = lanes ? __shfl_sync(ALL_LANES, facts[i], __ffs(lanes) - 1) >> 16 : guesses[i];
-      if (threadIdx.x == 0 && first + i < runs) exits[first + i] = state;
-    }
+    for (const uint4 four : facts)
+      exit = min(min(exit, min(four.x - key, four.y - key)), min(four.z - key, four.w - key));
+    if (exit > STATE_MASK || entry == decoded_entry) exit = decoded_exit;
+    if (!__syncthreads_count(exit != former)) return;
+    exits[t] = exit;
+    __syncthreads();
   }
 }

@@ -76,6 +76,8 @@ DEVICE Cleaned clean_run(const u8* file, u32 start, u32 run_bytes, u32 begin, u3
   return result;
 }
 
+constexpr u32 STATE_MASK = 0x7fff;
+
 // Where decoding stands between two symbols.
 struct Cursor {
   u32 bit;     // from the run's start
