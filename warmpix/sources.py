@@ -33,11 +33,12 @@ class Refused(NamedTuple):
 
 Source: TypeAlias = bytes | bytearray | memoryview | str | os.PathLike[str] | Key | Vetted | Refused
 Stamp: TypeAlias = tuple[int, int, int]  # a file's size, mtime and inode
+_LONE = bytes, bytearray, memoryview, str, os.PathLike, Vetted, Refused
 
 
 def as_list(sources: Source | Iterable[Source]) -> list[Source]:
     """A lone source counts as a list of one."""
-    if isinstance(sources, bytes | bytearray | memoryview | str | os.PathLike | Vetted | Refused):
+    if type(sources) is not list and isinstance(sources, _LONE):
         return [sources]
     return list(sources)
 

@@ -11,14 +11,13 @@ An eager batch does not wait for that: the Huffman decoding of all its files fol
 once, in scratch of a guessed size. If the guess was too small, the batch goes on as any other.
 """
 
-import itertools
 import operator
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 from warmpix.decoder import layout, pillow
-from warmpix.decoder.lane import INBOX_BYTES, Lane
+from warmpix.decoder.lane import INBOX_BYTES, Lane, Shape
 from warmpix.decoder.layout import CHUNK_BYTES, Column, Room
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.rounds import Stages, Survey, guess_room, scratch_sizes
@@ -46,7 +45,7 @@ class Round(NamedTuple):
 
     decoder: str
     places: list[int]
-    shapes: list[tuple[int, int, int]]
+    shapes: list[Shape]
 
     def halves(self) -> list["Round"]:
         middle = len(self.places) // 2
@@ -91,7 +90,8 @@ class Batch:
     _upload: Upload | None = None  # while there is more to queue
     _surveyed: Fence | None = None  # until it has been waited for
     _stages: Stages | None = None
-    _ahead: Room | None = None  # what all the files need, if `_stages` is decoding them eagerly
+    _whole: Room  # what all the files need
+    _ahead = False  # `_stages` is decoding them all eagerly
     _begun: Round | None = None
     _busy = False  # a round's kernels may still use the lane's memory
 
@@ -132,13 +132,12 @@ class Batch:
     def _start(self) -> None:
         """The upload is the table of files, then each file from a chunk boundary on."""
         decoder, lane, count = self._decoder, self._lane, len(self._files)
-        sizes = list(map(len, self._files))
-        padded = [(size + CHUNK_BYTES - 1) & -CHUNK_BYTES for size in (8 * count, *sizes)]
-        offsets = list(itertools.accumulate(padded, initial=0))
-        end = self._end = offsets.pop()
-        table = sizes * 2
-        table[::2], table[1::2] = offsets[1:], sizes
-        parts = [struct.pack(f"{2 * count}I", *table), *self._files]
+        end, table = (8 * count + CHUNK_BYTES - 1) & -CHUNK_BYTES, [0, 0]
+        for size in map(len, self._files):
+            table += end, size
+            end += (size + CHUNK_BYTES - 1) & -CHUNK_BYTES
+        self._end, offsets = end, table[::2]
+        parts = [struct.pack(f"{2 * count}I", *table[2:]), *self._files]
         size, nodes = end + _READ_AHEAD, end // CHUNK_BYTES * 4 * layout.DIGEST_WORDS
         arrays = size, end // layout.PAGE_BYTES, count * layout.FRAME_BYTES, nodes, count, 8 * count
         self._scratch = Scratch(decoder.device, arrays, self.stream)
@@ -200,8 +199,9 @@ class Batch:
         self._stages.decode_entropy(0)
 
     def _finish_survey(self) -> None:
-        for _ in self.survey():
-            pass
+        if self._upload is not None or self._surveyed is not None:
+            for _ in self.survey():
+                pass
 
     def digests(self) -> list[str]:
         """Each file's BLAKE3 in hex, if the batch was opened with `digests`. Blocks."""
@@ -209,36 +209,19 @@ class Batch:
         size = 4 * layout.DIGEST_WORDS
         return self._lane.digests[: size * len(self._files)].hex(" ", size).split(" ")
 
-    def _column(self, column: int, places: Sequence[int]) -> list[int]:
-        """`places` rise, so if there are as many as files, they need no look-up."""
-        values = self._lane.column(column, len(self._files))
-        return values if len(places) == len(values) else [values[place] for place in places]
-
-    def _needs(self, places: Sequence[int]) -> tuple[int, Room]:
-        """The files' cost in bytes, and their room."""
-        if len(places) == 1:
-            most, cost, *amounts = self._lane.summary(places[0])[Column.MOST_TABLES :]
-        else:
-            rows = slice(len(places)) if len(places) == len(self._files) else places
-            cost, *amounts = self._lane.summaries[rows].sum(axis=0).tolist()[Column.COST :]
-            most = max(self._column(Column.MOST_TABLES, places))
-        return cost * layout.COST_UNIT, Room(most, *amounts)
-
     def plan(self, wanted: list[int]) -> tuple[list[Round], dict[int, str]]:
         """Rounds within the budget, and why other files are declined. `wanted` rises. Blocks."""
         self._finish_survey()
-        budget, (cost, needed) = self._decoder.budget, self._needs(range(len(self._files)))
-        one_round = cost <= budget or len(self._files) == 1
-        if one_round and self._stages and all(map(operator.le, needed, self._stages.room)):
-            self._ahead = needed
-        verdicts, heights, widths, orientations = [
-            self._column(column, wanted) for column in range(Column.PLAIN)
-        ]
-        shapes = list(zip(heights, widths, itertools.repeat(3)))
+        budget, count = self._decoder.budget, len(self._files)
+        cost, self._whole = self._lane.needs(range(count))
+        one_round = cost <= budget or count == 1
+        if one_round and self._stages and all(map(operator.le, self._whole, self._stages.room)):
+            self._ahead = True
+        verdicts, shapes, orientations = self._lane.outlines(wanted)
         if one_round and not any(verdicts) and all(orientations):
             return [Round("cuda", wanted, shapes)], {}
         rounds: list[Round] = []
-        declined, room, costs = {}, -1, self._column(Column.COST, wanted)
+        declined, room, costs = {}, -1, self._lane.column(Column.COST, wanted)
         for place, verdict, shape, known, cost in zip(
             wanted, verdicts, shapes, orientations, costs, strict=True
         ):
@@ -254,7 +237,7 @@ class Batch:
             room -= cost
         return rounds, declined
 
-    def _ask_pillow(self, place: int, shape: tuple[int, int, int]) -> tuple[int, int, int] | None:
+    def _ask_pillow(self, place: int, shape: Shape) -> Shape | None:
         """Settles an orientation that lies in unusual metadata. None if Pillow refuses the file."""
         orientation = pillow.jpeg_orientation(bytes(self._files[place]))
         if not orientation:
@@ -268,11 +251,11 @@ class Batch:
     def begin(self, work: Round) -> None:
         """Queues the decoding of a round as far as samples. Does not block."""
         self._settle()
-        needed, self._ahead, self._busy = self._ahead, None, True
-        self.guessed = needed is not None
-        if needed is None or self._stages is None:
+        self.guessed, self._ahead, self._busy, needed = self._ahead, False, True, self._whole
+        if not self.guessed or self._stages is None:
             self._end_round()
-            _, needed = self._needs(work.places)
+            if len(work.places) < len(self._files):
+                _, needed = self._lane.needs(work.places)
             sizes = scratch_sizes(len(self._files), needed, planes=True)
             self._stages = Stages(self._survey, needed, sizes)
             self._stages.decode_entropy(self._mark(work.places))
@@ -327,5 +310,5 @@ class Batch:
         """
         written.synchronize()  # guard: verdict-wait
         self._busy = False
-        found = self._column(Column.VERDICT, work.places)
+        found = self._lane.column(Column.VERDICT, work.places)
         return {i: layout.REASONS[v] for i, v in enumerate(found) if v} if any(found) else {}

@@ -1,16 +1,28 @@
 """What a batch in progress has to itself, and later batches reuse."""
 
+import itertools
+import struct
+from collections.abc import Sequence
+from typing import TypeAlias
+
 import numpy as np
 
 from warmpix.decoder import layout
+from warmpix.decoder.layout import Column, Room
 from warmpix.device import Device, Fence
 from warmpix.device.base import address_of
+
+Shape: TypeAlias = tuple[int, int, int]
 
 MAX_FILES = 1024  # in one batch
 
 _BYTES = 512 << 10  # pinned blocks come in powers of two
 _TABLE_BYTES = [MAX_FILES * n for n in (4 * layout.DIGEST_WORDS, 4 * layout.SUMMARY_WORDS, 8, 1)]
 INBOX_BYTES = _BYTES - sum(_TABLE_BYTES)
+
+_ROW = 4 * layout.SUMMARY_WORDS
+_OUTLINE = struct.Struct(f"{Column.PLAIN}I")
+_NEEDS = struct.Struct(f"{4 * Column.MOST_TABLES}x{layout.SUMMARY_WORDS - Column.MOST_TABLES}I")
 
 
 class Lane:
@@ -28,17 +40,34 @@ class Lane:
         )
         self.digests, self.targets, self.inbox = digests.data, targets.data, inbox.data
         self.summaries = summaries.view(np.uint32).reshape(MAX_FILES, -1)
-        self.summary_words = summaries.data.cast("I")  # for a few, this is quicker than NumPy
+        self._words = summaries.data.cast("I")  # for a few, this is quicker than NumPy
         self.in_use_until: Fence | None = None  # by a survey that nobody waited for
 
-    def summary(self, place: int) -> list[int]:
-        start = place * layout.SUMMARY_WORDS
-        return self.summary_words[start : start + layout.SUMMARY_WORDS].tolist()
-
-    def column(self, column: int, count: int) -> list[int]:
-        """Of the first `count` summaries."""
+    def column(self, column: int, places: Sequence[int]) -> list[int]:
+        """Of the summaries at `places`, which rise."""
         step = layout.SUMMARY_WORDS
-        return self.summary_words[column : count * step : step].tolist()
+        values = self._words[column : (places[-1] + 1) * step : step].tolist()
+        return values if len(places) == len(values) else [values[place] for place in places]
+
+    def outlines(self, places: Sequence[int]) -> tuple[Sequence[int], list[Shape], Sequence[int]]:
+        """Verdicts, shapes and orientations."""
+        if len(places) == 1:
+            verdict, height, width, turn = _OUTLINE.unpack_from(self._words, places[0] * _ROW)
+            return (verdict,), [(height, width, 3)], (turn,)
+        verdicts, heights, widths, orientations = [
+            self.column(column, places) for column in range(Column.PLAIN)
+        ]
+        return verdicts, list(zip(heights, widths, itertools.repeat(3))), orientations
+
+    def needs(self, places: Sequence[int]) -> tuple[int, Room]:
+        """The files' cost in bytes, and their room."""
+        if len(places) == 1:
+            most, cost, *amounts = _NEEDS.unpack_from(self._words, places[0] * _ROW)
+        else:
+            rows = slice(len(places)) if places[-1] < len(places) else places
+            cost, *amounts = self.summaries[rows].sum(axis=0).tolist()[Column.COST :]
+            most = max(self.column(Column.MOST_TABLES, places))
+        return cost * layout.COST_UNIT, Room(most, *amounts)
 
     def await_idle(self) -> None:
         if self.in_use_until is not None:

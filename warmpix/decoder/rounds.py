@@ -92,10 +92,8 @@ class Stages:
         if scouted:
             blocks = room.tiles * layout.SCOUT_PARTS
             kernels["scout_runs"](stream, blocks, *tiles, arrays[_MEMOS], shared=shared)
-        kernels["decode_entropy"](
-            *(stream, room.tiles, *tiles, notices, *arrays[9:_PLANES], verdicts, int(scouted)),
-            shared=shared,
-        )
+        work = notices, *arrays[9:_PLANES], verdicts, int(scouted)
+        kernels["decode_entropy"](stream, room.tiles, *tiles, *work, shared=shared)
 
     def inverse_dct(self, needed: Room) -> None:
         """`needed` is exactly what the files take. Puts their verdicts into the summaries."""

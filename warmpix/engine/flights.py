@@ -1,7 +1,7 @@
 """One decode for each key, however many callers miss it at once."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from warmpix.cache import Cache, Entry
@@ -24,9 +24,9 @@ class Flights:
         self._lock = threading.Lock()
         self._flying: set[str] = set()
         self._waiting: dict[str, list[tuple[Request, int]]] = {}
-        self._counts = Counter(misses=0, decodes=0, failures=0, coalesced=0)
-        self._decodes_by_decoder: Counter[str] = Counter()
-        self._fallbacks: Counter[str] = Counter()
+        self._counts = {"misses": 0, "decodes": 0, "failures": 0, "coalesced": 0}
+        self._decodes_by_decoder: defaultdict[str, int] = defaultdict(int)
+        self._fallbacks: defaultdict[str, int] = defaultdict(int)
         self._recent_misses = 0  # since the last claim of which half or more were hits
 
     @property

@@ -36,6 +36,7 @@ class Wait(NamedTuple):
 
 
 Steps: TypeAlias = Generator[Wait, None, None]
+_BEGUN, _QUEUED = Wait(None, Stage.BEGUN), Wait(None, Stage.QUEUED)
 
 
 class Workshop(NamedTuple):
@@ -158,15 +159,14 @@ class Group:
 
     def _decode_into_cache(self, batch: Batch, work: Round) -> Steps:
         batch.begin(work)
-        yield Wait(None, Stage.BEGUN)
+        yield _BEGUN
         cache, places, shapes = self._cache, work.places, work.shapes
         reduction = None
         if self._options.store_size:
             reduction = reduction_plan(shapes, self._options.store_size)
             shapes = [(height, width, 3) for height, width in reduction.resized.tolist()]
-        entries = good = cache.reserve(
-            _pick(self._keys, places), shapes, work.decoder, batch.stream
-        )
+        keys, indices = _pick(self._keys, places), _pick(self._indices, places)
+        entries = good = cache.reserve(keys, shapes, work.decoder, batch.stream)
         try:
             targets = [entry.address for entry in entries]
             if reduction is None:
@@ -174,19 +174,20 @@ class Group:
             else:
                 self._decode_reduced(batch, work, reduction, targets)
             written = batch.stream.record()
-            yield Wait(None, Stage.QUEUED)
-            self._request.expect(_pick(self._indices, places), entries)
+            yield _QUEUED
+            self._request.expect(indices, entries)
             yield Wait(written, Stage.QUEUED)
             if doubts := batch.verdicts(work, written):
                 good = [entry for i, entry in enumerate(entries) if i not in doubts]
                 places = [place for i, place in enumerate(places) if i not in doubts]
+                indices = _pick(self._indices, places)
             cache.publish(good, written)
         except BaseException:
             cache.abandon(entries, [batch.stream.record()])
             raise
         if good:
             self._owned.difference_update(places)
-            self._flights.land(self._request, _pick(self._indices, places), good)
+            self._flights.land(self._request, indices, good)
         if doubts:
             cache.abandon([entries[i] for i in doubts], ())
             for i, reason in doubts.items():
