@@ -1,7 +1,7 @@
 """The host's side of the CUDA decoder. Launches per batch are fixed, whatever the batch holds.
 
     survey   upload -> flag_pages -> read_headers -> hash_chunks -> hash_trees
-    begin    prepare -> decode_entropy -> inverse_dct
+    begin    prepare -> scout_runs (small batches only) -> decode_entropy -> inverse_dct
     decode   write_pixels
 
 The host never looks inside a file. From the survey it learns each file's digest and size, and so

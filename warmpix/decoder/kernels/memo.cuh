@@ -1,9 +1,10 @@
-// A short cut for streams that never fall into step, such as flat colour or a fine pattern.
+// Notes of the exits that a run's entries lead to, so that a chain of runs can be looked up instead
+// of decoded. The result is only a better guess: the next round checks it. The notes come from
+// scout.cu, or from a tile that is slow to settle.
 //
-// In a repeating stream a wrong guess can stay wrong for ever, and the truth then advances one
-// run a round. But such a stream has few states that last, and the random first guesses carry
-// each of them past every run in turn. So a slow tile notes each run's entries and exits, and
-// then looks the whole chain up. The result is only a better guess: the next round checks it.
+// In a repeating stream, such as flat colour or a fine pattern, a wrong guess can stay wrong for
+// ever, and the truth then advances one run a round. But such a stream has few states that last,
+// and the random first guesses carry each of them past every run in turn.
 //
 // Runs with the same bytes are twins, and share their notes. Where there are many, as in any flat
 // area, two rounds tell all; elsewhere it takes some tens.
