@@ -1,4 +1,4 @@
-"""Cold time by image size, by batch size, and with one awkward file in the batch.
+"""Cold time by image size, by batch size, and for awkward files in a batch and alone.
 
 python -m benchmarks.scaling PHOTOS LARGE
 """
@@ -23,6 +23,13 @@ def awkward_files():
     yield "noise at quality 100, 1 MP", save(noise, quality=100)
 
 
+def small_awkward_files():
+    """Alone, these are scouted, and they mislead the scouts."""
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (400, 400, 3), np.uint8))
+    yield "flat colour, 48 MP", save(Image.new("RGB", (8000, 6000), (200, 30, 90)), optimize=True)
+    yield "noise at quality 100, 0.16 MP", save(noise, quality=100)
+
+
 def main(photos, large):
     photos = Images(photos)
     tile = np.asarray(Image.open(io.BytesIO(Images(large).typical)).resize((4000, 3000)))
@@ -41,6 +48,9 @@ def main(photos, large):
         for name, data in awkward_files():
             seconds = cold(lambda d=data: photos.fresh() + fresh_batch([d], 1))
             print(f"with {name}: {seconds * 1e3:.1f} ms, by {engine.add(data)[0].decoder}")
+        for name, data in small_awkward_files():
+            seconds = cold(lambda d=data: fresh_batch([d], 1))
+            print(f"{name}, alone: {seconds * 1e3:.2f} ms, by {engine.add(data)[0].decoder}")
 
 
 if __name__ == "__main__":

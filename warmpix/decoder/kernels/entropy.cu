@@ -13,6 +13,9 @@
 
 // Bounds the time that one file can take, to some tens of milliseconds.
 constexpr u32 MAX_ROUNDS = 2048;
+// The scouts' notes can put every tile on a wrong chain, and then tiles settle one after another.
+// So one that is not proven in good time starts again without them. Time is counted in waits.
+constexpr u32 SCOUT_PATIENCE = 64, WAITS_PER_ROUND = 4;
 
 // Notice.link is stage << 30 | exit << 15 | entry. From SETTLED on it states that the tile, so
 // entered, so exits. FINAL adds that the entry is the true one.
@@ -118,7 +121,8 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, bool scouted, const Walls* wa
   };
   // Scattered, for memo.cuh; and zero, the truth, for the scan's first run.
   const u32 dice = (index * TILE_RUNS + t) * 0x9e3779b1u, thrown = (dice ^ dice >> 15) * 0x85ebca6bu;
-  u32 first_guess = Cursor{thrown >> 27, 0, (thrown >> 8 & 0xffff) % coding.blocks}.packed();
+  const u32 scattered = Cursor{thrown >> 27, 0, (thrown >> 8 & 0xffff) % coding.blocks}.packed();
+  u32 first_guess = scattered, waits = 0;
   if (scouted) {
     const u32 fact = t < runs ? memos[t].slots[0] : 0;
     first_guess = fact >> 16 & STATE_MASK;
@@ -127,6 +131,8 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, bool scouted, const Walls* wa
   u32 rounds = 0, note_from = NOTE_FROM_ROUND * pace, recall_at = RECALL_FROM_ROUND * pace;
   bool paired = false;
   while (rounds < MAX_ROUNDS * pace) {
+    if (scouted && waits + rounds * WAITS_PER_ROUND >= SCOUT_PATIENCE)
+      scouted = false, first_guess = scattered, rounds = 0;
     u32 wanted = rounds ? tile.entries[t] : first_guess;
     if (t == 0 && index > 0) {
       if (const u32 link = peek(notices[index - 1].link)) wanted = link >> 15 & STATE_MASK;
@@ -136,9 +142,9 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, bool scouted, const Walls* wa
       memos[t] = {}, paired = true;
       if (__syncthreads_count(twin != t) >= MANY_TWINS) note_from = rounds, recall_at = rounds + 2;
     }
-    if (paired ? rounds >= recall_at : scouted) {
-      recall(memos[paired ? tile.twins[t] : t], runs, wanted, tile.entries, tile.exits);
-      if (paired) recall_at = rounds + RECALL_EVERY * pace;
+    if (scouted || rounds >= recall_at) {
+      recall(memos[scouted ? t : tile.twins[t]], runs, wanted, tile.entries, tile.exits);
+      if (!scouted) recall_at = rounds + RECALL_EVERY * pace;
     }
     if (t > 0 && t < runs && (rounds || scouted)) wanted = tile.exits[t - 1];
     const bool stale = t < runs && (!rounds || wanted != tile.entries[t]);
@@ -147,7 +153,7 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, bool scouted, const Walls* wa
     if (!queued) {
       announce(SETTLED);
       if (index == 0 || entry_is_proven(tile, notices, index)) break;
-      __nanosleep(500);
+      __nanosleep(500), ++waits;
       continue;
     }
     if (t == 0) tile.queued = 0;

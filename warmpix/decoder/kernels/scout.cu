@@ -1,7 +1,7 @@
 // Fills the memos ahead of decode_entropy, for batches that leave most of the GPU idle.
 //
 // A guess falls into step with the stream's bits quickly, but takes tens of runs to hit on the
-// right block of the MCU too. So scouts set out from every run in each of its blocks at once.
+// right block of the MCU too. So eight scouts set out from every run, in different blocks.
 // After two runs one of them is nearly always right, and what they all note over the next two
 // then holds the true chain for `recall` to find.
 
