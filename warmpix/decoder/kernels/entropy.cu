@@ -111,9 +111,10 @@ DEVICE bool entry_is_proven(Tile& tile, const Notice* notices, u32 index) {
   return __syncthreads_and(link >> 30 == FINAL || (link >> 30 == SETTLED && follows));
 }
 
-// Step 2. Returns false if it ran out of rounds; entries and counts still match each other then.
+// Step 2. Returns false if it ran out of time; entries and counts still match each other then.
 // Numbers of rounds are for the longest runs, and `pace` of these rounds do as much as one of those.
-DEVICE bool settle(Tile& tile, u32 runs, u32 pace, bool scouted, const Walls* walls, Memo* memos,
+template <bool SCOUTED>
+DEVICE bool settle(Tile& tile, u32 runs, u32 pace, const Walls* walls, Memo* memos,
                    const Coding coding, Notice* notices, u32 index) {
   const u32 t = threadIdx.x;
   const auto announce = [&](Stage stage) {
@@ -121,38 +122,38 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, bool scouted, const Walls* wa
   };
   // Scattered, for memo.cuh; and zero, the truth, for the scan's first run.
   const u32 dice = (index * TILE_RUNS + t) * 0x9e3779b1u, thrown = (dice ^ dice >> 15) * 0x85ebca6bu;
-  const u32 scattered = Cursor{thrown >> 27, 0, (thrown >> 8 & 0xffff) % coding.blocks}.packed();
-  u32 first_guess = scattered, waits = 0;
-  if (scouted) {
+  u32 first_guess = Cursor{thrown >> 27, 0, (thrown >> 8 & 0xffff) % coding.blocks}.packed();
+  if (SCOUTED) {
     const u32 fact = t < runs ? memos[t].slots[0] : 0;
     first_guess = fact >> 16 & STATE_MASK;
     tile.entries[t] = STATE_MASK + 1, tile.exits[t] = fact & STATE_MASK;  // no entry is decoded yet
   }
-  u32 rounds = 0, note_from = NOTE_FROM_ROUND * pace, recall_at = RECALL_FROM_ROUND * pace;
+  u32 rounds = 0, waits = 0, note_from = NOTE_FROM_ROUND * pace, recall_at = RECALL_FROM_ROUND * pace;
   bool paired = false;
   while (rounds < MAX_ROUNDS * pace) {
-    if (scouted && waits + rounds * WAITS_PER_ROUND >= SCOUT_PATIENCE)
-      scouted = false, first_guess = scattered, rounds = 0;
+    if (SCOUTED && waits + rounds * WAITS_PER_ROUND >= SCOUT_PATIENCE) return false;
     u32 wanted = rounds ? tile.entries[t] : first_guess;
     if (t == 0 && index > 0) {
       if (const u32 link = peek(notices[index - 1].link)) wanted = link >> 15 & STATE_MASK;
     }
-    if (rounds == TWIN_ROUND * pace && !paired) {
+    if (!SCOUTED && rounds == TWIN_ROUND * pace && !paired) {
       const u32 twin = tile.twins[t] = find_twin(tile.words, tile.sizes, runs, tile.queue);
       memos[t] = {}, paired = true;
       if (__syncthreads_count(twin != t) >= MANY_TWINS) note_from = rounds, recall_at = rounds + 2;
     }
-    if (scouted || rounds >= recall_at) {
-      recall(memos[scouted ? t : tile.twins[t]], runs, wanted, tile.entries, tile.exits);
-      if (!scouted) recall_at = rounds + RECALL_EVERY * pace;
+    if (SCOUTED || rounds >= recall_at) {
+      recall(memos[SCOUTED ? t : tile.twins[t]], runs, wanted, tile.entries, tile.exits);
+      recall_at = rounds + RECALL_EVERY * pace;
     }
-    if (t > 0 && t < runs && (rounds || scouted)) wanted = tile.exits[t - 1];
+    if (t > 0 && t < runs && (rounds || SCOUTED)) wanted = tile.exits[t - 1];
     const bool stale = t < runs && (!rounds || wanted != tile.entries[t]);
     if (stale) tile.entries[t] = wanted, tile.queue[atomicAdd(&tile.queued, 1)] = t;
     const u32 queued = __syncthreads_count(stale);
     if (!queued) {
       announce(SETTLED);
       if (index == 0 || entry_is_proven(tile, notices, index)) break;
+      // A new entry passes from tile to tile, so one that recalls does so right after it.
+      if (recall_at <= rounds + RECALL_EVERY * pace && rounds >= note_from) recall_at = rounds + 1;
       __nanosleep(500), ++waits;
       continue;
     }
@@ -164,7 +165,8 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, bool scouted, const Walls* wa
       decode_run(tile.words, run, size >> 1, size & 1 ? walls[run] : Walls{0, 0}, coding, cursor,
                  counter);
       tile.exits[run] = cursor.packed(), tile.counts[run] = counter.blocks << 16 | counter.symbols;
-      if (rounds >= note_from) memos[tile.twins[run]].note(tile.entries[run], cursor.packed(), rounds);
+      if (!SCOUTED && rounds >= note_from)
+        memos[tile.twins[run]].note(tile.entries[run], cursor.packed(), rounds);
     }
     __syncthreads();
     announce(GUESSING);
@@ -205,7 +207,9 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const A
   }
   u32 verdict = own.disordered ? BAD_RESTART : ACCEPTED;
   const u32 pace = MAX_RUN_BYTES / run_bytes;
-  if (!settle(tile, runs, pace, scouted, walls, memos, coding, notices, index)) verdict = SLOW_TO_SYNC;
+  if (!(scouted && settle<true>(tile, runs, pace, walls, memos, coding, notices, index)) &&
+      !settle<false>(tile, runs, pace, walls, memos, coding, notices, index))
+    verdict = SLOW_TO_SYNC;
 
   const u32 counts = t < runs ? tile.counts[t] : 0, entry = t < runs ? tile.entries[t] : 0;
   const Progress work = {own.walls.count(), counts >> 16, ceil_div(counts & 0xffff, 4)};

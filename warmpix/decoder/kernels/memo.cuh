@@ -38,7 +38,7 @@ DEVICE u32 find_twin(const TileWords& words, const u16* sizes, u32 runs, u16* ta
   if (t < runs) {
     for (u32 w = 0; w < RUN_WORDS; ++w) hash = (hash + words[w][t]) * 0x9e3779b1u;
     hash = (hash >> 16) % TILE_RUNS;
-    table[hash] = t;
+    table[hash] = t;  // any writer may win, though racecheck reports it
   }
   __syncthreads();
   if (t >= runs) return t;
