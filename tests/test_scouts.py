@@ -8,17 +8,17 @@ import pytest
 from tests.support.images import jpeg
 from tests.test_kernels import check
 from warmpix.decoder import layout
+from warmpix.decoder.cuda import _SHORT_RUN_BYTES
 
 SLOTS = 16
 KNOWN = 1 << 31
-RUN_BYTES = 32
 
 
 def watch_notes(engine, data, use):
     """Calls `use` with the notes on the one scan of `data`, a row for each run."""
     header = data.rindex(b"\xff\xda") + 2
     begin, end = header + int.from_bytes(data[header : header + 2]), len(data) - 2
-    runs = -(-end // RUN_BYTES) - begin // RUN_BYTES
+    runs = -(-end // _SHORT_RUN_BYTES) - begin // _SHORT_RUN_BYTES
     assert runs > 2 * layout.TILE_RUNS
     kernels = engine._core.workshop.decoder.kernels
     scout = kernels["scout_runs"]

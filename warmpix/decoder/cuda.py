@@ -11,13 +11,14 @@ An eager batch does not wait for that: the Huffman decoding of all its files fol
 once, in scratch of a guessed size. If the guess was too small, the batch goes on as any other.
 """
 
+import itertools
 import operator
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 from warmpix.decoder import layout, pillow
-from warmpix.decoder.lane import INBOX_BYTES, Lane, Shape
+from warmpix.decoder.lane import INBOX_BYTES, Lane
 from warmpix.decoder.layout import CHUNK_BYTES, Column, Room
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.rounds import Stages, Survey, guess_room, scratch_sizes
@@ -45,7 +46,7 @@ class Round(NamedTuple):
 
     decoder: str
     places: list[int]
-    shapes: list[Shape]
+    shapes: list[tuple[int, int, int]]
 
     def halves(self) -> list["Round"]:
         middle = len(self.places) // 2
@@ -199,9 +200,8 @@ class Batch:
         self._stages.decode_entropy(0)
 
     def _finish_survey(self) -> None:
-        if self._upload is not None or self._surveyed is not None:
-            for _ in self.survey():
-                pass
+        for _ in self.survey():
+            pass
 
     def digests(self) -> list[str]:
         """Each file's BLAKE3 in hex, if the batch was opened with `digests`. Blocks."""
@@ -217,7 +217,10 @@ class Batch:
         one_round = cost <= budget or count == 1
         if one_round and self._stages and all(map(operator.le, self._whole, self._stages.room)):
             self._ahead = True
-        verdicts, shapes, orientations = self._lane.outlines(wanted)
+        verdicts, heights, widths, orientations = [
+            self._lane.column(column, wanted) for column in range(Column.PLAIN)
+        ]
+        shapes = list(zip(heights, widths, itertools.repeat(3)))
         if one_round and not any(verdicts) and all(orientations):
             return [Round("cuda", wanted, shapes)], {}
         rounds: list[Round] = []
@@ -237,7 +240,7 @@ class Batch:
             room -= cost
         return rounds, declined
 
-    def _ask_pillow(self, place: int, shape: Shape) -> Shape | None:
+    def _ask_pillow(self, place: int, shape: tuple[int, int, int]) -> tuple[int, int, int] | None:
         """Settles an orientation that lies in unusual metadata. None if Pillow refuses the file."""
         orientation = pillow.jpeg_orientation(bytes(self._files[place]))
         if not orientation:
@@ -251,7 +254,9 @@ class Batch:
     def begin(self, work: Round) -> None:
         """Queues the decoding of a round as far as samples. Does not block."""
         self._settle()
-        self.guessed, self._ahead, self._busy, needed = self._ahead, False, True, self._whole
+        self.guessed, self._ahead = self._ahead, False
+        self._busy = True
+        needed = self._whole
         if not self.guessed or self._stages is None:
             self._end_round()
             if len(work.places) < len(self._files):

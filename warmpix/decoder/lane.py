@@ -1,9 +1,6 @@
 """What a batch in progress has to itself, and later batches reuse."""
 
-import itertools
-import struct
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -12,17 +9,11 @@ from warmpix.decoder.layout import Column, Room
 from warmpix.device import Device, Fence
 from warmpix.device.base import address_of
 
-Shape: TypeAlias = tuple[int, int, int]
-
 MAX_FILES = 1024  # in one batch
 
 _BYTES = 512 << 10  # pinned blocks come in powers of two
 _TABLE_BYTES = [MAX_FILES * n for n in (4 * layout.DIGEST_WORDS, 4 * layout.SUMMARY_WORDS, 8, 1)]
 INBOX_BYTES = _BYTES - sum(_TABLE_BYTES)
-
-_ROW = 4 * layout.SUMMARY_WORDS
-_OUTLINE = struct.Struct(f"{Column.PLAIN}I")
-_NEEDS = struct.Struct(f"{4 * Column.MOST_TABLES}x{layout.SUMMARY_WORDS - Column.MOST_TABLES}I")
 
 
 class Lane:
@@ -49,20 +40,10 @@ class Lane:
         values = self._words[column : (places[-1] + 1) * step : step].tolist()
         return values if len(places) == len(values) else [values[place] for place in places]
 
-    def outlines(self, places: Sequence[int]) -> tuple[Sequence[int], list[Shape], Sequence[int]]:
-        """Verdicts, shapes and orientations."""
-        if len(places) == 1:
-            verdict, height, width, turn = _OUTLINE.unpack_from(self._words, places[0] * _ROW)
-            return (verdict,), [(height, width, 3)], (turn,)
-        verdicts, heights, widths, orientations = [
-            self.column(column, places) for column in range(Column.PLAIN)
-        ]
-        return verdicts, list(zip(heights, widths, itertools.repeat(3))), orientations
-
     def needs(self, places: Sequence[int]) -> tuple[int, Room]:
         """The files' cost in bytes, and their room."""
         if len(places) == 1:
-            most, cost, *amounts = _NEEDS.unpack_from(self._words, places[0] * _ROW)
+            most, cost, *amounts = self.summaries[places[0]].tolist()[Column.MOST_TABLES :]
         else:
             rows = slice(len(places)) if places[-1] < len(places) else places
             cost, *amounts = self.summaries[rows].sum(axis=0).tolist()[Column.COST :]

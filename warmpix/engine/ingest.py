@@ -4,7 +4,7 @@ import bisect
 import itertools
 import queue
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import cast
 
 from warmpix import interrupts
@@ -126,11 +126,9 @@ def _split(sizes: list[int]) -> tuple[list[slice], int]:
 def _interleave(groups: list[Steps], at_once: int) -> None:
     if len(groups) == 1:
         interrupts.allow()
-        try:
-            for _ in groups[0]:
+        with closing(groups[0]) as alone:
+            for _ in alone:
                 pass
-        finally:
-            groups[0].close()
         return
     waiting = iter(groups)
     running: dict[Steps, Wait] = {}
