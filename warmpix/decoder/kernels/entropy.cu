@@ -153,7 +153,7 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, const Walls* walls, Memo* mem
       announce(SETTLED);
       if (index == 0 || entry_is_proven(tile, notices, index)) break;
       // A new entry passes from tile to tile, so one that recalls does so right after it.
-      if (recall_at <= rounds + RECALL_EVERY * pace && rounds >= note_from) recall_at = rounds + 1;
+      if (recall_at <= rounds + RECALL_EVERY * pace) recall_at = rounds + 1;
       __nanosleep(500), ++waits;
       continue;
     }
