@@ -1,23 +1,62 @@
 """Inputs and timing that the benchmarks share."""
 
+import io
 import itertools
 import math
 import statistics
+import sys
+import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+from PIL import Image
+
+from warmpix.decoder.limits import Limits
+from warmpix.decoder.outline import SIGNATURE, outline
+from warmpix.errors import WarmpixError
+from warmpix.folders import images_under
+
+_BATCH, _BATCH_OF_LARGE = 256, 14
+_LARGE_PIXELS = 1 << 20
+_LIMITS = Limits(256 << 20, 64_000_000, 4)  # a batch must fit the benchmarks' cache of 4 GiB
 _serials = itertools.count()
 
 
+def _check(data):
+    """One file of another kind makes some peers refuse their whole batch."""
+    found = outline(data, _LIMITS) if data.startswith(SIGNATURE) else None
+    if not found or found.process or not (len(found.components) == 1 or found.is_usual_ycbcr()):
+        raise ValueError("it is not a baseline JPEG in grey or a usual YCbCr")
+    Image.open(io.BytesIO(data)).load()
+
+
+def _usable_files(paths):
+    for path in paths:
+        try:
+            _check(data := Path(path).read_bytes())
+        except (OSError, ValueError, WarmpixError) as error:
+            print(f"skipping {path!r}: {error}", file=sys.stderr)
+        else:
+            yield data
+
+
 def read_folder(folder):
-    paths = sorted(p for p in Path(folder).rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
-    if not paths:
-        raise SystemExit(f"no JPEG files under {folder}")
-    return [path.read_bytes() for path in paths]
+    """Its first files that every contender can decode, up to a batch of them."""
+    try:
+        usable = _usable_files(images_under(folder))
+    except WarmpixError as error:
+        raise SystemExit(str(error)) from None
+    files = list(itertools.islice(usable, _BATCH_OF_LARGE))
+    if not files:
+        raise SystemExit(f"no usable JPEG files under {str(folder)!r}")
+    files += itertools.islice(usable, batch_size_for(files) - len(files))
+    return files[: batch_size_for(files)]
 
 
 def batch_size_for(files):
-    return 256 if sum(map(len, files)) / len(files) < 1 << 20 else 14
+    pixels = statistics.mean(math.prod(Image.open(io.BytesIO(data)).size) for data in files)
+    return _BATCH if pixels < _LARGE_PIXELS else _BATCH_OF_LARGE
 
 
 def typical_of(files):
@@ -40,13 +79,23 @@ def fresh_batch(files, count):
 class Images:
     """One set of files, and the batches that are made of it."""
 
-    def __init__(self, folder):
-        self.files = read_folder(folder)
+    def __init__(self, files):
+        self.files = files
         self.batch = batch_size_for(self.files)
         self.typical = typical_of(self.files)
 
     def fresh(self, count=None):
         return fresh_batch(self.files, count or self.batch)
+
+
+@contextmanager
+def on_disk(files):
+    """Their paths."""
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [f"{folder}/{number}.jpg" for number in range(len(files))]
+        for path, data in zip(paths, files, strict=True):
+            Path(path).write_bytes(data)
+        yield paths
 
 
 def median_seconds(run, prepare=tuple, seconds=0.6, warm_up=3, least=5):

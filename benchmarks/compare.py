@@ -3,7 +3,8 @@
     python -m benchmarks.compare FOLDER... [--out DIR] [--only NAME,NAME]
 
 The first folder is also saved again as 4:2:0 at quality 85. Each contender has the GPU to itself,
-in a process of its own. Writes results.json and, if matplotlib is installed, chart.svg.
+in a process of its own. Writes results.json and chart.svg. Fails if a contender is installed and
+does not finish.
 """
 
 import argparse
@@ -12,8 +13,9 @@ import io
 import json
 import multiprocessing
 import subprocess
+import sys
 import tempfile
-from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +33,8 @@ CONTENDERS = {
     "pynvjpeg": "pynvjpeg",
     "pillow": "pillow",
 }
-SECONDS_EACH = 120
+SECONDS_FOR_A_SET = 60
+ABSENT = 3  # an exit status
 
 
 def against_pillow(files, decoded):
@@ -47,14 +50,45 @@ def run_contender(name, sets, path):
     with open(path, "a", buffering=1) as log:
         try:
             measure = importlib.import_module(f"benchmarks.contenders.{CONTENDERS[name]}").measure
-            for label, folder in sets.items():
-                images = Images(folder)
+            for label, images in sets.items():
                 for work, settings, value in measure(images):
                     value = against_pillow(images.files, value) if "pixels" in work else value
                     row = {"set": label, "work": work, "contender": name, "settings": settings}
                     print(json.dumps(row | {"value": value}), file=log)
         except ImportError as error:
             print(f"{name} is left out: {error}")
+            sys.exit(ABSENT)
+
+
+def run_all(names, sets):
+    """The rows, and how each contender's run ended."""
+    outcomes = {}
+    with tempfile.NamedTemporaryFile("r") as log:
+        for name in names:
+            process = multiprocessing.get_context("spawn").Process(
+                target=run_contender, args=(name, sets, log.name)
+            )
+            process.start()
+            process.join(SECONDS_FOR_A_SET * len(sets))
+            endings = {0: "finished", ABSENT: "absent", None: "timed out"}
+            outcomes[name] = endings.get(process.exitcode, "failed")
+            process.kill()
+        return [json.loads(line) for line in log], outcomes
+
+
+def read_sets(folders):
+    labels = [folder.name for folder in folders]
+    if "" in labels or len(set(labels)) < len(labels):
+        labels = list(map(str, folders))
+    sets = {label: read_folder(folder) for label, folder in zip(labels, folders, strict=True)}
+    sets[f"{labels[0]} 4:2:0"] = list(map(saved_again, sets[labels[0]]))
+    return {label: Images(files) for label, files in sets.items()}
+
+
+def saved_again(data):
+    file = io.BytesIO()
+    Image.open(io.BytesIO(data)).convert("RGB").save(file, "JPEG", quality=85, subsampling="4:2:0")
+    return file.getvalue()
 
 
 def best_of(rows):
@@ -73,7 +107,7 @@ def best_of(rows):
 def draw(results, path):
     from matplotlib import pyplot
 
-    pyplot.rcParams["svg.fonttype"] = "none"
+    pyplot.rcParams.update({"svg.fonttype": "none", "text.parse_math": False})
     panels = {key[0]: rows for key, rows in best_of(results["rows"]).items() if key[1] == "cold"}
     figure, axes = pyplot.subplots(
         1, len(panels), figsize=(4.2 * len(panels), 3.2), squeeze=False, layout="constrained"
@@ -111,31 +145,32 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--only", default=",".join(CONTENDERS))
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for number, data in enumerate(read_folder(args.folders[0])):
-            image = Image.open(io.BytesIO(data)).convert("RGB")
-            image.save(f"{scratch}/{number}.jpg", quality=85, subsampling="4:2:0")
-        sets = {folder.name: folder for folder in args.folders} | {
-            f"{args.folders[0].name} 4:2:0": scratch
-        }
-        log = Path(scratch, "rows")
-        for name in args.only.split(","):
-            process = multiprocessing.get_context("spawn").Process(
-                target=run_contender, args=(name, sets, log)
-            )
-            process.start()
-            process.join(SECONDS_EACH)
-            if process.exitcode != 0:
-                print(f"{name} did not finish")
-                process.kill()
-        rows = [json.loads(line) for line in log.read_text().splitlines()]
-    gpu = subprocess.getoutput("nvidia-smi -i 0 --query-gpu=name --format=csv,noheader")
-    results = {"gpu": gpu, "rows": rows}
+    names = args.only.split(",")
+    if unknown := set(names) - set(CONTENDERS):
+        parser.error(f"no contender is called {min(unknown)!r}; there are {', '.join(CONTENDERS)}")
+    sets = read_sets(args.folders)
     args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "results.json").write_text(json.dumps(results, indent=1))
+    rows, outcomes = run_all(dict.fromkeys(names), sets)
+    status, gpu = subprocess.getstatusoutput(
+        "nvidia-smi -i 0 --query-gpu=name --format=csv,noheader"
+    )
+    results = {"gpu": "no GPU" if status else gpu, "contenders": outcomes, "rows": rows}
     report(rows)
-    with suppress(ImportError):
-        draw(results, args.out / "chart.svg")
+    table, chart = args.out / "results.json", args.out / "chart.svg"
+    table.write_text(json.dumps(results, indent=1))
+    print(f"wrote {table}")
+    chart.unlink(missing_ok=True)
+    if not find_spec("matplotlib"):
+        print('the chart needs matplotlib: pip install ".[benchmark]"')
+    elif rows:
+        draw(results, chart)
+        print(f"wrote {chart}")
+    if unfinished := [
+        f"{n} {end}" for n, end in outcomes.items() if end not in ("finished", "absent")
+    ]:
+        sys.exit(", ".join(unfinished))
+    if not rows:
+        sys.exit("none of the contenders is installed")
 
 
 if __name__ == "__main__":

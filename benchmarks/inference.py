@@ -8,7 +8,7 @@ import torch
 import torchvision
 
 import warmpix
-from benchmarks.common import Images
+from benchmarks.common import Images, read_folder
 from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
 SPEC = warmpix.Transform(
@@ -44,7 +44,7 @@ def fed_by(engine, files):
 
 
 def main(folder):
-    images = Images(folder)
+    images = Images(read_folder(folder))
     model = (
         torchvision.models.resnet50()
         .eval()

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 import warmpix
-from benchmarks.common import Images, fresh_batch, median_seconds
+from benchmarks.common import Images, fresh_batch, median_seconds, read_folder, typical_of
 from tests.support.images import save
 
 
@@ -31,8 +31,8 @@ def small_awkward_files():
 
 
 def main(photos, large):
-    photos = Images(photos)
-    tile = np.asarray(Image.open(io.BytesIO(Images(large).typical)).resize((4000, 3000)))
+    photos = Images(read_folder(photos))
+    tile = np.asarray(Image.open(io.BytesIO(typical_of(read_folder(large)))).resize((4000, 3000)))
     with warmpix.Engine("cuda:0", "4GiB") as engine:
 
         def cold(make):

@@ -2,15 +2,13 @@
 
 import itertools
 import math
-import tempfile
-from pathlib import Path
 
 import cupy
 import numpy as np
 from nvidia.dali import fn, pipeline_def, types
 from PIL import Image
 
-from benchmarks.common import median_seconds
+from benchmarks.common import median_seconds, on_disk
 from warmpix.settings import usable_cores
 from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
@@ -57,15 +55,18 @@ def _caching(paths, threads, resize):
 
 def measure(images):
     files, cores = images.fresh(), usable_cores()
+    rates = {}
     for threads, load in ((4, 1.0), (cores, 0.9), (cores, 0.75)):
-        rate = _rate(_decoding(files, threads, hw_decoder_load=load), images.batch)
-        yield "cold", f"{threads} threads, hardware load {load}", rate
-    decoded = _decoding(images.files, 4, hw_decoder_load=1.0).run()[0].as_cpu()
-    yield "pixels", "", (np.array(decoded[i]) for i in range(len(images.files)))
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [f"{folder}/{number}.jpg" for number in range(len(files))]
-        for path, data in zip(paths, files, strict=True):
-            Path(path).write_bytes(data)
+        rates[load] = _rate(_decoding(files, threads, hw_decoder_load=load), images.batch)
+        yield "cold", f"{threads} threads, hardware load {load}", rates[load]
+    load = max(rates, key=rates.get)  # what the engines leave goes to decoders with other pixels
+    decoded = _decoding(images.files, 4, hw_decoder_load=load).run()[0].as_cpu()
+    yield (
+        "pixels",
+        f"hardware load {load}",
+        (np.array(decoded[i]) for i in range(len(images.files))),
+    )
+    with on_disk(files) as paths:
         for work, threads in itertools.product(("read", "batch"), (1, 2, 4)):
             rate = _rate(_caching(paths, threads, work == "batch"), images.batch)
             yield work, f"{threads} threads", rate

@@ -6,7 +6,7 @@ from functools import partial
 import cupy
 
 import warmpix
-from benchmarks.common import fresh_batch, median_seconds
+from benchmarks.common import fresh_batch, median_seconds, on_disk
 from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
 CACHE_BYTES = 4 << 30
@@ -31,6 +31,21 @@ def cold_rates(engine, images):
     yield "2 callers", 2 * _PER_THREAD * images.batch / seconds
 
 
+def hit_rates(engine, images):
+    def eight_calls(call, sources):
+        for _ in range(8):
+            call(sources)
+        cupy.cuda.runtime.deviceSynchronize()
+
+    calls = {"read": engine.read, "batch": partial(engine.batch, transform=SPEC)}
+    with on_disk(images.fresh()) as paths:
+        keys = [result.key for result in engine.add(paths)]
+        for how, sources in (("", keys), (" by path", paths)):
+            for work, call in calls.items():
+                seconds = median_seconds(partial(eight_calls, call, sources))
+                yield work + how, "", 8 * images.batch / seconds
+
+
 def measure(images, decoder="cuda"):
     free_before = cupy.cuda.runtime.memGetInfo()[0]
     with warmpix.Engine("cuda:0", CACHE_BYTES, decoder=decoder) as engine:
@@ -48,18 +63,12 @@ def measure(images, decoder="cuda"):
         if stats["hits"] or stats["failures"]:
             raise RuntimeError(f"not every image was a decoded miss: {stats}")
         yield "fallbacks", "", sum(stats["fallbacks"].values())
-        yield "pixels", "", (engine.get(data, exif=False).numpy() for data in images.files)
+        # As one batch: a lone file would take another path than the one that was timed.
+        results = engine.add(images.fresh(), exif=False)[: len(images.files)]
+        yield "pixels", "", (engine.get(result.key).numpy() for result in results)
         if decoder != "cuda":
             return
-        keys = [result.key for result in engine.add(images.fresh())]
-        for work, call in (("read", engine.read), ("batch", partial(engine.batch, transform=SPEC))):
-
-            def eight_calls(call=call):
-                for _ in range(8):
-                    call(keys)
-                cupy.cuda.runtime.deviceSynchronize()
-
-            yield work, "", 8 * images.batch / median_seconds(eight_calls)
+        yield from hit_rates(engine, images)
         taken = free_before - cupy.cuda.runtime.memGetInfo()[0] - CACHE_BYTES
         yield "device bytes", "", max(taken, engine.stats()["scratch_peak_bytes"])
         yield "pinned bytes", "", engine.stats()["pinned_bytes"]

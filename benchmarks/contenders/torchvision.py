@@ -1,5 +1,7 @@
 """torchvision's batched CUDA decoder."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torchvision.io import ImageReadMode, decode_jpeg
 
@@ -18,5 +20,10 @@ def _decode(tensors):
 
 def measure(images):
     tensors = _tensors(images.fresh())
-    yield "cold", "", images.batch / median_seconds(lambda: _decode(tensors), warm_up=2, least=3)
+    with ThreadPoolExecutor(2) as threads:
+        for count in (1, 2):
+            seconds = median_seconds(
+                lambda n=count: list(threads.map(_decode, [tensors] * n)), warm_up=2, least=3
+            )
+            yield "cold", f"{count} threads", count * images.batch / seconds
     yield "pixels", "", (t.permute(1, 2, 0).cpu().numpy() for t in _decode(_tensors(images.files)))
