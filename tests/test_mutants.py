@@ -56,7 +56,9 @@ def test_the_kernel_fuzzer_notices_one_stray_byte_and_keeps_the_files(tmp_path, 
 
 @pytest.mark.skipif(not find_spec("atheris"), reason="atheris is not installed")
 def test_the_header_walk_survives_atheris():
-    command = [sys.executable, "-m", "tests.support.fuzz_outline", "10000", "1"]
+    # libFuzzer limits peak memory. A child inherits pytest's peak; a grandchild does not.
+    forked = ["sh", "-c", '"$@"; exit $?', "sh"]
+    command = [*forked, sys.executable, "-m", "tests.support.fuzz_outline", "10000", "1"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr
     assert "Done 10000 runs" in done.stderr
