@@ -3,10 +3,13 @@
 WarmpixError
   SourceError             one image failed; the rest of its batch is unharmed
     EmptyImageError, NotAnImageError, UnsupportedImageError, TruncatedImageError,
-    CorruptImageError, TooLargeError, UnreadablePathError, ForbiddenPathError, NotCachedError
+    CorruptImageError, TooLargeError, UnreadablePathError, ForbiddenPathError, NotCachedError,
+    NoSourceError
   UsageError              the caller's mistake
-    InvalidArgumentError, UnauthorizedError, StalledError, ClosedError, ForkedError
+    InvalidArgumentError, UnauthorizedError, StalledError, ClosedError, ForkedError,
+    ForbiddenOriginError, PreconditionFailedError
   OverloadedError         the service is full; the same request may pass later
+  ResourceError           the process ran out of descriptors, threads or the like
   NotReadyError           the service cannot take requests
   DeviceError             the device failed
     DeviceUnavailableError, OutOfMemoryError, DeviceFaultError
@@ -15,6 +18,7 @@ WarmpixError
 """
 
 import copy
+import errno
 from typing import Self, TypeVar
 
 E = TypeVar("E", bound=BaseException)
@@ -99,6 +103,20 @@ class InvalidArgumentError(UsageError, ValueError):
     code = "invalid_argument"
 
 
+class NoSourceError(EmptyImageError, InvalidArgumentError):
+    """None or NaN stood in a source's place, as in a table with gaps."""
+
+
+class ForbiddenOriginError(UsageError):
+    code = "forbidden_origin"
+    status = 403
+
+
+class PreconditionFailedError(UsageError):
+    code = "precondition_failed"
+    status = 412
+
+
 class UnauthorizedError(UsageError):
     code = "unauthorized"
     status = 401
@@ -125,6 +143,13 @@ class ForkedError(UsageError, RuntimeError):
 class OverloadedError(WarmpixError):
     code = "overloaded"
     status = 429
+
+
+class ResourceError(WarmpixError):
+    """The process's own trouble. It says nothing about any image, so no image is skipped for it."""
+
+    code = "out_of_resources"
+    status = 503
 
 
 class NotReadyError(WarmpixError):
@@ -164,6 +189,28 @@ class SessionExpiredError(ServerError):
 
     code = "session_expired"
     status = 409
+
+
+_REMEDIES = {
+    errno.EMFILE: "raise its limit on open files (ulimit -n)",
+    errno.ENFILE: "raise the system's limit on open files (fs.file-max)",
+    errno.ENOMEM: "give it more memory",
+    errno.ENOBUFS: "give it more memory",
+    errno.EAGAIN: "raise its limit on processes and threads (ulimit -u)",
+}
+
+
+def own_trouble(error: BaseException) -> ResourceError | None:
+    """The error to report if this one means that the process has run out of something."""
+    if isinstance(error, OSError) and error.errno in _REMEDIES:
+        cause, remedy = error.strerror, _REMEDIES[error.errno]
+    elif isinstance(error, MemoryError):
+        cause, remedy = "no memory is left", _REMEDIES[errno.ENOMEM]
+    elif isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+        cause, remedy = "no thread can be started", _REMEDIES[errno.EAGAIN]
+    else:
+        return None
+    return ResourceError(f"the process is out of resources ({cause}); {remedy}")
 
 
 def detached(error: E) -> E:

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
+from warmpix import inline
 from warmpix.device import HostBuffer, Sizing
-from warmpix.errors import InvalidArgumentError, SourceError, UnreadablePathError
+from warmpix.errors import InvalidArgumentError, SourceError, UnreadablePathError, own_trouble
 from warmpix.keys import Key, digest_of, looks_like_key
 
 _REMEMBERED_PATHS = 1 << 21  # enough for ImageNet
@@ -77,9 +78,18 @@ def _stamp_of(status: os.stat_result) -> Stamp:
 
 
 def unreadable(path: str, error: Exception) -> UnreadablePathError:
+    """The error for a path. Raises a ResourceError instead if the fault is not the path's."""
+    if trouble := own_trouble(error):
+        raise trouble from None
+    if inline.looks_like_base64(path[:256].encode(errors="replace")):
+        return UnreadablePathError(
+            "a str is a path, but this one looks like base64; "
+            'pass base64.b64decode(text), or the data URL "data:;base64," + text'
+        )
     hint = "; to name a cached image, wrap its key in warmpix.Key" if looks_like_key(path) else ""
     reason = getattr(error, "strerror", None) or error
-    return UnreadablePathError(f"cannot read {path!r}: {reason}{hint}")
+    shown = path if len(path) <= 300 else f"{path[:100]}...{path[-100:]}"
+    return UnreadablePathError(f"cannot read {shown!r}: {reason}{hint}")
 
 
 def _open_without_waiting(path: str, flags: int) -> int:
