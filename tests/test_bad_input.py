@@ -100,6 +100,6 @@ def test_get_and_read_raise(engine):
 
 
 def test_sources_of_the_wrong_type(engine):
-    for source in (None, 7, np.zeros((4, 4, 3), np.uint8)):
+    for source in (object(), 7, np.zeros((4, 4, 3), np.uint8)):
         with pytest.raises(warmpix.InvalidArgumentError, match="source 1"):
             engine.add([GOOD, source])

@@ -4,17 +4,19 @@ import itertools
 import os
 import signal
 import threading
+import tracemalloc
 from contextlib import closing
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import warmpix
 from tests.support.images import assert_same, corpus, jpeg, picture, reference_image, save
 from tests.support.pipeline import expected_batch, transformed
 from tests.support.rigs import open_rig
+from tests.support.workers import before_each_decode
 from warmpix import RandomBoxes, Transform
-from warmpix.decoder import pillow
 from warmpix.transform import table
 from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
@@ -159,7 +161,7 @@ def test_a_batch_larger_than_the_cache_and_the_scratch_budget(open_engine, devic
 
 
 def test_bad_items_are_named_or_skipped(engine):
-    sliver = jpeg(0, 60_000, 1)
+    sliver = save(picture(0, 200_000, 1), "PNG")
     sources = [FILES[0], b"junk", FILES[1], FILES[5], warmpix.Key("0" * 64), sliver, FILES[6], b""]
     spec = Transform(resize=100, crop=16)
     with pytest.raises(warmpix.NotAnImageError, match=r"^source 1: ") as raised:
@@ -212,14 +214,13 @@ def test_a_torch_tensor_is_filled_in_the_order_of_its_own_stream():
 
 def test_nothing_is_written_after_an_interrupted_call(open_engine, monkeypatch):
     engine, out = open_engine("cpu"), np.zeros((1, 16, 16, 3), np.uint8)
-    decode, go_on = pillow.decode, threading.Event()
+    go_on = threading.Event()
 
     def interrupt_and_then_decode(*args):
         os.kill(os.getpid(), signal.SIGINT)
         go_on.wait()
-        return decode(*args)
 
-    monkeypatch.setattr(pillow, "decode", interrupt_and_then_decode)
+    before_each_decode(monkeypatch, interrupt_and_then_decode)
     with pytest.raises(KeyboardInterrupt):
         engine.batch(FILES[:1], SMALL, out=out)
     go_on.set()
@@ -292,3 +293,44 @@ def test_bad_transforms(options):
 def test_bad_arguments(open_engine, options):
     with pytest.raises(warmpix.InvalidArgumentError, match=next(iter(options))[:3]):
         open_engine("cpu").batch(FILES[:1], SMALL, **options)
+
+
+@pytest.mark.parametrize("filter", FILTERS)
+def test_only_the_window_of_a_sliver_is_worked_out(open_engine, device, filter):
+    engine = open_engine(device, max_pixels=5000)  # the resized images have millions
+    for size, resize, crop in [
+        *(((4000, 1), 30, 24), ((1, 4001), 31, (40, 25)), ((1201, 3), 97, 64)),
+        *(((1600, 3), (2500, 1000), 50), ((3, 1600), (901, 2600), (20, 75))),
+    ]:
+        files = [save(picture(0, *size, noise=100), "PNG")] * 2
+        spec, flips = Transform(resize=resize, crop=crop, filter=filter), [False, True]
+        got = engine.batch(files, spec, flips=flips).numpy()
+        assert_same(got, expected_batch(files, spec, flips=flips), f"for {size}")
+
+
+@pytest.mark.parametrize("width", [3800, 4000, 65500])
+def test_the_longest_slivers_take_little_memory(engine, width):
+    image = picture(0, width, 1)
+    tracemalloc.start()
+    got = engine.batch(save(image, "PNG"), Transform(resize=256, crop=224)).numpy()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    left = (width * 256 - 224) // 2
+    row = np.asarray(image.resize((width * 256, 1), Image.Resampling.BILINEAR))[0]
+    assert_same(got[0], np.broadcast_to(row[left : left + 224], (224, 224, 3)))
+    assert peak < 16 << 20
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_limits_on_the_whole_batch_are_not_skipped(open_engine, device, on_error):
+    engine = open_engine(device, max_pixels=10_000, max_output_size=50_000)
+    for count, spec, setting in (
+        (1, Transform(crop=101), "max_pixels"),
+        (1, Transform(resize=(1, 10_001)), "max_pixels"),
+        (2, Transform(crop=100), "max_output_size"),
+        (6, Transform(), "max_output_size"),
+        (2, Transform(resize=80), "max_output_size"),
+    ):
+        with pytest.raises(warmpix.TooLargeError, match=setting):
+            engine.batch([jpeg(0)] * count, spec, on_error=on_error)
+    assert engine.batch([jpeg(0)], Transform(crop=100)).shape == (1, 100, 100, 3)

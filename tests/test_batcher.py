@@ -3,7 +3,7 @@ import threading
 import time
 
 from tests.support.images import jpeg
-from warmpix.decoder import pillow
+from tests.support.workers import before_each_decode
 from warmpix.engine.notifying import Payload, Want
 from warmpix.keys import Options
 from warmpix.service.batcher import Batcher
@@ -98,8 +98,8 @@ def test_later_requests_do_not_overtake_one_that_waits(open_engine, monkeypatch)
 
 
 def test_a_slow_fallback_holds_up_neither_its_batch_nor_the_loop(open_engine, monkeypatch):
-    decode, go_on = pillow.decode, threading.Event()
-    monkeypatch.setattr(pillow, "decode", lambda *args: go_on.wait(60) and decode(*args))
+    go_on = threading.Event()
+    before_each_decode(monkeypatch, lambda *args: go_on.wait(60))
     batcher = Batcher(open_engine("emulated"))
 
     async def scenario():

@@ -1,6 +1,10 @@
 """`warmpix decode`."""
 
 import os
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +23,7 @@ from tests.support.images import (
     save,
 )
 from tests.support.pipeline import transformed
+from tests.support.server import ROOT
 from warmpix import convert
 from warmpix.cli import main
 
@@ -56,6 +61,7 @@ def test_a_tree_is_mirrored_and_bad_files_are_named(device, capsys):
     assert "'in/cut.jpg': the JPEG is truncated" in errors
     assert "'gone.jpg': No such file" in errors
     assert "'none' holds no" in errors
+    assert "passed over 2 file(s): 2 .txt" in errors
     assert "3 converted, 3 failed" in errors
 
 
@@ -107,7 +113,7 @@ def test_more_images_than_a_step_or_the_cache_holds(cache_size, monkeypatch):
     [
         (["a.jpg", "a.jpg", "-o", "b.png"], "names one file"),
         (["a.jpg", "-o", "b.png", "--format", "raw"], "--format is raw"),
-        (["a.jpg", "-o", "b.jpg"], "cannot write a .jpg file"),
+        (["a.jpg", "-o", "b.gif"], "cannot write a .gif file"),
         (["a.jpg", "--resize", "0"], "resize must be from 1"),
         (["a.jpg", "-o", "a.jpg/out"], "cannot write 'a.jpg/out/a.npy': Not a directory"),
         (["a.jpg", "--max-pixels", "100"], "max_pixels is 100"),
@@ -120,3 +126,42 @@ def test_refusals_name_their_cause_and_leave_nothing(arguments, message, capsys)
     assert decode(*arguments) == 1
     assert message in capsys.readouterr().err
     assert listing(".") == ["a.jpg"]
+
+
+def test_jpeg_output():
+    make({"in/a.png": save(picture(1), "PNG")})
+    assert decode("in", "-o", "out", "--format", "jpeg") == 0
+    assert decode("in/a.png", "-o", "out/b.JPEG", "--format", "jpg", "--quality", "40") == 0
+    for name, quality in (("a.jpg", 95), ("b.JPEG", 40)):
+        assert_same_bytes(Path("out", name).read_bytes(), save(picture(1), quality=quality))
+
+
+def test_the_options_that_decide_pixels():
+    clear = picture(1).convert("RGBA")
+    clear.putalpha(0)
+    make({"in/clear.png": save(clear, "PNG"), "in/cut.jpg": jpeg(2)[:-300]})
+    assert decode("in", "-o", "out", "--allow-truncated", "--background", "1,2,3") == 0
+    assert (np.load("out/clear.npy") == (1, 2, 3)).all()
+    assert_same(np.load("out/cut.npy"), reference(jpeg(2)[:-300] + b"\xff\xd9"))
+
+
+def test_a_second_run_does_not_read_the_output_of_the_first():
+    make({"a.jpg": TURNED})
+    for output in ("out", "out", os.path.abspath("out"), "d/../out/"):
+        os.makedirs("d", exist_ok=True)
+        assert decode(".", "-o", output, "--format", "png") == 0
+        assert listing(".") == ["a.jpg", "out/a.png"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
+def test_a_signal_leaves_no_draft(number):
+    make({f"in/{n}.jpg": jpeg(n, 32, 32) for n in range(100)})
+    flags = ["--device", "cpu", "--resize", "1500", "--format", "png", "-o", "out"]
+    command = [sys.executable, "-m", "warmpix", "decode", "in", *flags]
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}) as process:
+        while not list(Path("out").glob(".*.part")):
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.send_signal(number)
+        assert process.wait(60) == 128 + number
+    assert all(name.endswith(".png") for name in listing("out"))

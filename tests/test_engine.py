@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ from blake3 import blake3
 import warmpix
 from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
 from tests.support.queued import QueuedDevice
-from warmpix.decoder import pillow
+from tests.support.workers import before_each_decode
 from warmpix.device.select import why_no_gpu
 
 IMAGE_BYTES = 64 * 48 * 3
@@ -62,6 +63,7 @@ def test_exif_false_has_its_own_key(engine):
 def test_an_unchanged_path_is_not_read_again(engine, tmp_path, monkeypatch):
     path = tmp_path / "a.jpg"
     path.write_bytes(jpeg(0))
+    time.sleep(0.05)  # a file that has only just changed is read again
     (first,) = engine.add([path])
     with monkeypatch.context() as patch:
         patch.setattr("builtins.open", None)
@@ -121,14 +123,13 @@ def test_one_read_copies_images_of_very_different_sizes(engine):
 @pytest.mark.parametrize("cache_size", [0, "1MiB"])
 def test_concurrent_misses_decode_once(open_engine, device, cache_size, monkeypatch):
     engine = open_engine(device, cache_size)
-    data, decode = jpeg(0, progressive=True), pillow.decode
+    data = jpeg(0, progressive=True)
 
     def decode_once_all_have_asked(*args):
         while counts(engine, "coalesced") != (7,):
             threading.Event().wait(0.005)
-        return decode(*args)
 
-    monkeypatch.setattr(pillow, "decode", decode_once_all_have_asked)
+    before_each_decode(monkeypatch, decode_once_all_have_asked)
     with ThreadPoolExecutor(8) as threads:
         for pixels in threads.map(lambda _: engine.get(data).numpy(), range(8)):
             assert_same(pixels, reference(data))

@@ -13,8 +13,8 @@ from tests.conftest import GPU
 from tests.support.emulated import EmulatedDevice
 from tests.support.images import assert_same, jpeg, reference
 from tests.support.server import IDLE, Server, await_stats, pixels, post_head, problem
+from tests.support.workers import before_each_decode
 from warmpix import selftest
-from warmpix.decoder import pillow
 from warmpix.keys import Options
 from warmpix.service.app import create_app
 from warmpix.service.local import LocalBackend
@@ -145,8 +145,8 @@ def test_sigterm_lets_a_running_request_finish(device):
 
 
 def test_stopping_drops_the_files_that_wait_for_pillow(open_engine, monkeypatch):
-    engine, decode, begun = open_engine("cpu", pillow_threads=1), pillow.decode, []
-    monkeypatch.setattr(pillow, "decode", lambda *a: (begun.append(time.sleep(0.2)), decode(*a))[1])
+    engine, begun = open_engine("cpu", pillow_threads=1), []
+    before_each_decode(monkeypatch, lambda *args: begun.append(time.sleep(0.2)))
     backend = LocalBackend(engine)
 
     async def give_up():

@@ -11,7 +11,7 @@ from tests.support.images import assert_same, jpeg
 from tests.support.pipeline import expected_batch
 from tests.support.server import Server
 from warmpix.cli import main
-from warmpix.folders import images_under
+from warmpix.folders import Search
 from warmpix.service.root import Root
 
 NAMES = ["a b.JPG", "deep/er/é 猫.jpeg", "z.Png"]
@@ -29,7 +29,11 @@ def tree(tmp_path):
 
 
 def test_finding_images(tree):
-    assert images_under(tree) == [str(tree / name) for name in NAMES]
+    (tree / "Scan.PPM").touch()
+    (tree / "deep/b.t\nxt").touch()
+    search = Search()
+    assert search.images_under(tree) == [str(tree / name) for name in ["Scan.PPM", *NAMES]]
+    assert search.remark == "passed over 5 file(s): 3 hidden, 1 .t\\nxt, 1 .txt"
 
 
 def test_requests_name_files_under_the_root_and_nothing_else(tree):
@@ -84,6 +88,7 @@ def test_warm(tree, capsys):
         printed = capsys.readouterr()
         assert printed.out == "3 decoded, 0 already cached, 0 failed\n"
         assert "3/3" in printed.err
+        assert "passed over 4 file(s): 3 hidden, 1 .txt" in printed.err
         (tree / "cut\n.jpg").write_bytes(jpeg(0)[:-300])
         (tree / os.fsdecode(b"latin-\xe9.jpg")).write_bytes(jpeg(9, 200, 200))
         assert main(["warm", str(tree), "--url", server.url]) == 1

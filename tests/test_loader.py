@@ -114,6 +114,19 @@ def test_drop_last_and_leaving_early(paths, open_engine):
     assert engine.stats()["scratch_used_bytes"] == 0
 
 
+def test_files_that_are_passed_over_are_counted(paths, tmp_path, open_engine):
+    (tmp_path / "cat/a.jxl").touch()
+    with pytest.warns(UserWarning, match=r"passed over 1 file\(s\): 1 \.jxl"):
+        assert ImageLoader(tmp_path, open_engine("cpu")).passed_over == {".jxl": 1}
+
+
+def test_gaps_and_cut_files(paths, open_engine):
+    paths[1].write_bytes(FILES[1][:-100])
+    loader = numbered([*paths[:3], None], open_engine("cpu"), on_error="skip", allow_truncated=True)
+    with pytest.warns(UserWarning, match="sample 3"):
+        assert epoch(loader)[1] == [0, 1, 2]
+
+
 def test_bad_files(paths, open_engine):
     paths[5].write_bytes(b"junk")
     with pytest.raises(warmpix.NotAnImageError, match=r"05\.JPG"):

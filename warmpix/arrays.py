@@ -9,12 +9,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.device import Device, Fence, Stream, Transfers
+from warmpix.device import Device, Fence, Scratch, Stream, Transfers
 from warmpix.device.base import View, address_of
 from warmpix.errors import ClosedError, DeviceError, InvalidArgumentError, WarmpixError
 from warmpix.gate import Gate
@@ -23,6 +23,7 @@ from warmpix.keys import Key
 from warmpix.results import Result
 
 UINT8 = np.dtype(np.uint8)
+_HOST = (1, 0)  # as DLPack names it
 _NO_ORDERING = -1  # DLPack's stream value for "the consumer will see to it"
 
 
@@ -174,16 +175,31 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._live().port.device.dlpack_id
 
-    def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
-        """Valid on the consumer's `stream`. Does not block."""
+    def __dlpack__(
+        self, *, stream: Any = None, copy: bool | None = None, dl_device: Any = None, **options: Any
+    ) -> Any:
+        """Valid on the consumer's `stream`. Blocks only for a copy to the host."""
         claim = self._live()
         device = claim.port.device
-        if options.get("copy") or options.get("dl_device") not in (None, device.dlpack_id):
-            raise BufferError(f"the array is exported in place, on {device.name}; copy it after")
+        if dl_device is not None and tuple(dl_device) != device.dlpack_id:
+            if tuple(dl_device) != _HOST or copy is False:
+                raise BufferError(f"the array is on {device.name}, and can be copied to the CPU")
+            return self.numpy().__dlpack__(**options)
         with device.active():
+            view = self._copy(claim) if copy else self._view(claim)
             if stream != _NO_ORDERING:
-                claim.use_on(device.stream(1 if stream is None else stream))
-            return device.export(self._view(claim), **options)
+                cast(Claim, view.owner).use_on(device.stream(1 if stream is None else stream))
+            return device.export(view, **options)
+
+    def _copy(self, claim: Claim) -> View:
+        """In memory of its own, valid on the array's stream."""
+        device, stream = claim.port.device, claim.stream
+        with Deferred():
+            memory = Scratch(device, [max(self.nbytes, 1)], stream)
+            own = Claim(claim.port, stream, release=memory.free)
+        device.copy(memory.addresses[0], self._address, self.nbytes, stream)
+        own.written = stream.record()
+        return View(memory.addresses[0], self.shape, self.dtype, own)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import TypeVar, get_args
 
 import warmpix
 from warmpix.errors import InvalidArgumentError, WarmpixError
+from warmpix.interrupts import unwinding_on_termination
+from warmpix.keys import Options
 from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings, Settings
 from warmpix.transform.spec import Filter, parse_size
 
@@ -27,6 +29,26 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
 
 def _read_flags(args: argparse.Namespace, kind: type[S]) -> S:
     return kind.load(**{name: getattr(args, name, None) for name in kind.model_fields})
+
+
+def _colour(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected RED,GREEN,BLUE, not {text!r}") from None
+
+
+def _add_option_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--no-exif", dest="exif", action="store_false", help="do not turn images upright")
+    add("--allow-truncated", action="store_true", help="take what there is of a cut file")
+    add("--background", type=_colour, metavar="R,G,B", help="the colour behind transparent pixels")
+
+
+def _read_options(args: argparse.Namespace) -> Options:
+    return Options(
+        args.exif, getattr(args, "store_size", None), args.allow_truncated, args.background
+    )
 
 
 def _serve(args: argparse.Namespace) -> int:
@@ -53,22 +75,24 @@ def _warm(args: argparse.Namespace) -> int:
     from warmpix.warm import warm
 
     with warmpix.Client(args.url) as client:
-        return warm(args.folder, client, args.exif, args.store_size)
+        return warm(args.folder, client, _read_options(args))
 
 
 def _decode(args: argparse.Namespace) -> int:
-    from warmpix.convert import convert, plan
+    from warmpix.convert import Recipe, convert, plan
 
     transform = warmpix.Transform(resize=args.resize, crop=args.crop, filter=args.filter)
     jobs, failures = plan(args.sources, args.output, args.format)
-    with warmpix.Engine(**dict(_read_flags(args, EngineSettings))) as engine:
-        return convert(engine, jobs, failures, transform, args.exif)
+    recipe = Recipe(transform, _read_options(args), args.quality)
+    settings = _read_flags(args, EngineSettings)
+    with unwinding_on_termination(), warmpix.Engine(**dict(settings)) as engine:
+        return convert(engine, jobs, failures, recipe)
 
 
 def _doctor(args: argparse.Namespace) -> int:
     from warmpix.doctor import doctor
 
-    return doctor(_read_flags(args, EngineSettings))
+    return doctor(_read_flags(args, EngineSettings), args.arch)
 
 
 def _sides(text: str) -> int | tuple[int, int]:
@@ -82,11 +106,12 @@ def _add_decode_flags(decode: argparse.ArgumentParser) -> None:
     add = decode.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="a file, or a folder to search")
     add("-o", "--output", type=Path, default=".", help="a folder, or one file's name [.]")
-    add("--format", choices=("npy", "png", "raw"), help="[npy]")
+    add("--format", choices=("npy", "png", "jpeg", "jpg", "raw"), help="[npy]")
+    add("--quality", type=int, choices=range(1, 101), default=95, metavar="N", help="of JPEG [95]")
     add("--resize", type=_sides, help="the shorter side, or HEIGHT,WIDTH")
     add("--crop", type=_sides, help="a centre crop: a side, or HEIGHT,WIDTH")
     add("--filter", choices=get_args(Filter), default="bilinear", help="[bilinear]")
-    add("--no-exif", dest="exif", action="store_false", help="do not turn images upright")
+    _add_option_flags(decode)
     _add_flags(decode, EngineSettings)
 
 
@@ -119,9 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     warm.add_argument("--url", default=url, help=f"http://HOST:PORT or unix:///PATH [{url}]")
     warm.add_argument("--store-size", type=int, help="scale images down to this shorter side")
-    warm.add_argument(
-        "--no-exif", dest="exif", action="store_false", help="do not turn images upright"
-    )
+    _add_option_flags(warm)
     warm.set_defaults(run=_warm)
     decode = commands.add_parser("decode", help="convert files and folders, with no server")
     _add_decode_flags(decode)
@@ -129,6 +152,9 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="check the installation, and say how to mend it")
     for name in ("device", "decoder"):
         doctor.add_argument(f"--{name}", help=EngineSettings.model_fields[name].description)
+    doctor.add_argument(
+        "--arch", type=int, metavar="N", help="compile every kernel for sm_N; needs no GPU"
+    )
     doctor.set_defaults(run=_doctor)
     return parser
 

@@ -72,6 +72,10 @@ class TooLargeError(SourceError):
     def of_output(cls, size: int, limit: int) -> "TooLargeError":
         return cls(f"the output would take {size:,} bytes; max_output_size is {limit:,}")
 
+    @classmethod
+    def of_transform(cls, height: int, width: int, limit: int) -> "TooLargeError":
+        return cls(f"the transform gives images of {width}x{height}; max_pixels is {limit:,}")
+
 
 class UnreadablePathError(SourceError):
     code = "unreadable_path"

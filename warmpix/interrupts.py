@@ -5,7 +5,10 @@ finally survives that. Notebooks and debuggers go on with the same engine afterw
 """
 
 import _signal  # type: ignore[import-not-found]  # signal's wrappers cost ten times as much
+import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -53,3 +56,28 @@ class Deferred:
             if pending or _pending:
                 _pending = False
                 _former(_signal.SIGINT, None)
+
+
+@contextmanager
+def unwinding_on_termination() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the scope as Ctrl-C does, and then exit with the shell's status."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if not received:  # a second must not cut the clean-up short
+            received.append(number)
+            signal.raise_signal(signal.SIGINT)
+
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    former = {number: signal.signal(number, interrupt) for number in numbers}
+    # A background job ignores it.
+    former[signal.SIGINT] = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if received:
+            raise SystemExit(128 + received[0]) from None
+        raise
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)

@@ -53,7 +53,7 @@ def digest_of(data: bytes | bytearray | memoryview) -> str:
 def _check_colour(colour: Any) -> tuple[int, ...]:
     levels = tuple(colour) if isinstance(colour, Iterable) else ()
     if len(levels) != 3 or not all(
-        isinstance(level, numbers.Integral) and type(level) is not bool and 0 <= int(level) <= 255
+        type(level) is not bool and isinstance(level, numbers.Integral) and 0 <= int(level) <= 255
         for level in levels
     ):
         raise InvalidArgumentError(

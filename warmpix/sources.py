@@ -1,19 +1,32 @@
 """From what callers pass to the bytes of files."""
 
+import io
+import math
+import numbers
 import os
 import stat
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
+
+import numpy as np
 
 from warmpix import inline
 from warmpix.device import HostBuffer, Sizing
-from warmpix.errors import InvalidArgumentError, SourceError, UnreadablePathError, own_trouble
+from warmpix.errors import (
+    InvalidArgumentError,
+    NoSourceError,
+    SourceError,
+    UnreadablePathError,
+    own_trouble,
+)
 from warmpix.keys import Key, digest_of, looks_like_key
 
 _REMEMBERED_PATHS = 1 << 21  # enough for ImageNet
+_CLOCK_TICK_NS = 10_000_000  # files' times move in steps of up to this
 _IDLE_BUFFERS = 4
 _LARGEST_IDLE_BUFFER = 16 << 20
 
@@ -32,35 +45,95 @@ class Refused(NamedTuple):
     error: SourceError
 
 
-Source: TypeAlias = bytes | bytearray | memoryview | str | os.PathLike[str] | Key | Vetted | Refused
-Stamp: TypeAlias = tuple[int, int, int]  # a file's size, mtime and inode
+class Readable(Protocol):
+    def read(self) -> bytes: ...
+
+
+class Exporter(Protocol):
+    """A uint8 array or tensor of encoded bytes."""
+
+    def __dlpack__(self) -> Any: ...
+
+
+Source: TypeAlias = (
+    bytes | bytearray | memoryview | Exporter | Readable | Mapping[str, Any]
+    | str | os.PathLike[str] | Key | Vetted | Refused | float | None
+)  # fmt: skip
+Stamp: TypeAlias = tuple[int, ...]  # a file's size, mtime, ctime, inode and device
 _LONE = bytes, bytearray, memoryview, str, os.PathLike, Vetted, Refused
 
 
-def as_list(sources: Source | Iterable[Source]) -> list[Source]:
+def _is_record(source: object) -> TypeGuard[Mapping[str, Any]]:
+    return isinstance(source, Mapping) and ("bytes" in source or "path" in source)
+
+
+def _is_gap(source: object) -> bool:
+    """None, NaN or pandas' NA."""
+    is_nan = isinstance(source, numbers.Real) and math.isnan(source)
+    return source is None or is_nan or type(source).__name__ == "NAType"
+
+
+def as_list(sources: Any) -> list[Source]:
     """A lone source counts as a list of one."""
-    if type(sources) is not list and isinstance(sources, _LONE):
-        return [sources]
-    return list(sources)
+    if type(sources) is list:
+        return sources.copy()
+    encoded = getattr(sources, "ndim", 0) == 1 and str(sources.dtype).endswith("uint8")
+    lone = isinstance(sources, _LONE) or encoded or hasattr(sources, "read") or _is_record(sources)
+    return [sources] if lone or _is_gap(sources) else list(sources)
 
 
-def as_bytes(source: Any, index: int) -> bytes:
-    """A copy of a buffer: one that changed between hashing and decoding would poison its key."""
+def _read_whole(file: Any, index: int) -> bytes:
+    """From its start where it can seek, as Pillow does."""
+    try:
+        with suppress(AttributeError, io.UnsupportedOperation):
+            if file.seekable():
+                file.seek(0)
+        data = b"" if isinstance(file, io.TextIOBase) else file.read()
+    except (OSError, ValueError) as error:
+        raise unreadable(str(getattr(file, "name", type(file).__name__)), error) from None
+    if isinstance(file, io.TextIOBase) or isinstance(data, str):
+        raise InvalidArgumentError(f'source {index} is a file of text; open it with mode "rb"')
+    return bytes(data)
+
+
+def _copy_of(source: Any, index: int) -> bytes:
+    """A buffer that changed between hashing and decoding would poison its key."""
+    view = None
     try:
         view = memoryview(source)
-    except TypeError:
-        view = None
+    except (TypeError, ValueError):
+        if hasattr(source, "read"):
+            return _read_whole(source, index)
+        with suppress(AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+            view = np.from_dlpack(source, device="cpu").data
     if view is None or view.ndim != 1 or view.itemsize != 1:
         raise InvalidArgumentError(
-            f"source {index} is a {type(source).__name__}; expected encoded bytes, a path or a Key"
+            f"source {index} is a {type(source).__name__}; expected encoded bytes, a path, a Key, "
+            'an open file, a data URL or a dict with "bytes" or "path"'
         )
     return view.tobytes()
+
+
+def plain(source: Any, index: int) -> bytes | str | os.PathLike[str] | Vetted:
+    """Any source but a Key, as bytes or a path. Raises a SourceError for one that is neither."""
+    if type(source) is bytes or isinstance(source, os.PathLike | Vetted):
+        return source
+    if isinstance(source, str):
+        return inline.bytes_of(source) if inline.is_data_url(source) else source
+    if isinstance(source, Refused):
+        raise source.error
+    if _is_record(source):
+        data = source.get("bytes")
+        return plain(source.get("path") if _is_gap(data) else data, index)
+    if _is_gap(source):
+        raise NoSourceError(f"there is no image: the source is {source}")
+    return _copy_of(source, index)
 
 
 class Item:
     """A source that may have to be decoded."""
 
-    __slots__ = ("data", "digest", "index", "key", "name", "path", "size", "stamp")
+    __slots__ = ("data", "digest", "index", "key", "name", "path", "settled", "size", "stamp")
     key: Key
     name: str
     stamp: Stamp
@@ -71,10 +144,11 @@ class Item:
         self.data = data
         self.digest = ""
         self.path = ""
+        self.settled = False  # a change to its file from now on would show in the stamp
 
 
 def _stamp_of(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_mtime_ns, status.st_ino
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
 
 
 def unreadable(path: str, error: Exception) -> UnreadablePathError:
@@ -130,16 +204,10 @@ class Files:
 
     def item_of(self, index: int, source: Source) -> Item:
         """For any source but a Key."""
-        if type(source) is bytes:
-            item = Item(index, len(source), source)
-        elif isinstance(source, str | os.PathLike | Vetted):
-            item = self._find(index, source)
-        elif isinstance(source, Refused):
-            raise source.error
-        else:
-            data = as_bytes(source, index)
-            item = Item(index, len(data), data)
-        return item
+        found = plain(source, index)
+        if isinstance(found, bytes):
+            return Item(index, len(found), found)
+        return self._find(index, found)
 
     def _find(self, index: int, source: str | os.PathLike[str] | Vetted) -> Item:
         """An unread item. It has its digest if the file is unchanged since it was last read."""
@@ -155,6 +223,7 @@ class Files:
             raise UnreadablePathError(f"cannot read {name!r}: it is not a regular file")
         item = Item(index, status.st_size, b"")
         item.path, item.name, item.stamp = path, name, _stamp_of(status)
+        item.settled = abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NS
         known = self._digests.get(path)
         if known is not None and known[0] == item.stamp:
             item.digest = known[1]
@@ -169,7 +238,7 @@ class Files:
     def remember(self, items: Iterable[Item]) -> None:
         with self._lock:
             for item in items:
-                if item.path:
+                if item.settled:
                     self._digests[item.path] = item.stamp, item.digest
             while len(self._digests) > _REMEMBERED_PATHS:
                 self._digests.popitem(last=False)

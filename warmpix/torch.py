@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from warmpix.arrays import Batch
 from warmpix.errors import InvalidArgumentError, WarmpixError
-from warmpix.folders import images_under
-from warmpix.keys import Key
+from warmpix.folders import Search
+from warmpix.keys import Colour, Key, Options
 from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD, OnError, Transform, check_call
 
@@ -40,7 +40,7 @@ class _Step(NamedTuple):
     flips: NDArray[np.bool_]
 
 
-def _read_tree(root: Path) -> tuple[list[str], list[tuple[Path, int]]]:
+def _read_tree(root: Path, search: Search) -> tuple[list[str], list[tuple[Path, int]]]:
     """Classes are the folders directly under `root`, numbered in sorted order."""
     try:
         classes = sorted(e.name for e in os.scandir(root) if e.is_dir() and e.name[0] != ".")
@@ -49,10 +49,15 @@ def _read_tree(root: Path) -> tuple[list[str], list[tuple[Path, int]]]:
     samples: list[tuple[Path, int]] = [
         (path, label)
         for label, name in enumerate(classes)
-        for path in images_under(os.path.join(root, name))
+        for path in search.images_under(os.path.join(root, name))
     ]
     if not samples:
-        raise InvalidArgumentError(f"{os.fspath(root)!r} holds no class folders with images")
+        remark = search.remark and f"; {search.remark}"
+        raise InvalidArgumentError(
+            f"{os.fspath(root)!r} holds no class folders with images{remark}"
+        )
+    if search.passed_over.keys() - {"hidden"}:
+        warnings.warn(f"in {os.fspath(root)!r}: {search.remark}", stacklevel=3)
     return classes, samples
 
 
@@ -92,10 +97,14 @@ class ImageLoader:
         on_error: OnError = "raise",
         exif: bool = True,
         store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
     ) -> None:
         self.classes: list[str] = []
+        search = Search()
         if isinstance(data, str | os.PathLike):
-            self.classes, data = _read_tree(data)
+            self.classes, data = _read_tree(data, search)
+        self.passed_over = dict(search.passed_over)
         self.samples = list(data)
         if labels is not None:
             if len(labels) != len(self.samples):
@@ -136,7 +145,7 @@ class ImageLoader:
         self._engine, self._transform, self.batch_size = engine, transform, batch_size
         self._shuffle, self._entropy, self._random_flip = shuffle, (seed, rank), random_flip
         self._drop_last, self._prefetch, self._on_error = drop_last, prefetch, on_error
-        self._options: dict[str, Any] = {"exif": exif, "store_size": store_size}
+        self._options: dict[str, Any] = vars(Options(exif, store_size, allow_truncated, background))
         numbers = np.array([label for _, label in self.samples])
         if numbers.dtype.kind not in "biuf":
             raise InvalidArgumentError(f"labels must be numbers, not {self.samples[0][1]!r:.80}")
@@ -208,7 +217,9 @@ class ImageLoader:
 
     def _report(self, batch: Batch, samples: NDArray[np.int64]) -> None:
         for index, error in batch.errors.items():
-            path = self.samples[samples[index]][0]
+            source = self.samples[samples[index]][0]
+            named = isinstance(source, str | os.PathLike)
+            path = source if named else f"sample {samples[index]}"
             if self._on_error == "raise":
                 raise type(error)(f"{os.fspath(path)!r:.300}: {error}")
             if path not in self.errors:

@@ -7,26 +7,28 @@ from tqdm import tqdm
 
 from warmpix.client.client import Client
 from warmpix.errors import InvalidArgumentError
-from warmpix.folders import EXTENSIONS, images_under
+from warmpix.folders import EXTENSIONS, Search
+from warmpix.keys import Options
 from warmpix.results import Result
 
 _FILES_PER_STEP = 128
 _STEPS_AT_ONCE = 3  # reading, sending and decoding overlap
 
 
-def warm(folder: str, client: Client, exif: bool, store_size: int | None) -> int:
+def warm(folder: str, client: Client, options: Options) -> int:
     """Returns the exit status: 1 if anything failed."""
     failures: list[str] = []
-    paths = images_under(folder, lambda error: failures.append(str(error)))
+    search = Search(lambda error: failures.append(str(error)))
+    paths = search.images_under(folder)
+    if search.remark:
+        print(search.remark, file=sys.stderr)
     if not paths:
         reason = failures[0] if failures else f"{folder!r} holds no {', '.join(EXTENSIONS)} files"
         raise InvalidArgumentError(reason)
     steps = [paths[at : at + _FILES_PER_STEP] for at in range(0, len(paths), _FILES_PER_STEP)]
     results: list[Result] = []
     with tqdm(total=len(paths), unit="image") as bar, ThreadPoolExecutor(_STEPS_AT_ONCE) as threads:
-        for step in threads.map(
-            lambda step: client.add(step, exif=exif, store_size=store_size), steps
-        ):
+        for step in threads.map(lambda step: client.add(step, **vars(options)), steps):
             results += step
             bar.update(len(step))
     failures += [f"{p!r}: {r.error}" for p, r in zip(paths, results, strict=True) if r.error]

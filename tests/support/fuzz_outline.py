@@ -14,9 +14,11 @@ from pathlib import Path
 import atheris
 
 from tests.support import damage
-from warmpix.decoder import outline, pillow
+from warmpix.decoder import outline
 from warmpix.decoder.limits import Limits
+from warmpix.decoder.pillow import formats, reading
 from warmpix.errors import SourceError
+from warmpix.keys import Options
 
 FOLDER = Path(__file__).parents[2] / "build" / "fuzz"
 LIMITS = Limits(file_size=1 << 20, pixels=1 << 14, scans=16)
@@ -24,7 +26,7 @@ HANG_SECONDS = 30
 
 
 def read_outline(data):
-    """Apart from `pillow.decode`, which would report a fault of ours as a corrupt file."""
+    """Apart from `reading.decode`, which would report a fault of ours as a corrupt file."""
     try:
         found = outline.outline(data, LIMITS)
     except SourceError:
@@ -42,9 +44,9 @@ def read_outline(data):
 
 def check(data):
     found = read_outline(data)
-    assert 0 <= pillow.jpeg_orientation(data) <= 8
+    assert 0 <= reading.jpeg_orientation(data) <= 8
     try:
-        image = pillow.decode(data, True, LIMITS)
+        image, _ = reading.decode(data, Options(), LIMITS)
     except SourceError:
         return
     assert image.mode == "RGB"
@@ -70,8 +72,8 @@ def instrument(module):
 
 def main(count, seed="0"):
     warnings.simplefilter("ignore")
-    instrument(outline)
-    instrument(pillow)
+    for module in (outline, formats, reading):
+        instrument(module)
     flags = [f"-timeout={HANG_SECONDS}", f"-artifact_prefix={FOLDER}/"]
     if count.isdigit():
         corpus = FOLDER / f"corpus-{seed}"

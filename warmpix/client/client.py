@@ -13,7 +13,7 @@ from warmpix.client.uploader import Uploader
 from warmpix.device import switch_stream
 from warmpix.errors import NotCachedError, SourceError, TooLargeError
 from warmpix.gate import Gate
-from warmpix.keys import Key, Options, looks_like_key
+from warmpix.keys import Colour, Key, Options, looks_like_key
 from warmpix.results import EntryInfo, Result
 from warmpix.sources import Source, as_list, data_of
 from warmpix.transform.items import Boxes, Flips, Items
@@ -24,7 +24,13 @@ _BYTES_PER_REQUEST = 64 << 20
 
 
 def _parameters(options: Options) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(options).items() if value is not None}
+    """Only those that are set, so that a server which lacks one can still be used without it."""
+    given = {
+        "store_size": options.store_size,
+        "allow_truncated": bool(options.allow_truncated),
+        "background": ",".join(map(str, options.background or ())),
+    }
+    return {"exif": options.exif} | {name: value for name, value in given.items() if value}
 
 
 def _image_path(key: str) -> str:
@@ -72,8 +78,10 @@ class Client:
         *,
         exif: bool = True,
         store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
     ) -> list[Result]:
-        options = Options(exif, store_size)
+        options = Options(exif, store_size, allow_truncated, background)
 
         def send(content: dict[str, Any]) -> tuple[None, list[Result]]:
             return None, self._connection.frame(
@@ -110,10 +118,15 @@ class Client:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
     ) -> Lease:
         """As `Engine.get`, but the lease is on a copy."""
         got = self._fetch(
-            0, Key(source) if looks_like_key(source) else source, stream, Options(exif, store_size)
+            0,
+            Key(source) if looks_like_key(source) else source,
+            stream,
+            Options(exif, store_size, allow_truncated, background),
         )
         return Lease(got.claim, got.address, got.results[0])
 
@@ -124,9 +137,11 @@ class Client:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
     ) -> list[Tensor]:
         """One request for each image; `batch` takes one for all."""
-        tensors, options = [], Options(exif, store_size)
+        tensors, options = [], Options(exif, store_size, allow_truncated, background)
         for index, source in enumerate(as_list(sources)):
             try:
                 tensors.append(self._receiver.own(self._fetch(index, source, stream, options)))
@@ -159,8 +174,10 @@ class Client:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
     ) -> Batch:
-        listed, options = as_list(sources), Options(exif, store_size)
+        listed, options = as_list(sources), Options(exif, store_size, allow_truncated, background)
         spec = check_call(transform, on_error)
         body = {"transform": dataclasses.asdict(spec), "on_error": "skip"}
         body |= Items(len(listed), boxes, flips).as_json()
@@ -185,9 +202,9 @@ class Client:
     def __contains__(self, key: object) -> bool:
         return looks_like_key(key) and not self.missing([key])
 
-    def missing(self, keys: Iterable[str]) -> list[Key]:
+    def missing(self, keys: str | Iterable[str]) -> list[Key]:
         with self._gate:
-            return self._uploader.missing(list(keys))
+            return self._uploader.missing([keys] if isinstance(keys, str) else list(keys))
 
     def info(self, key: str) -> EntryInfo:
         headers = self._request("HEAD", _image_path(key)).headers

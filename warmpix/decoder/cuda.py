@@ -17,10 +17,11 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
-from warmpix.decoder import layout, pillow
+from warmpix.decoder import layout
 from warmpix.decoder.lane import INBOX_BYTES, Lane
 from warmpix.decoder.layout import CHUNK_BYTES, Column, Room
 from warmpix.decoder.limits import Limits
+from warmpix.decoder.pillow.reading import jpeg_orientation
 from warmpix.decoder.rounds import Stages, Survey, guess_room, scratch_sizes
 from warmpix.device import Fence, Scratch, Transfers
 from warmpix.device.base import Pending
@@ -242,7 +243,7 @@ class Batch:
 
     def _ask_pillow(self, place: int, shape: tuple[int, int, int]) -> tuple[int, int, int] | None:
         """Settles an orientation that lies in unusual metadata. None if Pillow refuses the file."""
-        orientation = pillow.jpeg_orientation(bytes(self._files[place]))
+        orientation = jpeg_orientation(bytes(self._files[place]))
         if not orientation:
             return None
         self._lane.summaries[place, Column.ORIENTATION] = orientation

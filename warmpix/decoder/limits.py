@@ -1,9 +1,12 @@
 """Bounds on what one file may ask of a decoder."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from warmpix.errors import EmptyImageError, SourceError, TooLargeError
-from warmpix.settings import EngineSettings
+
+if TYPE_CHECKING:  # Pillow's workers start sooner without pydantic
+    from warmpix.settings import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -13,7 +16,7 @@ class Limits:
     scans: int
 
     @staticmethod
-    def of(settings: EngineSettings) -> "Limits":
+    def of(settings: "EngineSettings") -> "Limits":
         return Limits(settings.max_file_size, settings.max_pixels, settings.max_scans)
 
     def refusal_of_size(self, size: int) -> SourceError | None:

@@ -17,6 +17,7 @@ SIGNATURE = b"\xff\xd8\xff"
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
 _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_JPEG_LS_FRAME = 0xF7
 _MAX_SIDE = 65500
 _MAX_SEGMENTS = 1 << 16
 
@@ -103,6 +104,8 @@ def outline(data: bytes, limits: Limits) -> Outline:
         found = _MARKER.search(data, at + length)
         if code in _FRAMES and len(segment) >= 6 and not result.scans:
             _read_frame(result, code, segment, limits)
+        elif code == _JPEG_LS_FRAME and not result.components:
+            raise UnsupportedImageError("JPEG-LS is not supported; convert it to PNG or JPEG")
         elif code == 0xEE and segment.startswith(b"Adobe"):
             result.adobe_rgb = segment[11:12] == b"\0"
         elif code == 0xDD:

@@ -4,9 +4,9 @@ import threading
 
 from PIL import Image
 
-from warmpix.decoder import pillow
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.outline import SIGNATURE, outline
+from warmpix.decoder.pillow import reading
 from warmpix.errors import DeviceUnavailableError
 
 _lock = threading.Lock()  # the package has one decoder for the whole process
@@ -34,7 +34,9 @@ class PynvjpegDecoder:
         found = outline(data, limits)
         usual = found.process in (0, 2) and found.is_usual_ycbcr()
         orientation = (
-            pillow.jpeg_orientation(data) if usual and found.ended and found.has_every_scan() else 0
+            reading.jpeg_orientation(data)
+            if usual and found.ended and found.has_every_scan()
+            else 0
         )
         if not orientation:
             return None
@@ -46,4 +48,4 @@ class PynvjpegDecoder:
         if pixels is None or pixels.shape != (found.height, found.width, 3):
             return None
         image = Image.frombuffer("RGB", (found.width, found.height), pixels, "raw", "BGR", 0, 1)
-        return pillow.upright(image, orientation) if exif else image
+        return reading.upright(image, orientation) if exif else image

@@ -13,13 +13,15 @@ from warmpix.arrays import Batch, Claim, check_output, view_of_output
 from warmpix.cache import Entry
 from warmpix.device import Scratch, Stream, switch_stream
 from warmpix.engine.requests import Admit, AdmitPeak, Context, Reporting, admit_all
-from warmpix.errors import InvalidArgumentError, TooLargeError
+from warmpix.errors import InvalidArgumentError, TooLargeError, detached
 from warmpix.settings import EngineSettings
+from warmpix.transform.host import work_bytes
 from warmpix.transform.items import Ints, Items
 from warmpix.transform.plan import Plan, make_plan
 from warmpix.transform.spec import Transform
 
 _LONGEST_SIDE = 1 << 20  # the weights of one side are worked out by one thread block
+_LONGEST_RESIZED = 1 << 24  # takes a JPEG's longest sliver to a shorter side of 256
 
 
 def _as_array(numbers: Sequence[int]) -> Ints:
@@ -51,6 +53,7 @@ class Transforming(Reporting):
         self._part = order.part or Part(range(self._count), self._count)
         self._output = threading.Lock()
         self._over = False
+        self._refusal: TooLargeError | None = None  # of the whole batch, and so not to be skipped
         self._size: tuple[int, int] | None = None
         self._claim: Claim | None = None
         self._address, self._admit_peak = 0, AdmitPeak(order.admit)
@@ -82,7 +85,10 @@ class Transforming(Reporting):
             self._address = self._out.address
             self._claim = Claim(self._context.port, stream, self._out)
         elif (whole := self._part.whole * self._item_bytes) > self._settings.max_output_size:
-            raise TooLargeError.of_output(whole, self._settings.max_output_size)
+            self._refusal = TooLargeError.of_output(whole, self._settings.max_output_size)
+            raise detached(self._refusal)
+        elif math.prod(size) > self._settings.max_pixels and spec.output_size:
+            raise TooLargeError.of_transform(*size, self._settings.max_pixels)
         else:
             self._order.admit(total)
             memory = Scratch(self._context.cache.device, [max(total, 1)], stream)
@@ -130,27 +136,30 @@ class Transforming(Reporting):
         return self._address + places * self._item_bytes
 
     def _within_limits(self, plan: Plan, indices: Sequence[int], entries: Sequence[Entry]) -> Any:
-        """A sliver of an image grows huge when its shorter side is scaled up."""
+        """Boxes and outputs count as images. Of a resized image, only the window is made."""
         limit = self._settings.max_pixels
-        longest = max(int(plan.resized.max()), int(plan.box.max()))
+        longest = max(int(sizes.max()) for sizes in (plan.box, plan.resized, plan.window))
         if longest <= min(math.isqrt(limit), _LONGEST_SIDE):
             return np.ones(len(entries), bool)
-        fits = np.maximum(plan.resized.prod(axis=1), plan.box.prod(axis=1)) <= limit
-        fits &= plan.resized.max(axis=1) <= _LONGEST_SIDE
+        small = np.maximum(plan.window.prod(axis=1), plan.box.prod(axis=1)) <= limit
+        short = plan.window.max(axis=1) <= _LONGEST_SIDE
+        fits = small & short & (plan.resized.max(axis=1) <= _LONGEST_RESIZED)
         for row in np.flatnonzero(~fits).tolist():
-            sizes = [f"{w}x{h}" for h, w in (plan.box[row], plan.resized[row])]
-            error = TooLargeError(
-                f"resizing {sizes[0]} to {sizes[1]} passes max_pixels, {limit:,}, "
-                f"or a side of {_LONGEST_SIDE:,}"
+            box, resized, window = (
+                f"{sizes[row, 1]}x{sizes[row, 0]}"
+                for sizes in (plan.box, plan.resized, plan.window)
             )
-            self._refuse(indices[row], entries[row].key, error)
+            if not small[row]:
+                reason = f"making {window} from {box} passes max_pixels, {limit:,}"
+            else:
+                side = _LONGEST_RESIZED if short[row] else _LONGEST_SIDE
+                reason = f"resizing {box} to {resized} passes the longest side, {side:,}"
+            self._refuse(indices[row], entries[row].key, TooLargeError(reason))
         return fits
 
     def _admit_intermediates(self, plan: Plan) -> None:
-        """Pillow makes each box and each resized image whole, one after another."""
         if not self._context.cache.device.has_kernels:
-            size = 3 * int(max(plan.resized.prod(axis=1).max(), plan.box.prod(axis=1).max()))
-            self._admit_peak(size)
+            self._admit_peak(work_bytes(plan))
 
     def _check_sizes(self, plan: Plan, places: Any) -> None:
         if self._size is None:
@@ -165,6 +174,8 @@ class Transforming(Reporting):
 
     def take_batch(self) -> Batch:
         """Call once, after `wait`. Closes the gaps that bad items left."""
+        if self._refusal:
+            raise detached(self._refusal)
         if self._size is None:
             self._size, self._claim = (0, 0), Claim(self._context.port, self._stream)
         claim, self._claim = self._claim, None  # a worker may keep this request for a moment more

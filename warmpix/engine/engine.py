@@ -13,7 +13,7 @@ from warmpix.engine.notifying import Notify, Report, Want
 from warmpix.engine.requests import Add, Admit, Get, Read
 from warmpix.errors import DeviceFaultError, NotCachedError, detached
 from warmpix.interrupts import Deferred
-from warmpix.keys import Key, Options, looks_like_key
+from warmpix.keys import Colour, Key, Options, looks_like_key
 from warmpix.results import EntryInfo, Result
 from warmpix.settings import EngineSettings
 from warmpix.sources import Source, as_list
@@ -21,26 +21,35 @@ from warmpix.transform.items import Boxes, Flips, Items
 from warmpix.transform.spec import OnError, Transform, check_call
 
 
+def _name_of(device: object) -> object:
+    """A torch.device prints as its name."""
+    return str(device) if hasattr(device, "type") and hasattr(device, "index") else device
+
+
 class Engine:
     """A decoder and a cache on one device. Any number of threads may share it.
 
-    A source is encoded bytes, a path or a `Key`. A `stream` is one from CuPy or torch, an object
+    A source is encoded bytes, a path, a `Key` or an open file; docs/python.md has them all.
+
+    A `stream` is one from CuPy or torch, an object
     with `__cuda_stream__`, or a raw handle; the default is the thread's current stream. Settings
     that are not given come from `WARMPIX_*` variables; docs/settings.md lists them.
 
     `exif=False` leaves images as they are stored, not upright. `store_size` scales larger ones
-    down to that shorter side before they are cached. Each gives an image another key.
+    down to that shorter side before they are cached. `allow_truncated` takes what there is of a
+    file that is cut short, and `background` is the colour behind transparent pixels. Each gives
+    an image another key.
     """
 
     def __init__(
         self,
-        device: str | Device | None = None,
+        device: object = None,
         cache_size: int | str | None = None,
         cache_policy: str | None = None,
         **settings: Any,
     ) -> None:
         self.settings = EngineSettings.load(
-            device=device.name if isinstance(device, Device) else device,
+            device=device.name if isinstance(device, Device) else _name_of(device),
             cache_size=cache_size,
             cache_policy=cache_policy,
             **settings,
@@ -86,6 +95,8 @@ class Engine:
         *,
         exif: bool = True,
         store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
     ) -> list[Result]:
         """Decodes and caches what is not cached yet. A bad source gets a result with `error`.
 
@@ -95,7 +106,7 @@ class Engine:
         listed = as_list(sources)
         with self._call() as core:
             request = Add(core.context, len(listed))
-            core.ingest.run(listed, Options(exif, store_size), request)
+            core.ingest.run(listed, Options(exif, store_size, allow_truncated, background), request)
             request.wait()
             return request.reporter()()
 
@@ -106,6 +117,8 @@ class Engine:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
     ) -> Lease:
         """A lease on one image in cache memory, valid on `stream`. Raises if the source is bad.
 
@@ -116,7 +129,9 @@ class Engine:
             source = Key(source)
         with self._call() as core:
             request = Get(core.context, core.device.stream(stream))
-            core.ingest.run([source], Options(exif, store_size), request)
+            core.ingest.run(
+                [source], Options(exif, store_size, allow_truncated, background), request
+            )
             request.wait()
             request.raise_first(name_index=False)
             return request.leases.pop()
@@ -128,6 +143,8 @@ class Engine:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
     ) -> list[Tensor]:
         """The caller's own copies, valid on `stream`. Raises for the first bad source.
 
@@ -137,7 +154,7 @@ class Engine:
         listed = as_list(sources)
         with self._call() as core:
             request = Read(core.context, len(listed), core.device.stream(stream))
-            core.ingest.run(listed, Options(exif, store_size), request)
+            core.ingest.run(listed, Options(exif, store_size, allow_truncated, background), request)
             request.wait()
             tensors, request.tensors = request.tensors, []
             request.raise_first()
@@ -155,10 +172,13 @@ class Engine:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
     ) -> Batch:
         """One tensor for a model, valid on `stream`, which must outlive it.
 
-        Hits take three launches and do not block the host; misses block while they are decoded.
+        Hits by key or path take three launches and do not block the host. Bytes block while they
+        are hashed, and misses while they are decoded.
         `boxes` gives each item a (top, left, height, width) to cut out first, in pixels of the
         image as it is cached, and `flips` says whether to mirror it last. With `on_error="skip"`,
         bad items are left out and listed in the result's `errors`. `out`, a tensor of the batch's
@@ -166,7 +186,9 @@ class Engine:
         """
         listed = as_list(sources)
         order = Order(check_call(transform, on_error), Items(len(listed), boxes, flips), out)
-        return self._batch(listed, order, Options(exif, store_size), on_error, stream)
+        return self._batch(
+            listed, order, Options(exif, store_size, allow_truncated, background), on_error, stream
+        )
 
     def _batch(
         self,
@@ -212,8 +234,9 @@ class Engine:
         self._core.gate.check()
         return key in self._core.cache
 
-    def missing(self, keys: Iterable[str]) -> list[Key]:
+    def missing(self, keys: str | Iterable[str]) -> list[Key]:
         """Those of `keys` that are not cached. Counts no hit or miss."""
+        keys = [keys] if isinstance(keys, str) else keys
         return [Key(key) for key in keys if key not in self]
 
     def info(self, key: str) -> EntryInfo:
@@ -257,7 +280,9 @@ class Engine:
             return core.stats()
 
     def close(self) -> None:
-        """Waits for running calls, synchronises the cache stream, and only then frees memory.
+        """Ends running calls, synchronises the cache stream, and only then frees memory.
+
+        Calls on other threads finish or fail with ClosedError.
 
         Raises what CUDA reports. An engine that is dropped or left at exit closes in the same
         way, and warns instead. Tensors made from leases stay valid.

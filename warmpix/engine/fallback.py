@@ -1,24 +1,21 @@
-"""Decoders that give host pixels, on a pool of threads, with their results uploaded."""
+"""Decoders that give host pixels, each driven by a thread, with their results uploaded."""
 
+import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-from PIL import Image
-
-from warmpix.decoder import pillow
 from warmpix.decoder.limits import Limits
+from warmpix.decoder.pillow.worker import Decoded, Worker
 from warmpix.decoder.pynvjpeg import PynvjpegDecoder
 from warmpix.device.packing import Part
 from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Context, Request
-from warmpix.errors import ClosedError
+from warmpix.errors import ClosedError, own_trouble
 from warmpix.keys import Key, Options
 from warmpix.settings import EngineSettings
-from warmpix.transform.host import apply_plan
-from warmpix.transform.plan import REDUCTION, reduction_plan
+from warmpix.transform.host import reduced
 
 _QUEUED_BYTES = 256 << 20
 
@@ -46,23 +43,21 @@ class _Room:
             self._changed.wait_for(lambda: not self._taken)
 
 
-@dataclass(frozen=True)
-class _Turn(Limits):
-    """One decode's limits. Passing an image's size, before its memory is taken, waits for room."""
+class _Turn:
+    """One decode's share of a room."""
 
-    room: _Room
-    taken: list[int]
+    def __init__(self, room: _Room) -> None:
+        self._room, self._taken = room, 0
 
-    def check_pixels(self, width: int, height: int) -> None:
-        super().check_pixels(width, height)
-        if width * height > sum(self.taken):
+    def grow_to(self, amount: int) -> None:
+        if amount > self._taken:
             self.end()
-            self.room.take(width * height)
-            self.taken.append(width * height)
+            self._room.take(amount)
+            self._taken = amount
 
     def end(self) -> None:
-        if self.taken:
-            self.room.give(self.taken.pop())
+        self._room.give(self._taken)
+        self._taken = 0
 
 
 class PillowPool:
@@ -78,6 +73,9 @@ class PillowPool:
         self._first_choice = first_choice
         self._refusing = False
         self._threads = ThreadPoolExecutor(settings.pillow_threads, "warmpix-pillow")
+        self._workers: queue.LifoQueue[Worker] = queue.LifoQueue()  # those that run come first
+        for _ in range(settings.pillow_threads):
+            self._workers.put(Worker(settings.pillow_timeout))
         self.stream = context.cache.device.new_stream()
         self._queued_bytes, self._pixels = (
             _Room(_QUEUED_BYTES),
@@ -90,27 +88,31 @@ class PillowPool:
         self._queued_bytes.take(len(data))
         self._threads.submit(self._run, request, index, key, data, options)
 
-    def decode(self, data: bytes, exif: bool, limits: Limits) -> tuple[Image.Image, str]:
-        """On this thread. Also names the decoder."""
+    @contextmanager
+    def decode(self, data: bytes, options: Options) -> Iterator[tuple[Decoded, str]]:
+        """Blocks. The pixels are valid in the scope. Also names the decoder."""
         if self._first_choice:
-            if image := self._first_choice.decode(data, exif, limits):
-                return image, self._first_choice.name
+            if image := self._first_choice.decode(data, options.exif, self._limits):
+                image = reduced(image, options.store_size) if options.store_size else image
+                shape = image.height, image.width, 3
+                yield Decoded(shape, memoryview(image.tobytes()), ()), self._first_choice.name
+                return
             self._flights.count_fallback("pynvjpeg_declined")
-        return pillow.decode(data, exif, limits), "pillow"
+        worker, turn = self._workers.get(), _Turn(self._pixels)
+        try:
+            yield worker.decode(data, options, self._limits, turn.grow_to), "pillow"
+        finally:
+            turn.end()
+            worker.rest()
+            self._workers.put(worker)
 
     def _run(self, request: Request, index: int, key: Key, data: bytes, options: Options) -> None:
-        cache, transfers = self._context[:2]
-        stream, turn = self.stream, _Turn(**vars(self._limits), room=self._pixels, taken=[])
+        (cache, transfers, _, _), stream = self._context, self.stream
         try:
             if self._refusing:
                 raise ClosedError.of_service()
-            with cache.device.active():
-                image, decoder = self.decode(data, options.exif, turn)
-                if options.store_size:
-                    plan = reduction_plan([(image.height, image.width)], options.store_size)
-                    image = apply_plan(image, plan, 0, REDUCTION)
-                shape, pixels = (image.height, image.width, 3), image.tobytes()
-                del image
+            with cache.device.active(), self.decode(data, options) as (decoded, decoder):
+                shape, pixels, losses = decoded
                 entries = cache.reserve([key], [shape], decoder, stream)
                 try:
                     transfers.upload(entries[0].address, len(pixels), [0], [pixels], stream)
@@ -119,11 +121,11 @@ class PillowPool:
                     cache.abandon(entries, [stream.record()])
                     raise
         except BaseException as error:
-            self._flights.crash(request, index, key, error)
+            self._flights.crash(request, index, key, own_trouble(error) or error)
         else:
+            self._flights.count_losses(losses)
             self._flights.land(request, [index], entries)
         finally:
-            turn.end()
             self._queued_bytes.give(len(data))
 
     @contextmanager
@@ -139,3 +141,5 @@ class PillowPool:
     def close(self) -> None:
         """Waits for the files that were submitted."""
         self._threads.shutdown()
+        while not self._workers.empty():
+            self._workers.get().close()

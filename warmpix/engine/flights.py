@@ -1,7 +1,7 @@
 """One decode for each key, however many callers miss it at once."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from warmpix.cache import Cache, Entry
@@ -27,6 +27,7 @@ class Flights:
         self._counts = {"misses": 0, "decodes": 0, "failures": 0, "coalesced": 0}
         self._decodes_by_decoder: defaultdict[str, int] = defaultdict(int)
         self._fallbacks: defaultdict[str, int] = defaultdict(int)
+        self._losses: Counter[str] = Counter()
         self._recent_misses = 0  # since the last claim of which half or more were hits
 
     @property
@@ -116,10 +117,15 @@ class Flights:
         with self._lock:
             self._fallbacks[reason] += 1
 
+    def count_losses(self, kinds: Sequence[str]) -> None:
+        with self._lock:
+            self._losses.update(kinds)
+
     def stats(self) -> dict[str, object]:
         with self._lock:
             return {
                 **self._counts,
                 "decodes_by_decoder": dict(self._decodes_by_decoder),
                 "fallbacks": dict(self._fallbacks),
+                "lossy_conversions": dict(self._losses),
             }

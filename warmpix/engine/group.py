@@ -14,7 +14,7 @@ from warmpix.device.packing import Part
 from warmpix.engine.fallback import PillowPool
 from warmpix.engine.flights import Flights
 from warmpix.engine.requests import Context, Request
-from warmpix.errors import OutOfMemoryError, WarmpixError
+from warmpix.errors import OutOfMemoryError, WarmpixError, own_trouble
 from warmpix.keys import Key, Options, digest_of
 from warmpix.sources import Files, Item
 from warmpix.transform.plan import REDUCTION, Plan, reduction_plan
@@ -77,7 +77,7 @@ class Group:
             with self._cache.device.active():
                 yield from self._decode()
         except Exception as error:
-            self._give_up(error)
+            self._give_up(own_trouble(error) or error)
         except BaseException:
             self._give_up(WarmpixError("the call that was decoding this image was interrupted"))
             raise

@@ -19,7 +19,7 @@ _TILE_BITS = 5
 _PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 
 
-def _down_first(plan: Plan) -> NDArray[np.bool_]:
+def down_first_of(plan: Plan) -> NDArray[np.bool_]:
     """The order of the passes changes the rounding, and Pillow's choice depends on its version."""
     (height, width), (new_height, new_width) = plan.box.T, plan.resized.T
     if _PILLOW >= (13, 0):
@@ -41,7 +41,7 @@ def rows_of(plan: Plan, filter: Filter) -> Ints:
     first_used = np.minimum(np.maximum(start - reach, 0).astype(np.int64), plan.image - 1)
     end_used = (start + plan.window * scale + reach + 1).astype(np.int64)
     used = np.maximum(np.minimum(end_used, plan.image) - first_used, 1)
-    down_first = _down_first(plan)
+    down_first = down_first_of(plan)
     between = used.copy(order="F")
     between[:, 1] = plan.window[:, 1]
     if down_first.any():

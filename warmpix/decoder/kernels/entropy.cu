@@ -11,6 +11,10 @@
 // through Notices. Each word of a Notice is complete in itself, so no fence is needed, and a tile
 // waits only for tiles that drew an earlier number and so are running already.
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#error "tiles wait for each other with __nanosleep, which needs compute capability 7.0"
+#endif
+
 // Bounds the time that one file can take, to some tens of milliseconds.
 constexpr u32 MAX_ROUNDS = 2048;
 // The scouts' notes can put every tile on a wrong chain, and then tiles settle one after another.
@@ -41,7 +45,7 @@ struct Tile {
       u16 entries[TILE_RUNS], exits[TILE_RUNS];
       u32 counts[TILE_RUNS];  // blocks << 16 | symbols
       u16 queue[TILE_RUNS];   // also the exits of earlier tiles, while the queue is empty
-    };
+    } sync;                   // named: NVRTC before 12.8 takes no anonymous struct
     u16 dc[MAX_COMPONENTS][TILE_RUNS];
   };
   Step guessing[MAX_MCU_BLOCKS], writing[MAX_MCU_BLOCKS];  // for a period, and for the whole MCU
@@ -102,12 +106,12 @@ struct Writer {
 // Whether a chain of posted links leads from a FINAL tile, or the scan's start, to this one's entry.
 DEVICE bool entry_is_proven(Tile& tile, const Notice* notices, u32 index) {
   const u32 t = threadIdx.x;  // looks t tiles back
-  const u32 link = t == 0       ? SETTLED << 30 | tile.entries[0]
+  const u32 link = t == 0       ? SETTLED << 30 | tile.sync.entries[0]
                    : t <= index ? peek(notices[index - t].link)
                                 : FINAL << 30;
-  tile.queue[t] = link >> 15 & STATE_MASK;
+  tile.sync.queue[t] = link >> 15 & STATE_MASK;
   __syncthreads();
-  const bool follows = t + 1 < TILE_RUNS && tile.queue[t + 1] == (link & STATE_MASK);
+  const bool follows = t + 1 < TILE_RUNS && tile.sync.queue[t + 1] == (link & STATE_MASK);
   return __syncthreads_and(link >> 30 == FINAL || (link >> 30 == SETTLED && follows));
 }
 
@@ -118,7 +122,8 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, const Walls* walls, Memo* mem
                    const Coding coding, Notice* notices, u32 index) {
   const u32 t = threadIdx.x;
   const auto announce = [&](Stage stage) {
-    if (t == 0) post(notices[index].link, stage << 30 | tile.exits[runs - 1] << 15 | tile.entries[0]);
+    if (t == 0)
+      post(notices[index].link, stage << 30 | tile.sync.exits[runs - 1] << 15 | tile.sync.entries[0]);
   };
   // Scattered, for memo.cuh; and zero, the truth, for the scan's first run.
   const u32 dice = (index * TILE_RUNS + t) * 0x9e3779b1u, thrown = (dice ^ dice >> 15) * 0x85ebca6bu;
@@ -126,28 +131,29 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, const Walls* walls, Memo* mem
   if (SCOUTED) {
     const u32 fact = t < runs ? memos[t].slots[0] : 0;
     first_guess = fact >> 16 & STATE_MASK;
-    tile.entries[t] = STATE_MASK + 1, tile.exits[t] = fact & STATE_MASK;  // no entry is decoded yet
+    tile.sync.entries[t] = STATE_MASK + 1;  // no entry is decoded yet
+    tile.sync.exits[t] = fact & STATE_MASK;
   }
   u32 rounds = 0, waits = 0, note_from = NOTE_FROM_ROUND * pace, recall_at = RECALL_FROM_ROUND * pace;
   bool paired = false;
   while (rounds < MAX_ROUNDS * pace) {
     if (SCOUTED && waits + rounds * WAITS_PER_ROUND >= SCOUT_PATIENCE) return false;
-    u32 wanted = rounds ? tile.entries[t] : first_guess;
+    u32 wanted = rounds ? tile.sync.entries[t] : first_guess;
     if (t == 0 && index > 0) {
       if (const u32 link = peek(notices[index - 1].link)) wanted = link >> 15 & STATE_MASK;
     }
     if (!SCOUTED && rounds == TWIN_ROUND * pace && !paired) {
-      const u32 twin = tile.twins[t] = find_twin(tile.words, tile.sizes, runs, tile.queue);
+      const u32 twin = tile.twins[t] = find_twin(tile.words, tile.sizes, runs, tile.sync.queue);
       memos[t] = {}, paired = true;
       if (__syncthreads_count(twin != t) >= MANY_TWINS) note_from = rounds, recall_at = rounds + 2;
     }
     if (SCOUTED || rounds >= recall_at) {
-      recall(memos[SCOUTED ? t : tile.twins[t]], runs, wanted, tile.entries, tile.exits);
+      recall(memos[SCOUTED ? t : tile.twins[t]], runs, wanted, tile.sync.entries, tile.sync.exits);
       recall_at = rounds + RECALL_EVERY * pace;
     }
-    if (t > 0 && t < runs && (rounds || SCOUTED)) wanted = tile.exits[t - 1];
-    const bool stale = t < runs && (!rounds || wanted != tile.entries[t]);
-    if (stale) tile.entries[t] = wanted, tile.queue[atomicAdd(&tile.queued, 1)] = t;
+    if (t > 0 && t < runs && (rounds || SCOUTED)) wanted = tile.sync.exits[t - 1];
+    const bool stale = t < runs && (!rounds || wanted != tile.sync.entries[t]);
+    if (stale) tile.sync.entries[t] = wanted, tile.sync.queue[atomicAdd(&tile.queued, 1)] = t;
     const u32 queued = __syncthreads_count(stale);
     if (!queued) {
       announce(SETTLED);
@@ -159,14 +165,15 @@ DEVICE bool settle(Tile& tile, u32 runs, u32 pace, const Walls* walls, Memo* mem
     }
     if (t == 0) tile.queued = 0;
     if (t < queued) {
-      const u32 run = tile.queue[t], size = tile.sizes[run];
-      Cursor cursor = Cursor::unpack(tile.entries[run]);
+      const u32 run = tile.sync.queue[t], size = tile.sizes[run];
+      Cursor cursor = Cursor::unpack(tile.sync.entries[run]);
       Counter counter;
       decode_run(tile.words, run, size >> 1, size & 1 ? walls[run] : Walls{0, 0}, coding, cursor,
                  counter);
-      tile.exits[run] = cursor.packed(), tile.counts[run] = counter.blocks << 16 | counter.symbols;
+      tile.sync.exits[run] = cursor.packed();
+      tile.sync.counts[run] = counter.blocks << 16 | counter.symbols;
       if (!SCOUTED && rounds >= note_from)
-        memos[tile.twins[run]].note(tile.entries[run], cursor.packed(), rounds);
+        memos[tile.twins[run]].note(tile.sync.entries[run], cursor.packed(), rounds);
     }
     __syncthreads();
     announce(GUESSING);
@@ -211,7 +218,7 @@ decode_entropy(const u8* upload, const File* files, const Frame* frames, const A
       !settle<false>(tile, runs, pace, walls, memos, coding, notices, index))
     verdict = SLOW_TO_SYNC;
 
-  const u32 counts = t < runs ? tile.counts[t] : 0, entry = t < runs ? tile.entries[t] : 0;
+  const u32 counts = t < runs ? tile.sync.counts[t] : 0, entry = t < runs ? tile.sync.entries[t] : 0;
   const Progress work = {own.walls.count(), counts >> 16, ceil_div(counts & 0xffff, 4)};
   Progress sum;
   Progress before = total_before(work, sum);

@@ -1,0 +1,129 @@
+"""The processes that run Pillow."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.support.images import assert_same, jpeg, picture, reference, save
+from tests.support.server import ROOT
+from warmpix.decoder.pillow.worker import Worker
+
+FILES = [save(picture(seed), "PNG") for seed in range(5)]
+
+PARENT = """
+import os, sys, time, warmpix
+print("imported", flush=True)
+engine = warmpix.Engine("cpu", "1MiB")
+engine.add(b"P3 1 1 255 1 2 3")
+if (child := os.fork()) == 0:  # it keeps every descriptor open, as a data loader's workers do
+    time.sleep(60)
+    os._exit(0)
+print(child, flush=True)
+time.sleep(60)
+"""
+
+
+def await_end(processes):
+    deadline = time.monotonic() + 20
+    for process in processes:
+        try:
+            while process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, process
+                time.sleep(0.01)
+        except psutil.NoSuchProcess:
+            pass
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """Each decode's process. A signal in `signals` is sent to the one that has begun that file."""
+    decode = Worker.decode
+
+    def watched(worker, data, options, limits, admit):
+        def begun(pixels):
+            watched.processes.append(psutil.Process(worker.pid))
+            if data in watched.signals:
+                os.kill(worker.pid, watched.signals[data])
+            admit(pixels)
+
+        return decode(worker, data, options, limits, begun)
+
+    watched.processes, watched.signals = [], {}
+    monkeypatch.setattr(Worker, "decode", watched)
+    return watched
+
+
+def test_a_worker_that_crashes_or_hangs_costs_only_its_image(open_engine, device, workers):
+    engine = open_engine(device, pillow_threads=1, pillow_timeout=2)
+    workers.signals = {FILES[1]: signal.SIGSEGV, FILES[3]: signal.SIGSTOP}
+    batch = engine.batch(FILES, on_error="skip")
+    assert "crashed" in str(batch.errors[1])
+    assert "pillow_timeout" in str(batch.errors[3])
+    assert_same(batch.numpy(), engine.batch(FILES[::2]).numpy())
+    assert_same(batch.numpy()[2], reference(FILES[4]))
+    await_end(workers.processes[:4])
+
+
+@pytest.mark.parametrize("victim", ["worker", "launcher"])
+def test_a_process_that_dies_while_idle_costs_nothing(open_engine, workers, victim):
+    engine = open_engine("cpu", pillow_threads=1)
+    engine.add(FILES[0])
+    (worker,) = workers.processes
+    killed = worker if victim == "worker" else worker.parent()
+    killed.kill()
+    await_end([worker, killed])
+    assert_same(engine.get(FILES[1]).numpy(), reference(FILES[1]))
+
+
+def test_workers_take_turns_past_max_pixels_in_flight(open_engine, monkeypatch):
+    decode, inside, counts = Worker.decode, [], []
+
+    def counted(worker, data, options, limits, admit):
+        def admitted(pixels):
+            admit(pixels)
+            inside.append(worker)
+            counts.append(len(inside))
+            time.sleep(0.02)
+
+        decoded = decode(worker, data, options, limits, admitted)
+        inside.remove(worker)
+        return decoded
+
+    monkeypatch.setattr(Worker, "decode", counted)
+    engine = open_engine("cpu", pillow_threads=8, max_pixels_in_flight=2 * 64 * 48)
+    results = engine.add([*map(jpeg, range(12)), jpeg(0, 200, 200)])
+    assert all(result.stored for result in results)
+    assert max(counts) <= 2
+
+
+def test_workers_end_with_their_engine(open_engine, workers):
+    engine = open_engine("cpu")
+    engine.add(FILES)
+    engine.close()
+    assert len(workers.processes) == len(FILES)
+    await_end(workers.processes)
+
+
+def test_none_outlives_its_parent_or_imports_its_main_module(tmp_path):
+    (tmp_path / "main.py").write_text(PARENT)
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, tmp_path / "main.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as parent:
+        assert parent.stdout.readline() == b"imported\n"
+        forked = psutil.Process(int(parent.stdout.readline()))
+        ours = set(psutil.Process(parent.pid).children(recursive=True)) - {forked}
+        assert len(ours) == 2
+        for process in ours:
+            if not process.children():
+                process.suspend()  # as if it were stuck in a decoder
+        parent.kill()
+        parent.wait()
+        try:
+            await_end(ours)
+        finally:
+            forked.kill()

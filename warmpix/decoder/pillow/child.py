@@ -1,0 +1,103 @@
+"""The processes behind worker.py: a launcher that has imported Pillow, and workers forked from it.
+
+A worker's messages, for each job that it is sent with its file:
+
+    an int         the pixels that it is about to decode; it goes on when it is answered
+    an Exception   the job has failed
+    a tuple        the job's answer. For `decode`: the shape and the losses, with the pixels in
+                   the memory file that both processes have open.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import socket
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from PIL import Image
+
+from warmpix.decoder.limits import Limits
+from warmpix.decoder.pillow import reading
+from warmpix.errors import WarmpixError, own_trouble
+from warmpix.keys import Options
+from warmpix.transform.host import reduced
+
+_PR_SET_PDEATHSIG = 1
+_WATCH_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class _AskingLimits(Limits):
+    """An image that passes must still wait for room, before its memory is taken."""
+
+    owner: Connection
+
+    def check_pixels(self, width: int, height: int) -> None:
+        super().check_pixels(width, height)
+        self.owner.send(width * height)
+        self.owner.recv_bytes()
+
+
+def _decode(owner: Connection, memory: int, data: bytes, options: Options, limits: Limits) -> None:
+    image, losses = reading.decode(data, options, _AskingLimits(**vars(limits), owner=owner))
+    if options.store_size:
+        image = reduced(image, options.store_size)
+    shape, pixels = (image.height, image.width, 3), image.tobytes()
+    del image
+    with open(memory, "r+b", closefd=False) as file:
+        file.seek(0)
+        file.write(pixels)
+    owner.send((shape, losses))
+
+
+def _work(owner: Connection, memory: int) -> None:
+    owner.send(os.getpid())
+    while True:
+        job, data = owner.recv(), owner.recv_bytes()
+        try:
+            if job is None:
+                owner.send((reading.jpeg_orientation(data),))
+            else:
+                _decode(owner, memory, data, *job)
+        except WarmpixError as error:
+            owner.send(error)
+        except Exception as error:
+            owner.send(own_trouble(error) or WarmpixError(f"a worker failed: {error!r}"))
+        del data
+
+
+def _become_worker(launcher: int, connection: int, memory: int) -> NoReturn:
+    try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() == launcher:
+            _work(Connection(connection), memory)
+    finally:
+        os._exit(0)
+
+
+def launch(descriptor: int, parent: int) -> None:
+    """Forks a worker for each pair of descriptors that comes. Takes them all with it at the end."""
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # the parent may be draining its requests
+    warnings.simplefilter("ignore")
+    Image.init()
+    requests, own = socket.socket(fileno=descriptor), os.getpid()
+    # The parent's death need not close the socket: its forked children have it too.
+    while os.getppid() == parent:
+        if not select.select([requests], [], [], _WATCH_SECONDS)[0]:
+            continue
+        asked, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
+        if not asked:
+            break
+        with suppress(OSError):  # the parent finds the connection closed
+            if os.fork() == 0:
+                requests.close()
+                _become_worker(own, *descriptors)
+        for received in descriptors:
+            os.close(received)
+    os.killpg(0, signal.SIGKILL)
