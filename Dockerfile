@@ -2,7 +2,7 @@
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
-# 13 needs driver 580 or later; 12 suits older ones.
+# 13 needs driver 580 and a Turing card, or later ones; 12 suits older drivers, and Volta.
 ARG CUDA=13
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 WORKDIR /src

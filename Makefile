@@ -1,13 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The CUDA extra that the driver supports: cuda13, cuda12, or none without a GPU.
-CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (12|13).*/cuda\1/p; s/.*CUDA Version: (1[4-9]).*/cuda13/p')
+# The extra that suits the driver and the cards: cuda13, cuda12, or none without a GPU.
+ifeq ($(origin CUDA),undefined)
+CUDA := $(shell sh deploy/choose-extra.sh)
+endif
 # The tests compile the kernels with NVRTC even without a GPU.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard warmpix/device/c/*)
 COUNT ?= 1000000
 SEED ?= 0
 comma := ,
+# CuPy's two builds share their files, and it takes the newest NVRTC that it finds.
+remove_other = if $(VENV)/bin/python -m pip show -q cupy-$(filter-out $(1),cuda12 cuda13)x 2>/dev/null; \
+	then rm -f $(VENV)/.run* $(VENV)/.test* && \
+	$(VENV)/bin/python -m pip uninstall -qy cupy-cuda12x cupy-cuda13x nvidia-cuda-nvrtc; fi
 
 .PHONY: run test lint fuzz pynvjpeg
 
@@ -39,9 +45,11 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.run$(CUDA): $(BUILD_INPUTS) | $(VENV)/bin/python
+	$(if $(CUDA),@$(call remove_other,$(CUDA)))
 	$(VENV)/bin/python -m pip install -q -e ".$(if $(CUDA),[$(CUDA)])"
 	touch $@
 
 $(VENV)/.test$(TEST_CUDA): $(BUILD_INPUTS) | $(VENV)/bin/python
+	$(if $(TEST_CUDA),@$(call remove_other,$(TEST_CUDA)))
 	$(VENV)/bin/python -m pip install -q -e ".[test,lint$(if $(TEST_CUDA),$(comma)$(TEST_CUDA)$(comma)$(subst cuda,nvjpeg,$(TEST_CUDA)))]"
 	touch $@

@@ -10,6 +10,8 @@ kind: RayService
 metadata:
   name: warmpix
 spec:
+  # By default, a changed image starts a second cluster, which would wait for four more GPUs.
+  upgradeStrategy: {type: None}
   serveConfigV2: |
     http_options: {host: 0.0.0.0, port: 8000}
     applications:

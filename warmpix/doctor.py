@@ -1,20 +1,27 @@
 """`warmpix doctor`: checks what the engine needs, and says how to mend what is missing."""
 
 import ctypes
+import functools
 import os
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import PIL
+
 import warmpix
 from warmpix import selftest
-from warmpix.device import native
+from warmpix.decoder import layout
+from warmpix.device import Program, compiler, extras, native
+from warmpix.device.transfers import GATHER
 from warmpix.errors import WarmpixError
 from warmpix.settings import EngineSettings, MiB
+from warmpix.transform import cuda as resampler
 
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+PROGRAMS = {"decoder": layout.PROGRAM, "gather": GATHER, "transform": resampler.PROGRAM}
+
+Row = tuple[str, Callable[[], str], bool]  # a check's name, the check, and whether it must pass
 
 
 class Problem(Exception):
@@ -25,40 +32,21 @@ def _first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def _dotted(version: int) -> str:
-    return f"{version // 1000}.{version % 1000 // 10}"
-
-
-def _load_driver() -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL(_DRIVER)
-    except OSError:
-        return None
-
-
 class Checks:
     """Each returns what it found, or raises Problem."""
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self._settings = settings
-        self._driver = _load_driver()
-        version = ctypes.c_int()
-        if self._driver is not None:
-            self._driver.cuDriverGetVersion(ctypes.byref(version))
-        self._version = version.value
-        self._series = 12 if 0 < self._version < 13000 else 13
+    def __init__(self, settings: EngineSettings, machine: extras.Machine) -> None:
+        self._settings, self._machine = settings, machine
+        self._driver = extras.load_driver()
         # With a driver at hand, `auto` in host memory is a fault and not a choice.
         self.wants_gpu = settings.device.startswith("cuda") or (
             settings.device == "auto" and self._driver is not None
         )
 
-    def _install(self, extra: str) -> str:
-        return f'in a clone of warmpix, run: pip install ".[{extra}{self._series}]"'
-
     def driver(self) -> str:
         if self._driver is None:
             raise Problem(
-                f"{_DRIVER} was not found",
+                f"{extras.DRIVER} was not found",
                 "to use a GPU, install NVIDIA's driver, and start containers with --gpus all",
             )
         count = ctypes.c_int()
@@ -67,34 +55,34 @@ class Checks:
                 f"it finds no usable GPU (CUDA error {status})",
                 "check nvidia-smi and CUDA_VISIBLE_DEVICES; after updating the driver, reboot",
             )
-        if self._version < 12000:
-            raise Problem(
-                f"it supports only CUDA {_dotted(self._version)}",
-                "update the driver to 525 or later",
-            )
-        return f"CUDA {_dotted(self._version)}, {count.value} GPU(s)"
+        if problem := extras.driver_problem(self._machine):
+            raise Problem(*problem)
+        return f"CUDA {extras.dotted(self._machine.driver)}, {count.value} GPU(s)"
 
     def cupy(self) -> str:
+        if len(self._machine.installed) > 1:
+            raise Problem(
+                "its builds for CUDA 12 and 13 are installed over each other",
+                extras.remedy(self._machine),
+            )
         try:
             import cupy
         except ImportError as error:
-            raise Problem(_first_line(error), self._install("cuda")) from None
-        built_for = cupy.cuda.driver.get_build_version() // 1000
-        if 0 < self._version // 1000 < built_for:
-            raise Problem(
-                f"it is built for CUDA {built_for}, but the driver has {_dotted(self._version)}",
-                f"update the driver, or uninstall cupy-cuda{built_for}x and, "
-                + self._install("cuda"),
-            )
-        return f"{cupy.__version__}, for CUDA {built_for}"
+            raise Problem(_first_line(error), extras.remedy(self._machine)) from None
+        return f"{cupy.__version__}, for CUDA {cupy.cuda.driver.get_build_version() // 1000}"
 
     def nvrtc(self) -> str:
         try:
-            from cupy.cuda import nvrtc
-
-            return ".".join(map(str, nvrtc.getVersion()))
+            return compiler.version()
         except (ImportError, OSError, RuntimeError) as error:
-            raise Problem(_first_line(error), self._install("cuda")) from None
+            raise Problem(_first_line(error), extras.remedy(self._machine)) from None
+
+    def kernels(self, arch: int, program: Program) -> str:
+        try:
+            compiler.compile_for(arch, program)
+        except compiler.CompileError as error:
+            raise Problem(*compiler.explain_failure(arch, error)) from None
+        return f"compiled for sm_{arch}: {', '.join(program.kernels())}"
 
     def nvjpeg(self) -> str:
         try:
@@ -103,8 +91,14 @@ class Checks:
             return str(load_nvidia_dynamic_lib("nvjpeg").abs_path)
         except (ImportError, OSError, RuntimeError):
             raise Problem(
-                "libnvjpeg was not found; only --decoder nvjpeg needs it", self._install("nvjpeg")
+                "libnvjpeg was not found; only --decoder nvjpeg needs it",
+                extras.remedy(self._machine, "nvjpeg"),
             ) from None
+
+    def pillow(self) -> str:
+        if problem := selftest.pillow_problem():
+            raise Problem(*problem)
+        return f"{PIL.__version__}, with libjpeg-turbo"
 
     def helper(self) -> str:
         if native.helper is None:
@@ -139,27 +133,44 @@ class Checks:
             ) from None
 
 
-def doctor(settings: EngineSettings) -> int:
-    """Returns the exit status: 1 if something that these settings need is wrong."""
-    checks = Checks(settings)
-    rows: list[tuple[str, Callable[[], str], bool]] = [
-        ("driver", checks.driver, checks.wants_gpu),
-        ("CuPy", checks.cupy, checks.wants_gpu),
-        ("NVRTC", checks.nvrtc, checks.wants_gpu),
-        ("nvJPEG", checks.nvjpeg, settings.decoder == "nvjpeg"),
-        ("C helper", checks.helper, False),
-        ("kernel cache", checks.kernel_cache, checks.wants_gpu),
-        ("test decode", checks.decode, True),
-    ]
-    print(f"warmpix {warmpix.__version__} in {Path(warmpix.__file__).parent}")
-    failed = False
+def _report(*rows: Row) -> bool:
+    """Runs and prints the checks. Tells whether all passed that must."""
+    passed = True
     for name, check, needed in rows:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # CuPy's own account of what is reported here
                 print(f"ok    {name:13} {check()}", flush=True)
         except Problem as problem:
-            failed |= needed
+            passed &= not needed
             finding, remedy = problem.args
             print(f"{'FAIL' if needed else 'note'}  {name:13} {finding}\n{'':19} -> {remedy}")
-    return int(failed)
+    return passed
+
+
+def doctor(settings: EngineSettings, arch: int | None = None) -> int:
+    """Returns the exit status: 1 if something that these settings need is wrong.
+
+    With `arch`, such as 75, it only compiles every kernel for that card, which needs no GPU.
+    """
+    print(f"warmpix {warmpix.__version__} in {Path(warmpix.__file__).parent}")
+    machine = extras.Machine.here()
+    if arch is not None:
+        checks = Checks(settings, machine._replace(arch=arch))
+        passed = _report(("NVRTC", checks.nvrtc, True)) and all(
+            _report((name, functools.partial(checks.kernels, arch, program), True))
+            for name, program in PROGRAMS.items()
+        )
+        return int(not passed)
+    checks = Checks(settings, machine)
+    passed = _report(
+        ("driver", checks.driver, checks.wants_gpu),
+        ("CuPy", checks.cupy, checks.wants_gpu),
+        ("NVRTC", checks.nvrtc, checks.wants_gpu),
+        ("nvJPEG", checks.nvjpeg, settings.decoder == "nvjpeg"),
+        ("Pillow", checks.pillow, False),
+        ("C helper", checks.helper, False),
+        ("kernel cache", checks.kernel_cache, checks.wants_gpu),
+        ("test decode", checks.decode, True),
+    )
+    return int(not passed)

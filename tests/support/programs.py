@@ -1,5 +1,3 @@
-from warmpix.decoder.layout import PROGRAM
-from warmpix.device.transfers import GATHER
-from warmpix.transform import cuda
+from warmpix import doctor
 
-PROGRAMS = (PROGRAM, GATHER, cuda.PROGRAM)
+PROGRAMS = tuple(doctor.PROGRAMS.values())

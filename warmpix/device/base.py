@@ -119,7 +119,7 @@ class Device(ABC):
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:
-        """Makes this the thread's device, restores the former one, and raises DeviceErrors."""
+        """Makes this the thread's device for the scope, and turns failures into DeviceErrors."""
 
     @abstractmethod
     def new_stream(self) -> Stream:

@@ -12,14 +12,10 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from warmpix.device import compiler
 from warmpix.device.base import Bytes, Device, Kernel, Stream, View
-from warmpix.device.cuda_streams import (
-    CudaFence,
-    CudaStream,
-    current_streams,
-    driver_address,
-    handle_of,
-)
+from warmpix.device.cuda_context import CUDA_ERRORS, Context, Handle, PinnedBlock, driver_address
+from warmpix.device.cuda_streams import CudaFence, CudaStream, current_streams, handle_of
 from warmpix.device.native import helper
 from warmpix.device.program import OPTIONS, Program
 from warmpix.errors import (
@@ -29,8 +25,8 @@ from warmpix.errors import (
     OutOfMemoryError,
 )
 
-_CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 _OUT_OF_MEMORY = 2
+_NO_BINARY_FOR_GPU = 209
 # Statuses after which the context refuses all work: ECC and NVLink errors, and kernel traps.
 _FATAL = frozenset({214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 999})
 
@@ -55,15 +51,17 @@ class _Active:
         self._device = device
 
     def __enter__(self) -> None:
-        self._former = runtime.getDevice()
-        runtime.setDevice(self._device.index)  # also gives a new thread its context
+        try:
+            self._former = self._device.context.enter()
+        except CUDA_ERRORS as error:
+            raise self._device.translate(error) from error
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._former != self._device.index:
-            runtime.setDevice(self._former)
-        if isinstance(error, _CUDA_ERRORS):
+        if self._former is not None:
+            self._device.context.restore(self._former)
+        if isinstance(error, CUDA_ERRORS):
             raise self._device.translate(error) from error
         if isinstance(error, MemoryError):
             raise OutOfMemoryError(f"out of memory: {error}") from error
@@ -78,9 +76,17 @@ class CudaDevice(Device):
         self._budget = scratch_budget
         self.name = f"cuda:{index}"
         self.dlpack_id = (2, index)
+        try:
+            self.context = Context(index)
+        except CUDA_ERRORS as error:
+            raise DeviceUnavailableError(
+                f"cannot open {self.name} ({error}); see in nvidia-smi whether it is full, or "
+                "held by another process in exclusive mode"
+            ) from error
         with self.active():
             properties = runtime.getDeviceProperties(index)
             self.description = properties["name"].decode()
+            self._arch = 10 * properties["major"] + properties["minor"]
             self.bus_id = runtime.deviceGetPCIBusId(index)
             self.shared_memory_limit = properties["sharedMemPerBlockOptin"]
             super().__init__()
@@ -116,13 +122,14 @@ class CudaDevice(Device):
             return self.fault
         return DeviceError(f"a call on {self.name} failed: {error}")
 
+    def _own_stream(self, ptr: int) -> Stream:
+        return CudaStream(self, ptr, Handle(self.context, ptr, runtime.streamDestroy))
+
     def new_stream(self) -> Stream:
-        stream = cupy.cuda.Stream(non_blocking=True)
-        return CudaStream(self, stream.ptr, stream)
+        return self._own_stream(runtime.streamCreateWithFlags(runtime.streamNonBlocking))
 
     def new_urgent_stream(self) -> Stream:
-        stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
-        return CudaStream(self, stream.ptr, stream)
+        return self._own_stream(runtime.streamCreateWithPriority(runtime.streamNonBlocking, -1))
 
     def stream(self, given: object) -> Stream:
         if isinstance(given, CudaStream):
@@ -153,7 +160,7 @@ class CudaDevice(Device):
         held = self._held()
         if held > self._budget and held > self._used() + self._budget:
             fence = cast(CudaFence, stream.record())
-            self.watch(fence, functools.partial(self._trim, fence.event))
+            self.watch(fence, functools.partial(self._trim, cast(Handle, fence.event)))
 
     def _held(self) -> int:
         reserved = runtime.cudaMemPoolAttrReservedMemCurrent
@@ -162,13 +169,14 @@ class CudaDevice(Device):
     def _used(self) -> int:
         return int(runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemCurrent))
 
-    def _trim(self, freed: Any) -> None:
-        if freed.done:
-            freed.synchronize()  # does not wait, but lets the pool see that the free has passed
+    def _trim(self, freed: Handle) -> None:
+        if not runtime.eventQuery(freed.ptr):
+            # Does not wait, but lets the pool see that the free has passed.
+            runtime.eventSynchronize(freed.ptr)
         runtime.memPoolTrimTo(self._pool, self._used() + self._budget)
 
     def _pin(self, size: int) -> Any:
-        memory = cupy.cuda.PinnedMemory(size, runtime.hostAllocPortable)
+        memory = PinnedBlock(self.context, runtime.hostAlloc(size, runtime.hostAllocPortable), size)
         self._pinned_bytes += size
         return cupy.cuda.PinnedMemoryPointer(memory, 0)
 
@@ -182,12 +190,13 @@ class CudaDevice(Device):
         try:
             module = cupy.RawModule(code=program.source(), options=OPTIONS)
             module.compile()
-        except _CUDA_ERRORS:
-            raise
         except Exception as error:
+            # For a card that is newer than its NVRTC, CuPy compiles for an older one.
+            if isinstance(error, CUDA_ERRORS) and error.status != _NO_BINARY_FOR_GPU:
+                raise
+            cause, remedy = compiler.explain_failure(self._arch, error)
             raise DeviceUnavailableError(
-                f"NVRTC could not compile the kernels: {error}. Install warmpix with the extra "
-                "that matches the driver (cuda12 or cuda13), and keep CUPY_CACHE_DIR writable"
+                f"cannot use {self.name} ({self.description}): {cause}; {remedy}"
             ) from error
         return {
             name: self._launcher(module.get_function(name), threads)
@@ -219,7 +228,8 @@ class CudaDevice(Device):
         return array.__dlpack__(stream=-1, **dlpack_options)
 
     def adopt(self, tensor: Any) -> View | None:
-        array = tensor if isinstance(tensor, cupy.ndarray) else cupy.from_dlpack(tensor)
+        with self.context.current_in_torch():
+            array = tensor if isinstance(tensor, cupy.ndarray) else cupy.from_dlpack(tensor)
         view = View(array.data.ptr, array.shape, array.dtype, array)
         return view if array.flags.c_contiguous else None
 

@@ -1,15 +1,18 @@
 """CUDA streams and events, and the adoption of other libraries' streams."""
 
 import ctypes
-import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cupy
 from cupy.cuda import runtime
 
-from warmpix.device.base import Device, Fence, Stream
+from warmpix.device.base import Fence, Stream
+from warmpix.device.cuda_context import Handle, check, driver
 from warmpix.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from warmpix.device.cuda import CudaDevice
 
 _NOT_READY = 600
 _LEGACY = 1
@@ -22,13 +25,15 @@ class CudaFence(Fence):
     def __init__(self, stream: "CudaStream") -> None:
         super().__init__(stream.id)
         self._device = stream.device
-        self.event = cupy.cuda.Event(disable_timing=True)  # None once it is known to be done
-        runtime.eventRecord(self.event.ptr, stream.ptr)
+        ptr = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+        # None once it is known to be done.
+        self.event: Handle | None = Handle(stream.device.context, ptr, runtime.eventDestroy)
+        runtime.eventRecord(ptr, stream.ptr)
 
     def done(self) -> bool:
         event = self.event
         if event is not None:
-            status = runtime.eventQuery(event.ptr)  # Event.done would stay False after a fault
+            status = runtime.eventQuery(event.ptr)
             if status == _NOT_READY:
                 return False
             if status:
@@ -40,14 +45,14 @@ class CudaFence(Fence):
         self._device.host_syncs += 1
         event = self.event
         if event is not None and not self.done():  # a wait would give the GIL away
-            event.synchronize()
+            runtime.eventSynchronize(event.ptr)
             self.event = None
 
 
 class CudaStream(Stream):
     __slots__ = ("_owner", "device")
 
-    def __init__(self, device: Device, ptr: int, owner: object) -> None:
+    def __init__(self, device: "CudaDevice", ptr: int, owner: object) -> None:
         # A per-thread default stream cannot be reached from another thread, where a lease may be
         # released. The legacy stream stands in: it is ordered with all of them.
         if ptr in (0, _LEGACY, _PER_THREAD):
@@ -67,21 +72,10 @@ class CudaStream(Stream):
             runtime.streamWaitEvent(self.ptr, event.ptr)
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.PyDLL("libcuda.so.1")  # the calls are short, so they keep the GIL
-
-
-def driver_address(name: str) -> int:
-    return ctypes.cast(_driver()[name], ctypes.c_void_p).value or 0
-
-
 def _stream_id(ptr: int) -> int:
     """Unlike its address, a stream's id is not reused after the stream is destroyed."""
     identity = ctypes.c_ulonglong()
-    status = _driver().cuStreamGetId(ctypes.c_void_p(ptr), ctypes.byref(identity))
-    if status:
-        raise cupy.cuda.driver.CUDADriverError(status)
+    check(driver().cuStreamGetId(ctypes.c_void_p(ptr), ctypes.byref(identity)))
     return identity.value
 
 

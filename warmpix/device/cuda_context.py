@@ -1,0 +1,107 @@
+"""Which GPU a thread's CUDA calls go to.
+
+A context takes some hundred MiB of its GPU. CUDA's runtime opens one on GPU 0 at the first call
+from a thread that has none, be it a destructor's, and `cudaSetDevice` opens one even to switch
+back. So threads are switched through the driver, which opens nothing unasked.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import cupy
+from cupy.cuda import runtime
+
+CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+DEFAULT_GPU = 0  # of a thread that has no context
+
+
+@functools.cache
+def driver() -> ctypes.CDLL:
+    return ctypes.PyDLL("libcuda.so.1")  # the calls are short, so unlike CuPy's they keep the GIL
+
+
+def driver_address(name: str) -> int:
+    return ctypes.cast(driver()[name], ctypes.c_void_p).value or 0
+
+
+def check(status: int) -> None:
+    if status:
+        raise cupy.cuda.driver.CUDADriverError(status)
+
+
+class Context:
+    """A GPU's primary context, which torch and CuPy use too. It stays open until exit."""
+
+    __slots__ = ("_get_current", "_handle", "_set_current", "index")
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        library, device, self._handle = driver(), ctypes.c_int(), ctypes.c_void_p()
+        self._get_current, self._set_current = library.cuCtxGetCurrent, library.cuCtxSetCurrent
+        check(library.cuInit(0))
+        check(library.cuDeviceGet(ctypes.byref(device), index))
+        check(library.cuDevicePrimaryCtxRetain(ctypes.byref(self._handle), device))
+
+    def enter(self) -> ctypes.c_void_p | None:
+        """Makes this the thread's context. Returns what to `restore` afterwards, if anything."""
+        former = ctypes.c_void_p()
+        if status := self._get_current(ctypes.byref(former)):
+            check(status)
+        if former.value == self._handle.value:
+            return None
+        check(self._set_current(self._handle))
+        # CuPy notes once for each thread that it has the default context, so that one must stay.
+        return former if former.value or self.index != DEFAULT_GPU else None
+
+    def restore(self, former: ctypes.c_void_p) -> None:
+        check(self._set_current(former))
+
+    @contextmanager
+    def current_in_torch(self) -> Iterator[None]:
+        """For use once entered. torch exports only from its current device, and after work on
+        another GPU it may count GPU 0 as that, whatever the thread's context is."""
+        torch = sys.modules.get("torch")
+        if not (torch and torch.cuda.is_initialized()) or torch.cuda.current_device() == self.index:
+            yield
+            return
+        try:
+            with torch.cuda.device(self.index):
+                yield
+        finally:
+            self.enter()  # torch may have switched back
+
+
+class Handle:
+    """Owns an event, a stream or pinned memory. Any thread may drop it: `destroy` is called with
+    `ptr` in the context that it belongs to."""
+
+    __slots__ = ("_context", "_destroy", "ptr")
+
+    def __init__(self, context: Context, ptr: int, destroy: Callable[[int], None]) -> None:
+        self._context, self.ptr, self._destroy = context, ptr, destroy
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():
+            return
+        try:
+            former = self._context.enter()
+            try:
+                self._destroy(self.ptr)
+            finally:
+                if former is not None:
+                    self._context.restore(former)
+        except CUDA_ERRORS:
+            pass  # after a fault or a fork, there is nothing left to free
+
+
+class PinnedBlock(Handle):
+    """Page-locked memory, with the attributes that CuPy's pool reads."""
+
+    __slots__ = ("size",)
+
+    def __init__(self, context: Context, ptr: int, size: int) -> None:
+        super().__init__(context, ptr, runtime.freeHost)
+        self.size = size
