@@ -36,15 +36,19 @@ class _AskingLimits(Limits):
     """An image that passes must still wait for room, before its memory is taken."""
 
     owner: Connection
+    granted: set[int]
 
     def check_pixels(self, width: int, height: int) -> None:
         super().check_pixels(width, height)
-        self.owner.send(width * height)
-        self.owner.recv_bytes()
+        if width * height not in self.granted:
+            self.owner.send(width * height)
+            self.owner.recv_bytes()
+            self.granted.add(width * height)
 
 
 def _decode(owner: Connection, memory: int, data: bytes, options: Options, limits: Limits) -> None:
-    image, losses = reading.decode(data, options, _AskingLimits(**vars(limits), owner=owner))
+    limits = _AskingLimits(**vars(limits), owner=owner, granted=set())
+    image, losses = reading.decode(data, options, limits)
     if options.store_size:
         image = reduced(image, options.store_size)
     shape, pixels = (image.height, image.width, 3), image.tobytes()
