@@ -15,7 +15,7 @@ from PIL import Image
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.outline import SIGNATURE, outline
 from warmpix.errors import WarmpixError
-from warmpix.folders import images_under
+from warmpix.folders import Search
 
 _BATCH, _BATCH_OF_LARGE = 256, 14
 _LARGE_PIXELS = 1 << 20
@@ -44,7 +44,7 @@ def _usable_files(paths):
 def read_folder(folder):
     """Its first files that every contender can decode, up to a batch of them."""
     try:
-        usable = _usable_files(images_under(folder))
+        usable = _usable_files(Search().images_under(folder))
     except WarmpixError as error:
         raise SystemExit(str(error)) from None
     files = list(itertools.islice(usable, _BATCH_OF_LARGE))
