@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import warmpix
 from warmpix.device import compiler
-from warmpix.doctor import PROGRAMS
+from warmpix.cli.doctor import PROGRAMS
 
 assert warmpix.__file__.startswith(sys.prefix), f"{warmpix.__file__} is not the installed one"
 if find_spec("cupy"):

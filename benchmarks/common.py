@@ -13,9 +13,9 @@ from pathlib import Path
 from PIL import Image
 
 from warmpix.decoder.limits import Limits
-from warmpix.decoder.outline import SIGNATURE, outline
+from warmpix.decoder.jpeg.outline import SIGNATURE, outline
 from warmpix.errors import WarmpixError
-from warmpix.folders import Search
+from warmpix.sources.folders import Search
 
 _BATCH, _BATCH_OF_LARGE = 256, 14
 _LARGE_PIXELS = 1 << 20

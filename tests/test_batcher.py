@@ -5,7 +5,7 @@ import time
 from tests.support.images import jpeg
 from tests.support.workers import before_each_decode
 from warmpix.engine.notifying import Payload, Want
-from warmpix.keys import Options
+from warmpix.api.keys import Options
 from warmpix.service.batcher import Batcher
 
 NOTHING = Want(Payload.NOTHING)

@@ -24,7 +24,7 @@ from tests.support.images import (
 )
 from tests.support.pipeline import transformed
 from tests.support.server import ROOT
-from warmpix import convert
+from warmpix.cli import convert
 from warmpix.cli import main
 
 TURNED = jpeg(1, 50, 30, exif=exif_with(6))

@@ -12,7 +12,7 @@ from tests.support.images import assert_same, jpeg, picture, reference, save
 from tests.support.jpeg_writer import write_jpeg
 from tests.support.rigs import open_rig
 from tests.test_hazards import KINDS
-from warmpix.decoder.rounds import guess_room, scratch_sizes
+from warmpix.decoder.jpeg.launches import guess_room, scratch_sizes
 
 PADDING = {"small": b"", "large": bytes(500_000)}  # hashed on the host, and on the GPU
 SIZES = pytest.mark.parametrize("padding", PADDING.values(), ids=PADDING)

@@ -14,8 +14,8 @@ from tests.support.emulated import EmulatedDevice
 from tests.support.images import assert_same, jpeg, reference
 from tests.support.server import IDLE, Server, await_stats, pixels, post_head, problem
 from tests.support.workers import before_each_decode
-from warmpix import selftest
-from warmpix.keys import Options
+from warmpix.engine import selftest
+from warmpix.api.keys import Options
 from warmpix.service.app import create_app
 from warmpix.service.local import LocalBackend
 

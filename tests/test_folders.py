@@ -11,7 +11,7 @@ from tests.support.images import assert_same, jpeg
 from tests.support.pipeline import expected_batch
 from tests.support.server import Server
 from warmpix.cli import main
-from warmpix.folders import Search
+from warmpix.sources.folders import Search
 from warmpix.service.root import Root
 
 NAMES = ["a b.JPG", "deep/er/é 猫.jpeg", "z.Png"]

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.support.emulated import SHIM, EmulatedDevice
 from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
 from tests.support.jpeg_writer import segment, write_jpeg
-from warmpix.decoder import layout
+from warmpix.decoder.jpeg import layout
 from warmpix.device import Program
 from warmpix.device.base import address_of
 
@@ -22,7 +22,7 @@ JFIF = segment(0xE0, b"JFIF\0\1\1\0\0\1\0\1\0\0")
 def kernels(kernels, request, monkeypatch):
     """Small batches take the way of large ones too: staging, the GPU's hash and long runs."""
     if request.param == "staged":
-        monkeypatch.setattr("warmpix.decoder.cuda.INBOX_BYTES", 0)
+        monkeypatch.setattr("warmpix.decoder.jpeg.codec.INBOX_BYTES", 0)
     return kernels
 
 

@@ -18,7 +18,7 @@ from tests.support.images import assert_same, jpeg, reference
 from tests.support.rigs import open_rig
 from tests.support.server import ROOT
 from tests.test_hazards import KINDS, SIZE, A, B, C
-from warmpix.arrays import Claim
+from warmpix.api.tensors import MemoryHold
 from warmpix.device import Scratch, switch_stream
 
 
@@ -260,7 +260,7 @@ def test_ctrl_c_at_any_moment_leaves_the_engine_whole(engine):
 def test_a_release_that_was_cut_short_is_made_up_for(open_engine, monkeypatch):
     engine = open_engine("cpu")
     with monkeypatch.context() as patch:
-        patch.setattr(Claim, "__del__", lambda claim: None)
+        patch.setattr(MemoryHold, "__del__", lambda hold: None)
         engine.get(A)
     assert engine.stats()["leased_entries"] == 1
     engine.get(B)

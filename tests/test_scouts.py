@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.images import jpeg
 from tests.test_kernels import check
-from warmpix.decoder import layout
-from warmpix.decoder.cuda import _SHORT_RUN_BYTES
+from warmpix.decoder.jpeg import layout
+from warmpix.decoder.jpeg.codec import _SHORT_RUN_BYTES
 
 SLOTS = 16
 KNOWN = 1 << 31

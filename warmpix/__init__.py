@@ -1,9 +1,10 @@
 """Decode JPEGs on the GPU to Pillow's exact pixels, and keep them there."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
-from warmpix.arrays import Batch, Lease, Tensor
+from warmpix.api.tensors import Batch, Lease, Tensor
 from warmpix.errors import (
     ClosedError,
     CorruptImageError,
@@ -34,8 +35,8 @@ from warmpix.errors import (
     UsageError,
     WarmpixError,
 )
-from warmpix.keys import Key
-from warmpix.results import EntryInfo, Result
+from warmpix.api.keys import Key
+from warmpix.api.results import EntryInfo, Result
 from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import Transform
 
@@ -85,6 +86,9 @@ __all__ = [
     "UsageError",
     "WarmpixError",
 ]
+
+# Where pickles that were made with version 0.1.0 look for Key and Result.
+sys.modules.update({f"warmpix.{n}": sys.modules[f"warmpix.api.{n}"] for n in ("keys", "results")})
 
 # Loaded on first use: a client needs no decoder, and an engine no HTTP.
 _HOMES = {"Client": "warmpix.client.client", "Engine": "warmpix.engine.engine"}

@@ -9,7 +9,7 @@ import cupy
 from PIL import Image
 
 from benchmarks.common import median_seconds
-from warmpix.decoder.libnvjpeg import Library
+from warmpix.decoder.nvjpeg.library import Library
 
 _RGB_INTERLEAVED = 5
 _PER_THREAD = 3

@@ -147,6 +147,8 @@ class FakeCuda:
 
         return SimpleNamespace(
             cuInit=lambda flags: 0,
+            cuThreadExchangeStreamCaptureMode=lambda mode: 0,
+            cuStreamIsCapturing=lambda stream, state: 0,
             cuDeviceGet=give,
             cuDevicePrimaryCtxRetain=retain,
             cuCtxGetCurrent=lambda context: give(

@@ -24,8 +24,8 @@ from blake3 import blake3
 
 from tests.support import damage
 from tests.support.emulated import BUILD, EmulatedDevice, sanitizer_environment
-from warmpix.decoder.cuda import CudaDecoder
-from warmpix.decoder.lane import INBOX_BYTES
+from warmpix.decoder.jpeg.codec import CudaDecoder
+from warmpix.decoder.jpeg.lane import INBOX_BYTES
 from warmpix.decoder.limits import Limits
 from warmpix.device import Completions, Scratch, Sizing, Transfers
 
@@ -51,7 +51,7 @@ def open_decoder():
 def decode(decoder, files, digests, way):
     """`way` is one of WAYS."""
     eager, inbox = way
-    with mock.patch("warmpix.decoder.cuda.INBOX_BYTES", inbox):
+    with mock.patch("warmpix.decoder.jpeg.codec.INBOX_BYTES", inbox):
         return _decode(decoder, files, digests, eager)
 
 

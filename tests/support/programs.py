@@ -1,3 +1,3 @@
-from warmpix import doctor
+from warmpix.cli import doctor
 
 PROGRAMS = tuple(doctor.PROGRAMS.values())

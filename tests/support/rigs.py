@@ -10,7 +10,7 @@ from tests.support.queued import QueuedDevice, open_engine_on
 from warmpix.device import open_device
 from warmpix.device.base import address_of
 from warmpix.engine.notifying import HEADROOM, Payload, Want
-from warmpix.keys import Options
+from warmpix.api.keys import Options
 
 _SOURCE = """
 extern "C" __global__ void spin(volatile unsigned char* go_on, long long cycles) {

@@ -1,7 +1,1 @@
-"""One device-resident blob of decoded images. Knows nothing of JPEG or HTTP."""
-
-from warmpix.cache.cache import Cache
-from warmpix.cache.entry import Entry
-from warmpix.cache.policies import Policy, make_policy
-
-__all__ = ["Cache", "Entry", "Policy", "make_policy"]
+"""Decoded images in one blob of device memory, and the host's arrays that describe them."""

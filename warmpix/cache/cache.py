@@ -1,40 +1,65 @@
 """The blob, its stream, and the order of reads and writes. docs/ordering.md has the contract.
 
-A writer calls `reserve`, queues its writes, and calls `publish`. A reader calls `acquire` and
-`order_reads`, and queues its reads. Both then `release` with a fence that follows their work.
+`acquire` and `claim` turn keys into held slots. Whoever is told CLAIMED must decode: it queues its
+writes within `writing` and then calls `publish`, or else `fail`. A reader calls `order_reads`, and
+queues its reads. All then `release` with a fence that follows their work.
+
 Any thread may call any method, and only `close` blocks on the device.
 """
 
+import functools
+import queue
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from warmpix.cache.entry import NO_FENCES, Entry, new_entries
-from warmpix.cache.policies import Policy
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.cache.columns import (
+    ADDRESS,
+    DECODER,
+    DECODERS,
+    DECODING,
+    DETACHED,
+    FAILED,
+    LAYOUT_WORDS,
+    LISTED,
+    ONE,
+    PARKED,
+    SIDES,
+    SPILL,
+    Columns,
+)
+from warmpix.cache.policies import make_policy
 from warmpix.cache.space import Space
-from warmpix.device import Completions, Device, Fence, Fences, Scratch, Stream, merge_fences
-from warmpix.device.base import ALIGNMENT
-from warmpix.errors import NotCachedError
+from warmpix.cache.spills import Spills
+from warmpix.device import Completions, Device, Fence, Scratch, Stream
+from warmpix.device.base import ALIGNMENT, Ints
+
+HIT, JOINED, CLAIMED = range(3)  # what `claim` says of a key
 
 
 class Cache:
     def __init__(
-        self, device: Device, completions: Completions, capacity: int, policy: Policy
+        self, device: Device, completions: Completions, capacity: int, policy: str, threshold: int
     ) -> None:
-        self.device = device
-        self.stream = device.new_stream()
-        self._completions = completions
+        self.device, self.stream = device, device.new_stream()
+        self.columns = columns = Columns()
+        self._completions, self._capacity = completions, capacity
         self._blob: int | None = device.reserve(max(capacity, ALIGNMENT))
-        self._capacity = capacity
-        self._space = Space(self._blob, capacity - capacity % ALIGNMENT, policy)
+        self._policy = make_policy(policy, columns, capacity, threshold)
+        self._space = Space(self._blob, capacity - capacity % ALIGNMENT, columns, self._policy)
+        self._spills = Spills(columns, self._space.users)
         self._lock = threading.Lock()
-        self._released: deque[tuple[Sequence[Entry], Sequence[Fence]]] = deque()
+        self._released: deque[tuple[Ints, Sequence[Fence]]] = deque()
+        self._unready: dict[int, Fence] = {}  # by slot, until its write is known to have landed
+        self._errors: dict[int, BaseException | None] = {}  # of failed slots
+        self._waiters: dict[queue.SimpleQueue[None], set[int]] = {}
         self._closed = False
-        self._hits = self._rejections = self._pinned = 0
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._space.entries
+        self._hits = self._rejections = 0
 
     def __enter__(self) -> Space:
         """Takes the lock. For this class's own methods."""
@@ -46,100 +71,219 @@ class Cache:
         if self._released:
             self._apply_releases()
 
-    def reserve(
-        self,
-        keys: Sequence[str],
-        shapes: Sequence[tuple[int, int, int]],
-        decoder: str,
-        stream: Stream,
-    ) -> list[Entry]:
-        """Held, unpublished entries that may be written on `stream` from this point on.
+    # From keys to held slots
+
+    def _find_stored(self, keys: Ints) -> tuple[Ints, int]:
+        space = self._space
+        slots, count = space.by_key.find(self.columns.keys, keys)
+        if count and space.by_key.count > space.stored:
+            slots[self.columns.states[slots] == DECODING] = -1
+            count = int(np.count_nonzero(slots >= 0))
+        return slots, count
+
+    def _hold(self, slots: Ints) -> None:
+        np.add.at(self.columns.holds, slots, ONE)
+        self._space.holds += len(slots)
+
+    def _count_hits(self, slots: Ints) -> None:
+        np.add.at(self.columns.reads, slots, 1)
+        self._hits += len(slots)
+
+    def acquire(self, keys: Ints) -> tuple[Ints, int]:
+        """Each key's slot or -1, and how many were found. Those count as hits, and gain a hold."""
+        with self:
+            slots, count = self._find_stored(keys)
+            if count:
+                hits = slots if count == len(slots) else slots[slots >= 0]
+                self._hold(hits)
+                self._count_hits(hits)
+                self._policy.touch(hits)
+        return slots, count
+
+    def claim(self, keys: Ints) -> tuple[Ints, Ints | None]:
+        """A held slot for each key, and whether it is a HIT, JOINED or CLAIMED; None if all are
+        CLAIMED. However many callers miss a key at once, one claims it and the others join."""
+        columns = self.columns
+        with self as space:
+            length, new = len(columns), columns.take_free(len(keys))
+            if len(columns) > length:
+                self._policy.grow()
+            columns.keys[new] = keys
+            columns.states[new] = DECODING
+            columns.reads[new] = columns.users[new] = 0
+            slots, count = space.by_key.add(columns.keys, new)
+            self._hold(slots)
+            if count == len(keys):
+                return slots, None
+            columns.give_back(new[slots != new])
+            statuses = np.where(columns.states[slots] == DECODING, JOINED, HIT)
+            statuses[slots == new] = CLAIMED
+            hits = slots[statuses == HIT]
+            self._count_hits(hits)
+            self._policy.touch(hits)
+        return slots, statuses
+
+    def share(self, slots: Ints) -> None:
+        """One more hold on slots that the caller holds already."""
+        with self:
+            self._hold(slots)
+
+    def count_hits(self, slots: Ints) -> None:
+        """For those who joined a decode that then succeeded."""
+        with self:
+            self._count_hits(slots)
+
+    # Writing
+
+    @contextmanager
+    def writing(self, slots: Ints, sides: Ints, decoder: str, stream: Stream) -> Iterator[Ints]:
+        """Gives claimed slots their memory, and yields its addresses, valid on `stream`.
 
         One that the policy refuses, or for which there is no room, gets pooled memory instead.
+        If the scope raises, the memory is taken back.
         """
-        entries = new_entries(keys, shapes, decoder)
+        columns, pixel_bytes = self.columns, 3 * sides[:, 0] * sides[:, 1]
+        layouts = np.zeros((len(slots), LAYOUT_WORDS), np.int64)
+        layouts[:, SIDES], layouts[:, DECODER] = sides, DECODERS.index(decoder)
         with self as space:
-            policy, admitted = space.policy, entries
-            if policy.selects:
-                admitted = [entry for entry in entries if policy.admit(entry.key, entry.nbytes)]
-            former_users = space.place(admitted)
-            outside = [entry for entry in entries if not entry.address]
-            self._rejections += len(outside)
+            columns.layouts[slots] = layouts
+            columns.sizes[slots] = (pixel_bytes + (ALIGNMENT - 1)) & -ALIGNMENT
+            admitted = self._policy.admit(slots, pixel_bytes)
+            placed, former_users = space.place(slots if admitted is None else slots[admitted])
+            self._rejections += len(slots) - placed
         try:
-            for entry in outside:
-                entry.overflow = Scratch(self.device, [entry.size], stream)
-                entry.address = entry.overflow.addresses[0]
+            if placed < len(slots):
+                outside = slots[columns.layouts[slots, ADDRESS] == 0]
+                memory = Scratch(self.device, [int(columns.sizes[outside].sum())], stream)
+                with self:
+                    self._spills.place(outside, memory)
             if waits := [fence for fence in former_users.values() if fence.stream_id != stream.id]:
                 for fence in waits:
                     self.stream.wait(fence)  # guard: reuse-after-readers
                 stream.follow(self.stream)  # guard: write-after-cache-stream
+            yield columns.layouts[slots, ADDRESS]
         except BaseException:
-            self.abandon(entries, [*former_users.values()])
+            self.unwrite(slots, [*former_users.values(), stream.record()])
             raise
-        return entries
 
-    def abandon(self, entries: Sequence[Entry], fences: Sequence[Fence]) -> None:
-        """`release` for reserved entries that will not be published."""
+    def unwrite(self, slots: Ints, fences: Sequence[Fence]) -> None:
+        """Takes back the memory of slots that will not be published. They stay claimed."""
         with self as space:
-            for entry in entries:
-                space.policy.retract(entry.key)
-        self.release([entry for entry in entries if entry.address], fences)
+            self._policy.retract(slots)
+            if fences:
+                space.users.add(self.columns.users, slots, fences)
+            self._vacate(slots)
 
-    def publish(self, entries: Sequence[Entry], written: Fence) -> None:
-        """Makes entries findable. `written` follows their writes. The writer's holds remain."""
+    def _vacate(self, slots: Ints) -> None:
+        layouts = self.columns.layouts.take(slots, 0)
+        spilled = layouts[:, SPILL] != 0
+        self._space.vacate(slots[(layouts[:, ADDRESS] != 0) & ~spilled])
+        self._spills.vacate(slots[spilled])
+
+    def publish(self, slots: Ints, written: Fence, release: bool = False) -> None:
+        """Makes slots readable, and wakes who waits for them. `written` follows their writes.
+
+        `release` ends a hold on each in the same step.
+        """
+        ready = None
         if not written.done():
             self.stream.wait(written)  # guard: ready-after-write
-            ready, users = self.stream.record(), {written.stream_id: written}
-            self._completions.watch(ready)
-            for entry in entries:
-                entry.ready = ready
-                entry.users = users  # guard: reuse-after-write
+            ready = self.stream.record()
+        columns = self.columns
         with self as space:
-            space.publish(entries)
+            if ready is not None:
+                space.users.add(columns.users, slots, [written])  # guard: reuse-after-write
+                self._unready.update(dict.fromkeys(slots.tolist(), ready))
+            stored = slots
+            if self._spills:
+                spilled = columns.layouts[slots, SPILL] != 0
+                stored = slots[~spilled]
+                self._detach(slots[spilled], DETACHED)
+            space.store(stored)
+            self._settle(slots, release)
+        if ready is not None:
+            self._completions.watch(ready, functools.partial(self._forget_ready, slots, ready))
 
-    def acquire(self, keys: Iterable[str]) -> list[Entry | None]:
-        """Looks keys up. Each entry that is found counts as a hit and gains a hold."""
-        with self as space:
-            found = list(map(space.entries.get, keys))
-            hits = list(filter(None, found))
-            if not hits:
-                return found
-            for entry in hits:
-                entry.holds += 1
-                entry.reads += 1
-            space.policy.touch([entry.key for entry in hits if entry.listed])
-            space.held.update(hits)
-            self._hits += len(hits)
-        return found
-
-    def share(self, entry: Entry, hit: bool = True) -> None:
-        """One more hold on an entry that the caller holds already."""
+    def _forget_ready(self, slots: Ints, ready: Fence) -> None:
         with self:
-            entry.holds += 1
-            entry.reads += hit
-            self._hits += hit
+            for slot in slots.tolist():
+                if self._unready.get(slot) is ready:
+                    del self._unready[slot]
 
-    def order_reads(self, entries: Iterable[Entry], stream: Stream) -> None:
-        """Makes held entries valid on `stream`. Settled ones add nothing to it."""
-        waited = None
-        for entry in entries:
-            ready = entry.ready
-            if ready is None or ready is waited:
-                continue
-            if ready.done():
-                entry.ready = None
-            else:
-                stream.wait(ready)  # guard: read-after-ready
-                waited = ready
+    def fail(self, slots: Ints, error: BaseException | None, release: bool = False) -> None:
+        """Ends the claims on slots that have no memory. With no error, whoever joined them is to
+        try again. `release` is as for `publish`."""
+        with self:
+            self._fail(slots, error, release)
 
-    def release(self, entries: Sequence[Entry], fences: Sequence[Fence]) -> None:
-        """Ends one hold on each entry. Their memory is not reused before `fences` are done.
+    def fail_unwanted(self, slot: Ints) -> bool:
+        """Ends a claim and the caller's hold, if nobody else holds the slot. Tells if it did."""
+        with self:
+            if unwanted := bool(self.columns.holds[slot[0]] == 1):
+                self._fail(slot, None, True)
+        return unwanted
+
+    def _fail(self, slots: Ints, error: BaseException | None, release: bool) -> None:
+        self._errors.update(dict.fromkeys(slots.tolist(), error))
+        self._detach(slots, FAILED)
+        self._settle(slots, release)
+
+    def _detach(self, slots: Ints, state: int) -> None:
+        self._space.by_key.remove(self.columns.keys, slots)
+        self.columns.states[slots] = state
+
+    def _settle(self, slots: Ints, release: bool) -> None:
+        if release:
+            self._end_holds(slots, ())
+        for signal, awaited in self._waiters.items():
+            if not awaited.isdisjoint(slots.tolist()):
+                signal.put(None)
+
+    # Waiting for other threads' decodes
+
+    def states_of(self, slots: Ints) -> NDArray[np.int8]:
+        with self:
+            return self.columns.states[slots]
+
+    def error_of(self, slot: int) -> BaseException | None:
+        return self._errors[slot]
+
+    @contextmanager
+    def watching(self, slots: Ints) -> Iterator[queue.SimpleQueue[None]]:
+        """Yields a queue that gets an item whenever some of these are published or have failed."""
+        signal: queue.SimpleQueue[None] = queue.SimpleQueue()
+        with self:
+            self._waiters[signal] = set(slots.tolist())
+        try:
+            yield signal
+        finally:
+            with self:
+                del self._waiters[signal]
+
+    # Reading
+
+    def order_reads(self, slots: Ints, stream: Stream) -> Fence | None:
+        """Makes held slots valid on `stream`. Settled ones add nothing to it.
+
+        Returns what it waited for, which any other stream must as well.
+        """
+        if not self._unready:
+            return None
+        fences = filter(None, map(self._unready.get, slots.tolist()))
+        ready = max(fences, key=lambda fence: fence.serial, default=None)  # all of one stream
+        if ready is None or ready.done():
+            return None
+        stream.wait(ready)  # guard: read-after-ready
+        return ready
+
+    def release(self, slots: Ints, fences: Sequence[Fence]) -> None:
+        """Ends one hold on each slot. Their memory is not reused before `fences` are done.
 
         Finalizers may call this, even on a thread that is inside another method.
         """
         for fence in fences:
             self._completions.watch(fence)
-        self._released.append((entries, fences))
+        self._released.append((slots, fences))
         self._apply_releases()
 
     def _apply_releases(self) -> None:
@@ -153,88 +297,100 @@ class Cache:
             finally:
                 self._lock.release()
 
-    def _end_holds(self, entries: Sequence[Entry], fences: Sequence[Fence]) -> None:
-        before: Fences | None = None
-        after = NO_FENCES
-        unusual: dict[Entry, None] = {}
-        for entry in entries:
-            if entry.users is not before:  # entries that are used together share one mapping
-                before = entry.users
-                after = merge_fences(before, fences) if fences else before
-            entry.users = after  # guard: release-records
-            entry.holds -= 1
-            if entry.holds or not entry.listed:
-                unusual[entry] = None
-        space = self._space
-        space.held.difference_update(entries)
-        for entry in unusual:
-            if entry.overflow is not None:
-                if not entry.holds:
-                    entry.overflow.free(entry.users.values())
-            elif entry.holds:
-                space.held.add(entry)
-            elif not entry.listed:
-                space.let_go(entry)
-
-    def peek(self, key: str) -> Entry | None:
-        """For its description only: no hold is taken and no hit counted."""
-        return self._space.entries.get(key)
-
-    def listing(self) -> list[str]:
-        with self as space:
-            return list(space.entries)
-
-    def set_pinned(self, key: str, pinned: bool) -> None:
-        with self as space:
-            if key not in space.entries:
-                raise NotCachedError.of(key)
-            self._set_pinned(space.entries[key], pinned)
-
-    def _set_pinned(self, entry: Entry, pinned: bool) -> None:
-        if pinned == entry.pinned:
+    def _end_holds(self, slots: Ints, fences: Sequence[Fence]) -> None:
+        columns, space = self.columns, self._space
+        np.subtract.at(columns.holds, slots, ONE)
+        space.holds -= len(slots)
+        if fences:
+            space.users.add(columns.users, slots, fences)  # guard: release-records
+        states = columns.states[slots]
+        if states.tobytes().count(LISTED) == len(slots):
             return
-        entry.pinned = pinned
-        self._pinned += 1 if pinned else -1
-        if pinned:
-            entry.holds += 1
-            self._space.held.add(entry)
-        else:
-            self._end_holds([entry], ())
+        let_go = np.unique(slots[(states != LISTED) & (columns.holds[slots] == 0)])
+        parked = columns.states[let_go] == PARKED
+        gone = let_go[~parked]
+        space.relist(let_go[parked])
+        for slot in self._errors.keys() & gone.tolist():
+            del self._errors[slot]
+        columns.give_back(gone)
+        self._vacate(gone)
 
-    def remove(self, key: str) -> bool:
-        """Drops a key, pinned or not. Whoever holds its entry can go on reading it."""
-        with self as space:
-            entry = space.entries.get(key)
-            if entry is not None:
-                self._set_pinned(entry, False)
-                space.withdraw([entry])
-            return entry is not None
+    # Managing
+
+    def contains(self, keys: Ints) -> NDArray[np.bool_]:
+        with self:
+            return self._find_stored(keys)[0] >= 0
+
+    def describe(self, key: Ints) -> tuple[list[int], int, bool] | None:
+        """A stored image's layout, its reads, and whether it is pinned. Counts no hit."""
+        columns = self.columns
+        with self:
+            (slot,), found = self._find_stored(key)
+            if not found:
+                return None
+            return columns.layouts[slot].tolist(), int(columns.reads[slot]), bool(columns.pinned[slot])
+
+    def _stored_slots(self) -> Ints:
+        return (self.columns.states >= PARKED).nonzero()[0]
+
+    def listing(self) -> Ints:
+        with self:
+            return self.columns.keys.take(self._stored_slots(), 0)
+
+    def set_pinned(self, key: Ints, pinned: bool) -> bool:
+        """Tells whether the key is stored."""
+        with self:
+            slots, found = self._find_stored(key)
+            if found:
+                self._set_pinned(slots, pinned)
+            return bool(found)
+
+    def _set_pinned(self, slots: Ints, pinned: bool) -> None:
+        slots = slots[self.columns.pinned[slots] != pinned]
+        self.columns.pinned[slots] = pinned
+        if pinned:
+            self._hold(slots)
+        else:
+            self._end_holds(slots, ())
+
+    def _remove(self, slots: Ints) -> None:
+        self._set_pinned(slots, False)
+        self._space.withdraw(slots)
+
+    def remove(self, key: Ints) -> bool:
+        """Drops a key, pinned or not. Whoever holds its slot can go on reading it."""
+        with self:
+            slots, found = self._find_stored(key)
+            if found:
+                self._remove(slots)
+            return bool(found)
 
     def clear(self) -> None:
-        with self as space:
-            for entry in list(space.held):
-                self._set_pinned(entry, False)
-            space.withdraw(list(space.entries.values()))
-            space.policy.reset()
+        with self:
+            self._remove(self._stored_slots())
+            self._policy.reset()
 
     def stats(self) -> dict[str, Any]:
+        columns = self.columns
         with self as space:
+            held = space.held_in_blob()
             return {
                 "hits": self._hits,
                 "evictions": space.evictions,
                 "rejections": self._rejections,
-                "entries": len(space.entries),
-                "pinned_entries": self._pinned,
-                "leased_entries": sum(entry.holds > entry.pinned for entry in space.held),
+                "entries": space.stored,
+                "pinned_entries": int(np.count_nonzero(columns.pinned[held])),
+                "leased_entries": int(np.count_nonzero(columns.holds[held] > columns.pinned[held])),
                 "used_bytes": space.pixel_bytes,
                 "free_bytes": space.regions.free_bytes,
                 "capacity_bytes": self._capacity,
+                "host_index_bytes": space.nbytes,
             }
 
     def close(self) -> None:
         """Blocks until all known readers and writers are done, and then frees the blob.
 
-        If entries are still held, the blob stays until the last is released, and that call blocks
+        If slots are still held, the blob stays until the last is released, and that call blocks
         in the same way.
         """
         self.clear()
@@ -249,7 +405,7 @@ class Cache:
         self.stream.record().synchronize()  # guard: close-synchronizes
 
     def _free_blob(self) -> None:
-        if self._blob is not None and not self._space.held:
+        if self._blob is not None and self._space.regions.free_bytes == self._space.capacity:
             self._synchronize()
             blob, self._blob = self._blob, None
             self.device.unreserve(blob)

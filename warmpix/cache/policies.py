@@ -1,35 +1,51 @@
-"""What to admit and what to evict. A policy sees keys and sizes, never memory or streams."""
+"""What to admit and what to evict. A policy sees slots, keys and sizes, never memory or streams."""
 
 import heapq
-from collections import OrderedDict, deque
-from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.cache.columns import KEY_WORDS, Columns, grown
+from warmpix.cache.memo import Memo
+from warmpix.cache.queues import Queues
+from warmpix.device.base import ALIGNMENT, NO_ROWS, Ints
 
 
 class Policy:
-    """The base admits everything and evicts nothing."""
+    """The base admits everything and evicts nothing. `slots` is an array in each method."""
 
     evicts = False
-    selects = False  # whether `admit` ever refuses
 
-    def admit(self, key: str, size: int) -> bool:
-        """Asked on every miss, before room is looked for."""
-        return True
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
 
-    def retract(self, key: str) -> None:
-        """The last `admit` for this key came to nothing, and is not to count."""
+    @property
+    def nbytes(self) -> int:
+        """Of its own records."""
+        return 0
 
-    def insert(self, key: str, size: int) -> None:
-        """The key was stored, or was named as a victim and had to stay."""
+    def grow(self) -> None:
+        """The columns have become longer."""
 
-    def touch(self, keys: Iterable[str]) -> None:
+    def admit(self, slots: Ints, pixel_bytes: Ints) -> NDArray[np.bool_] | None:
+        """Which of these misses to look for room for. None stands for all."""
+        return None
+
+    def retract(self, slots: Ints) -> None:
+        """The last `admit` for these came to nothing, and is not to count."""
+
+    def insert(self, slots: Ints) -> None:
+        """They were stored, or were named as victims and had to stay."""
+
+    def touch(self, slots: Ints) -> None:
         """Hits."""
 
-    def remove(self, key: str) -> None:
-        """The key left without being named as a victim."""
+    def remove(self, slots: Ints) -> None:
+        """They leave, whether or not they were named as victims."""
 
-    def victim(self) -> str | None:
-        """Names the next key to evict, and forgets it."""
-        return None
+    def victims(self, wanted: int) -> Ints:
+        """Names the next to evict, up to about `wanted` bytes, and forgets them."""
+        return NO_ROWS
 
     def reset(self) -> None:
         """The cache was cleared."""
@@ -40,18 +56,27 @@ class Lru(Policy):
 
     evicts = True
 
-    def __init__(self) -> None:
-        self._order: OrderedDict[str, int] = OrderedDict()
-        self.insert = self._order.__setitem__  # type: ignore[assignment]  # spares a Python call
+    def __init__(self, columns: Columns) -> None:
+        super().__init__(columns)
+        self._queues = Queues()
 
-    def touch(self, keys: Iterable[str]) -> None:
-        deque(map(self._order.move_to_end, keys), maxlen=0)
+    @property
+    def nbytes(self) -> int:
+        return self._queues.nbytes
 
-    def remove(self, key: str) -> None:
-        del self._order[key]
+    def grow(self) -> None:
+        self._queues.grow(len(self._columns))
 
-    def victim(self) -> str | None:
-        return self._order.popitem(last=False)[0] if self._order else None
+    def insert(self, slots: Ints) -> None:
+        self._queues.append(slots)
+
+    touch = insert
+
+    def remove(self, slots: Ints) -> None:
+        self._queues.discard(slots)
+
+    def victims(self, wanted: int) -> Ints:
+        return self._queues.pop(self._columns.sizes, wanted)
 
 
 class S3Fifo(Policy):
@@ -64,102 +89,122 @@ class S3Fifo(Policy):
     """
 
     evicts = True
+    _SMALL, _MAIN = 0, 1
+    _MOST_HITS = 3
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._small: OrderedDict[str, int] = OrderedDict()
-        self._main: OrderedDict[str, None] = OrderedDict()
-        self._ghosts: OrderedDict[str, int] = OrderedDict()
-        self._hits: dict[str, int] = {}
-        self._small_bytes = self._ghost_bytes = 0
-
-    def insert(self, key: str, size: int) -> None:
-        self._hits[key] = 0
-        if key in self._ghosts:
-            self._ghost_bytes -= self._ghosts.pop(key)
-            self._main[key] = None
-        else:
-            self._small[key] = size
-            self._small_bytes += size
-
-    def touch(self, keys: Iterable[str]) -> None:
-        hits = self._hits
-        for key in keys:
-            hits[key] += hits[key] < 3
-
-    def remove(self, key: str) -> None:
-        del self._hits[key]
-        self._small_bytes -= self._small.pop(key, 0)
-        self._main.pop(key, None)
-
-    def victim(self) -> str | None:
-        while self._hits:
-            if not self._main or self._small_bytes * 10 > self._capacity:
-                key, size = self._small.popitem(last=False)
-                self._small_bytes -= size
-                if not self._hits[key]:
-                    self._remember(key, size)
-                    del self._hits[key]
-                    return key
-                self._hits[key] = 0
-            else:
-                key, _ = self._main.popitem(last=False)
-                if not self._hits[key]:
-                    del self._hits[key]
-                    return key
-                self._hits[key] -= 1
-            self._main[key] = None
-        return None
-
-    def _remember(self, key: str, size: int) -> None:
-        self._ghosts[key] = size
-        self._ghost_bytes += size
-        while self._ghost_bytes > self._capacity:
-            self._ghost_bytes -= self._ghosts.popitem(last=False)[1]
+    def __init__(self, columns: Columns, capacity: int) -> None:
+        super().__init__(columns)
+        self._capacity, self._queues = capacity, Queues()
+        self._hits, self._is_small = np.zeros(0, np.int8), np.zeros(0, np.bool_)
+        self._small_bytes = 0
+        self.reset()
 
     def reset(self) -> None:
-        self._ghosts.clear()
+        self._ghosts = Memo(1, self._capacity)  # each with `_ghost_bytes` as it was before it
         self._ghost_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._queues.nbytes + self._ghosts.nbytes + 2 * len(self._hits)
+
+    def grow(self) -> None:
+        length = len(self._columns)
+        self._queues.grow(length)
+        self._hits, self._is_small = grown(self._hits, length), grown(self._is_small, length)
+
+    def insert(self, slots: Ints) -> None:
+        places, births = self._ghosts.get(self._columns.keys.take(slots, 0))
+        returning = places[self._ghost_bytes - births[:, 0] <= self._capacity]
+        self._hits[slots] = 0
+        if len(returning):
+            self._queues.append(slots[returning], self._MAIN)
+            slots = np.delete(slots, returning)
+        self._queues.append(slots, self._SMALL)
+        self._is_small[slots] = True
+        self._small_bytes += int(self._columns.sizes[slots].sum())
+
+    def touch(self, slots: Ints) -> None:
+        self._hits[slots] = np.minimum(self._hits[slots] + 1, self._MOST_HITS)
+
+    def remove(self, slots: Ints) -> None:
+        self._queues.discard(slots)
+        self._leave_small(slots[self._is_small[slots]])
+
+    def _leave_small(self, slots: Ints) -> None:
+        self._is_small[slots] = False
+        self._small_bytes -= int(self._columns.sizes[slots].sum())
+
+    def victims(self, wanted: int) -> Ints:
+        queues, sizes = self._queues, self._columns.sizes
+        while True:
+            excess = self._small_bytes - self._capacity // 10
+            if small := excess > 0 or queues.is_empty(self._MAIN):
+                oldest = queues.pop(sizes, min(wanted, excess) if excess > 0 else wanted)
+                self._leave_small(oldest)
+            else:
+                oldest = queues.pop(sizes, wanted, self._MAIN)
+            was_hit = self._hits[oldest] > 0
+            spared, victims = oldest[was_hit], oldest[~was_hit]
+            self._hits[spared] = 0 if small else self._hits[spared] - 1
+            queues.append(spared, self._MAIN)
+            if small and len(victims):
+                ends = self._ghost_bytes + sizes[victims].cumsum()
+                weight, self._ghost_bytes = int(ends[-1]) - self._ghost_bytes, int(ends[-1])
+                births = (ends - sizes[victims])[:, None]
+                self._ghosts.put(self._columns.keys.take(victims, 0), births, weight)
+            if len(victims) or not len(oldest):
+                return victims
 
 
 class Threshold(Policy):
     """Admits sizes from the threshold up while there is room, and never evicts."""
 
-    selects = True
-
-    def __init__(self, threshold: int) -> None:
+    def __init__(self, columns: Columns, threshold: int) -> None:
+        super().__init__(columns)
         self._threshold = threshold
 
-    def admit(self, key: str, size: int) -> bool:
-        return size >= self._threshold
+    def admit(self, slots: Ints, pixel_bytes: Ints) -> NDArray[np.bool_]:
+        return pixel_bytes >= self._threshold
 
 
 class Largest(Policy):
     """Surveys one pass, storing nothing, then keeps the largest images that fit. Never evicts.
 
     The pass is over when one of the chosen comes again. Room that the chosen leave goes to
-    whichever other images fit into it first.
+    whichever other images fit into it first. Unlike the others, it takes its misses one by one.
     """
 
-    selects = True
+    _BYTES_PER_CHOICE = 170  # a key, a size and their place in a dict
 
-    def __init__(self, capacity: int, alignment: int) -> None:
+    def __init__(self, columns: Columns, capacity: int) -> None:
+        super().__init__(columns)
         self._capacity = capacity
-        self._alignment = alignment
         self.reset()
+
+    @property
+    def nbytes(self) -> int:
+        return self._BYTES_PER_CHOICE * len(self._chosen)
 
     def reset(self) -> None:
         self._surveying = True
-        self._smallest_first: list[tuple[int, str]] = []
-        self._chosen: dict[str, int] = {}
+        self._smallest_first: list[tuple[int, bytes]] = []
+        self._chosen: dict[bytes, int] = {}
         self._room = self._capacity
 
-    def admit(self, key: str, size: int) -> bool:
+    def _keys_of(self, slots: Ints) -> list[bytes]:
+        rows = self._columns.keys.take(slots, 0)
+        keys: list[bytes] = rows.view(f"V{8 * KEY_WORDS}")[:, 0].tolist()
+        return keys
+
+    def admit(self, slots: Ints, pixel_bytes: Ints) -> NDArray[np.bool_]:
+        sizes = self._columns.sizes[slots].tolist()
+        return np.array(list(map(self._admit_one, self._keys_of(slots), sizes)), bool)
+
+    def _admit_one(self, key: bytes, size: int) -> bool:
         if key in self._chosen:
             self._surveying = False
             self._smallest_first.clear()
             return True
-        size += -size % self._alignment
         if size > (self._capacity if self._surveying else self._room):
             return False
         self._chosen[key] = size
@@ -170,17 +215,18 @@ class Largest(Policy):
                 self._room += self._chosen.pop(heapq.heappop(self._smallest_first)[1], 0)
         return not self._surveying
 
-    def remove(self, key: str) -> None:
-        self._room += self._chosen.pop(key, 0)
+    def remove(self, slots: Ints) -> None:
+        self._room += sum(self._chosen.pop(key, 0) for key in self._keys_of(slots))
 
     retract = remove
 
 
-def make_policy(name: str, capacity: int, alignment: int, threshold: int = 0) -> Policy:
-    policies = {
-        "lru": Lru(),
-        "s3fifo": S3Fifo(capacity),
-        "threshold": Threshold(threshold),
-        "largest": Largest(capacity - capacity % alignment, alignment),
-    }
-    return policies[name]
+def make_policy(name: str, columns: Columns, capacity: int, threshold: int) -> Policy:
+    match name:
+        case "s3fifo":
+            return S3Fifo(columns, capacity)
+        case "threshold":
+            return Threshold(columns, threshold)
+        case "largest":
+            return Largest(columns, capacity - capacity % ALIGNMENT)
+    return Lru(columns)

@@ -7,8 +7,7 @@ of work that may still touch it. Giving never waits; whoever takes is handed tho
 
 from collections import defaultdict
 
-from warmpix.cache.entry import NO_FENCES
-from warmpix.device import Fences, merge_fences
+from warmpix.device import NO_FENCES, Fences, merge_fences
 
 
 def _bin_of(size: int) -> int:
@@ -37,6 +36,13 @@ class Regions:
                 return start
             bins -= 1
         return self._sample(index + (bins & -bins).bit_length() - 1) if bins else None
+
+    def roomiest(self, size: int) -> int | None:
+        """The start of one of the largest holes, if that has `size`."""
+        if not self._occupied:
+            return None
+        start = self._sample(self._occupied.bit_length() - 1)
+        return start if self.holes[start] >= size else None
 
     def take(self, start: int, size: int) -> Fences:
         """Takes the front of a hole. Its new user must wait for the fences returned."""

@@ -4,18 +4,18 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from warmpix.arrays import Batch, Claim, Lease, Tensor, check_output, view_of_output
+from warmpix.api.tensors import Batch, MemoryHold, Lease, Tensor, check_output, view_of_output
 from warmpix.client.connection import Connection
 from warmpix.client.receiver import Received, Receiver
-from warmpix.client.uploader import Uploader
-from warmpix.device import switch_stream
+from warmpix.client.uploader import File, Uploader
+from warmpix.device import Stream, switch_stream
 from warmpix.errors import NotCachedError, SourceError, TooLargeError
-from warmpix.gate import Gate
-from warmpix.keys import Colour, Key, Options, looks_like_key
-from warmpix.results import EntryInfo, Result
-from warmpix.sources import Source, as_list, data_of
+from warmpix.api.gate import Gate
+from warmpix.api.keys import Colour, Key, Options, looks_like_key, parse_keys
+from warmpix.api.results import EntryInfo, Result
+from warmpix.sources.kinds import Source, as_list
 from warmpix.transform.items import Boxes, Flips, Items
 from warmpix.transform.spec import OnError, Transform, check_call
 
@@ -68,6 +68,10 @@ class Client:
         """Where results are: `cpu`, or `cuda:N` as this process numbers it."""
         return self._receiver.device.name
 
+    def _new_stream(self) -> Stream:
+        with self._receiver.device.active():
+            return self._receiver.device.new_stream()
+
     def _request(self, method: str, path: str) -> Any:
         with self._gate:
             return self._connection.request(method, path)
@@ -102,12 +106,14 @@ class Client:
     def _parts(self, sources: list[Source], options: Options) -> Iterator[list[Any]]:
         part: list[Any] = []
         size = 0
-        for index, source in enumerate(sources):
-            part.append(self._uploader.resolve(index, source, options))
-            size += getattr(part[-1], "size", 0)
-            if len(part) == _FILES_PER_REQUEST or size >= _BYTES_PER_REQUEST:
-                yield part
-                part, size = [], 0
+        for first in range(0, len(sources), _FILES_PER_REQUEST):
+            some = sources[first : first + _FILES_PER_REQUEST]
+            for source in self._uploader.resolve(some, options, first):
+                part.append(source)
+                size += source.size() if isinstance(source, File) else 0
+                if len(part) == _FILES_PER_REQUEST or size >= _BYTES_PER_REQUEST:
+                    yield part
+                    part, size = [], 0
         if part:
             yield part
 
@@ -128,7 +134,7 @@ class Client:
             stream,
             Options(exif, store_size, allow_truncated, background),
         )
-        return Lease(got.claim, got.address, got.results[0])
+        return Lease(got.hold, got.address, got.results[0])
 
     def read(
         self,
@@ -153,11 +159,13 @@ class Client:
         with self._gate:
             if isinstance(source, Key):
                 return self._receiver.receive(stream, "GET", _image_path(source), {})
-            item = self._uploader.item_of(index, source, options)
+            (item,) = self._uploader.resolve([source], options, index)
+            if not isinstance(item, File):
+                raise cast(SourceError, item)
             if not self._uploader.missing([item.key]):
                 with suppress(NotCachedError):
                     return self._receiver.receive(stream, "GET", _image_path(item.key), {})
-            data = data_of(item)
+            data = item.read()
             return self._receiver.receive(
                 stream, "POST", "/v1/decode", _parameters(options), content=data
             )
@@ -177,10 +185,9 @@ class Client:
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> Batch:
-        listed, options = as_list(sources), Options(exif, store_size, allow_truncated, background)
+        options = Options(exif, store_size, allow_truncated, background)
         spec = check_call(transform, on_error)
         body = {"transform": dataclasses.asdict(spec), "on_error": "skip"}
-        body |= Items(len(listed), boxes, flips).as_json()
 
         def send(content: dict[str, Any]) -> tuple[Received, list[Result]]:
             got = self._receiver.receive(
@@ -189,15 +196,16 @@ class Client:
             return got, got.results
 
         with self._gate:
-            resolved = [self._uploader.resolve(*pair, options) for pair in enumerate(listed)]
+            resolved = self._uploader.resolve(sources, options)
+            body |= Items(len(resolved), boxes, flips).as_json()
             got, results = self._uploader.exchange(resolved, body, send)
-        batch = Batch(*got[:4], lambda: results)
+        batch = Batch(*got[:4], lambda: results, parse_keys([result.key for result in results]))
         for index, error in batch.errors.items():
             if not isinstance(error, SourceError):
                 raise error
             if on_error == "raise":
                 raise error.at(index)
-        return batch if out is None or not batch.nbytes else _copy_into(out, batch, len(listed))
+        return batch if out is None or not batch.nbytes else _copy_into(out, batch, len(resolved))
 
     def __contains__(self, key: object) -> bool:
         return looks_like_key(key) and not self.missing([key])
@@ -249,12 +257,12 @@ class Client:
 
 
 def _copy_into(out: object, batch: Batch, count: int) -> Batch:
-    port, stream = batch._live().port, batch._live().stream
-    with port.device.active():
-        view = view_of_output(out, port.device)
+    producer, stream = batch._live().producer, batch._live().stream
+    with producer.device.active():
+        view = view_of_output(out, producer.device)
         check_output(view, (count, *batch.shape[1:]), batch.dtype)
-        with switch_stream(port.device.stream(None), stream):
-            port.device.copy(view.address, batch._address, batch.nbytes, stream)
-        claim = Claim(port, stream, view)
-        claim.written = stream.record()
-    return Batch(claim, view.address, batch.shape, batch.dtype, batch._results)
+        with switch_stream(producer.device.stream(None), stream):
+            producer.device.copy(view.address, batch._address, batch.nbytes, stream)
+        hold = MemoryHold(producer, stream, view)
+        hold.written = stream.record()
+    return Batch(hold, view.address, batch.shape, batch.dtype, lambda: batch.results, batch._keys)

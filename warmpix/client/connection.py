@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import httpx
 import numpy as np
 
-from warmpix import wire
+from warmpix.api import wire
 from warmpix.device.base import Bytes
 from warmpix.errors import (
     InvalidArgumentError,
@@ -21,7 +21,7 @@ from warmpix.errors import (
     UnauthorizedError,
     error_from,
 )
-from warmpix.results import Result
+from warmpix.api.results import Result
 from warmpix.settings import Credentials
 
 

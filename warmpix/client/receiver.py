@@ -5,19 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmpix.arrays import Claim, Port, Tensor
+from warmpix.client.runtime import ClientRuntime
+from warmpix.api.tensors import MemoryHold, Tensor
 from warmpix.client.connection import Connection
 from warmpix.client.session import Session
 from warmpix.device import Device, Scratch
 from warmpix.device.base import address_of
 from warmpix.device.host import HostDevice
 from warmpix.errors import OutOfMemoryError, SessionExpiredError, SourceError, UsageError
-from warmpix.gate import Gate
-from warmpix.results import Result
+from warmpix.api.gate import Gate
+from warmpix.api.results import Result
 
 
 class Received(NamedTuple):
-    claim: Claim
+    hold: MemoryHold
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -40,14 +41,14 @@ class Receiver:
                 if not isinstance(path, str):
                     path = self._connection.request("GET", "/v1/sharing").json()["socket"]
                 self._session = Session(str(path), self._gate, self.device)
-                self.device = self._session.port.device
+                self.device = self._session.producer.device
             return self._session
 
     def receive(self, stream: object, *request: Any, **options: Any) -> Received:
         if not self._share:
             results, fields, payload = self._connection.frame(*request, **options)
-            claim = Claim(Port(self.device, self._gate, None), self.device.stream(None), payload)
-            return _received(claim, address_of(payload), fields, results)
+            hold = MemoryHold(ClientRuntime(self.device, self._gate, None), self.device.stream(None), payload)
+            return _received(hold, address_of(payload), fields, results)
         try:
             return self._receive_shared(stream, *request, **options)
         except SessionExpiredError:  # the server has restarted
@@ -55,40 +56,40 @@ class Receiver:
 
     def _receive_shared(self, stream: object, *request: Any, **options: Any) -> Received:
         session = self._current_session()
-        device = session.port.device
+        device = session.producer.device
         with device.active():
             adopted = device.stream(stream)
         returned = session.take_returnable()
         try:
             frame = self._connection.frame(*request, headers=session.headers(returned), **options)
             with device.active():
-                claim, address = session.claim(frame.fields["buffer"], adopted)
+                hold, address = session.hold(frame.fields["buffer"], adopted)
         except BaseException as error:
             if isinstance(error, SourceError | UsageError | OutOfMemoryError):
                 session.keep_returnable(returned)
             elif self._session is session:
                 self._session = None  # there is no knowing which buffers the server counts as lent
             raise
-        return _received(claim, address, frame.fields, frame.results)
+        return _received(hold, address, frame.fields, frame.results)
 
     def own(self, got: Received) -> Tensor:
         """Moves a result out of shared memory, which comes in too large a unit for small images."""
         lent = Tensor(*got[:4])
         if not self._share:
             return lent
-        port, stream = got.claim.port, got.claim.stream
-        with port.device.active():
-            memory = Scratch(port.device, [lent.nbytes], stream)
-            claim = Claim(port, stream, release=memory.free)
-            port.device.copy(memory.addresses[0], got.address, lent.nbytes, stream)
+        producer, stream = got.hold.producer, got.hold.stream
+        with producer.device.active():
+            memory = Scratch(producer.device, [lent.nbytes], stream)
+            hold = MemoryHold(producer, stream, release=memory.free)
+            producer.device.copy(memory.addresses[0], got.address, lent.nbytes, stream)
             stream.record().synchronize()
-        return Tensor(claim, memory.addresses[0], got.shape, got.dtype)
+        return Tensor(hold, memory.addresses[0], got.shape, got.dtype)
 
     def close(self) -> None:
         self._session = None
 
 
 def _received(
-    claim: Claim, address: int, fields: dict[str, Any], results: list[Result]
+    hold: MemoryHold, address: int, fields: dict[str, Any], results: list[Result]
 ) -> Received:
-    return Received(claim, address, tuple(fields["shape"]), np.dtype(fields["dtype"]), results)
+    return Received(hold, address, tuple(fields["shape"]), np.dtype(fields["dtype"]), results)

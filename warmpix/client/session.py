@@ -9,13 +9,14 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from warmpix import wire
-from warmpix.arrays import Claim, Port
+from warmpix.api import wire
+from warmpix.client.runtime import ClientRuntime
+from warmpix.api.tensors import MemoryHold
 from warmpix.device import Device, Fence, Stream
 from warmpix.device.select import open_shared_device
 from warmpix.device.shared import SharedMemory, shared_memory
 from warmpix.errors import DeviceError, ServerError, SessionExpiredError
-from warmpix.gate import Gate
+from warmpix.api.gate import Gate
 
 _UNFINISHED_BUFFERS = 4  # beyond these, the host waits for the GPU rather than take more memory
 _TIMEOUT = 30
@@ -55,7 +56,7 @@ class Session:
         self._token = greeting["session"]
         if device is None or device.bus_id != greeting["device"]:
             device = open_shared_device(greeting["device"])
-        self.port = Port(device, gate, None)
+        self.producer = ClientRuntime(device, gate, None)
         self._lock = threading.Lock()
         self._mappings: dict[int, _Mapping] = {}
         self._released: deque[tuple[int, list[Fence]]] = deque()  # finalizers append to it
@@ -63,7 +64,7 @@ class Session:
     def take_returnable(self) -> list[int]:
         """The loans whose tensors are gone and whose readers are done."""
         loans = []
-        with self._lock, self.port.device.active():
+        with self._lock, self.producer.device.active():
             for left in range(len(self._released), 0, -1):
                 loan, readers = self._released.popleft()
                 if left > _UNFINISHED_BUFFERS:
@@ -82,7 +83,7 @@ class Session:
     def headers(self, returned: list[int]) -> dict[str, str]:
         return {wire.SESSION: self._token, wire.RETURNED: ",".join(map(str, returned))}
 
-    def claim(self, buffer: dict[str, Any], stream: Stream) -> tuple[Claim, int]:
+    def hold(self, buffer: dict[str, Any], stream: Stream) -> tuple[MemoryHold, int]:
         """For a buffer that the server has filled. Its contents are valid on every stream."""
         number, released = buffer["number"], self._released
         with self._lock:
@@ -96,7 +97,7 @@ class Session:
             mapping.readers[:] = fences
             released.append((buffer["loan"], fences))
 
-        return Claim(self.port, stream, release=release), mapping.address
+        return MemoryHold(self.producer, stream, release=release), mapping.address
 
     def _map(self, number: int, size: int) -> _Mapping:
         try:
@@ -109,6 +110,6 @@ class Session:
         try:
             if int.from_bytes(answer) != number:  # an interrupted call left its answer unread
                 raise SessionExpiredError("the sharing socket is out of step")
-            return _Mapping(self.port.device, shared_memory(self.port.device, size, descriptor))
+            return _Mapping(self.producer.device, shared_memory(self.producer.device, size, descriptor))
         finally:
             os.close(descriptor)

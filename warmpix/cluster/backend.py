@@ -18,14 +18,16 @@ from warmpix.decoder.limits import Limits
 from warmpix.device import Sizing
 from warmpix.engine.requests import AdmitPeak
 from warmpix.errors import NotCachedError, NotReadyError, SourceError, TooLargeError
-from warmpix.keys import Key, Options
-from warmpix.results import EntryInfo, Result
+from warmpix.api.keys import Key, Options, keys_of
+from warmpix.api.results import EntryInfo, Result
 from warmpix.service.backend import Backend
 from warmpix.service.formats import Delivery, deliver_batch
 from warmpix.service.metrics import families_of, timed
 from warmpix.service.schemas import BatchBody, Health
 from warmpix.settings import EngineSettings
-from warmpix.sources import Files, Source
+from warmpix.sources.kinds import Source
+from warmpix.sources.paths import Paths
+from warmpix.sources.table import SourceTable
 from warmpix.transform.items import Items
 from warmpix.transform.spec import Transform
 
@@ -52,23 +54,15 @@ class ClusterBackend(Backend):
 
     def __init__(self, name: str, shards: Shards, settings: EngineSettings) -> None:
         self.name, self.settings, self._shards = name, settings, shards
-        self._files, self._limits = Files(Sizing(1, 1)), Limits.of(settings)
+        self._paths = Paths(Sizing(1, 1), 1)
         self._health = Health(status="ok", device=settings.device, decoder=settings.decoder)
 
-    def _key_of(self, source: Source, options: Options) -> str:
-        if isinstance(source, Key):
-            return source
-        try:
-            item = self._files.item_of(0, source)
-            if not self._limits.refusal_of_size(item.size):
-                self._files.find_digest(item)
-        except SourceError:  # any shard will find that again, and count it
-            return ""
-        return options.key(item.digest)
-
-    async def _keys_of(self, sources: Sequence[Source], options: Options) -> list[str]:
-        def find() -> list[str]:
-            return [self._key_of(source, options) for source in sources]
+    async def _keys_of(self, sources: Sequence[Source], options: Options) -> Sequence[str]:
+        def find() -> Sequence[str]:
+            """A bad source has no key of its own. Any shard will find it bad, and count that."""
+            table = SourceTable(sources, options, self._paths)
+            table.hash_on_host(table.unnamed, self.settings.max_file_size)
+            return keys_of(table.keys)
 
         sizes = [len(s) if isinstance(s, bytes | Key) else _QUICK_BYTES for s in sources]
         return find() if sum(sizes) < _QUICK_BYTES else await asyncio.to_thread(find)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix import wire
+from warmpix.api import wire
 from warmpix.cluster.shard import Answer
 from warmpix.engine.batching import Part
 from warmpix.errors import InvalidArgumentError
-from warmpix.results import Result
+from warmpix.api.results import Result
 from warmpix.service.schemas import BatchBody
 from warmpix.transform.items import RandomBoxes
 

@@ -16,7 +16,7 @@ from typing import Any
 from warmpix.cluster import embedded
 from warmpix.cluster.plan import Plan
 from warmpix.errors import InvalidArgumentError, NotReadyError, ServerError, WarmpixError
-from warmpix.interrupts import Deferred
+from warmpix.api.interrupts import Deferred
 from warmpix.service import logs
 from warmpix.service.server import announce
 from warmpix.service.sockets import bind_port

@@ -1,6 +1,6 @@
 """Streams, fences, memory and transfers, on a CUDA GPU or in host memory."""
 
-from warmpix.device.base import Device, Fence, Fences, Stream, merge_fences
+from warmpix.device.base import NO_FENCES, Device, Fence, Fences, Stream, merge_fences
 from warmpix.device.completions import Completions
 from warmpix.device.host_buffer import HostBuffer, Sizing
 from warmpix.device.program import Program
@@ -9,6 +9,7 @@ from warmpix.device.select import open_device
 from warmpix.device.transfers import Transfers
 
 __all__ = [
+    "NO_FENCES",
     "Completions",
     "Device",
     "Fence",

@@ -13,8 +13,10 @@ from warmpix.device.program import Program
 from warmpix.errors import DeviceFaultError
 
 Bytes: TypeAlias = NDArray[np.uint8]
+Ints: TypeAlias = NDArray[np.int64]
 
 ALIGNMENT = 256
+NO_ROWS: Ints = np.zeros(0, np.int64)
 
 _serials = itertools.count()
 
@@ -49,6 +51,7 @@ class Fence(ABC):
 
 
 Fences: TypeAlias = Mapping[Hashable, Fence]  # the latest fence of each stream; never mutated
+NO_FENCES: Fences = {}
 
 
 def merge_fences(fences: Fences, more: Iterable[Fence]) -> Fences:
@@ -78,15 +81,14 @@ class Stream(ABC):
     def wait(self, fence: Fence) -> None:
         """Holds later work of this stream back until `fence` is done."""
 
+    def is_capturing(self) -> bool:
+        """Whether what is queued now would go into a CUDA graph instead of being run."""
+        return False
+
     def follow(self, other: "Stream") -> None:
         """Orders this stream after all that is queued on `other`."""
         if other.id != self.id:
             self.wait(other.record())
-
-
-class Pending(Protocol):
-    def done(self) -> bool:
-        """Whether waiting for it would return at once."""
 
 
 class Kernel(Protocol):

@@ -5,14 +5,17 @@ never run after a fault. So a thread of ours polls the fences instead. It never 
 a stalled stream would then delay the callbacks of all others.
 """
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 
 from warmpix.device.base import Device, Fence
-from warmpix.errors import DeviceError
+from warmpix.errors import DeviceError, DeviceFaultError
 
 _POLL_SECONDS = 0.002
+
+log = logging.getLogger("warmpix")
 
 
 class Completions:
@@ -20,6 +23,7 @@ class Completions:
         self._device = device
         self._lock = threading.RLock()  # a finalizer may call `watch` in the middle of any method
         self._queues: dict[Hashable, deque[tuple[Fence, Callable[[], None] | None]]] = {}
+        self._last_trouble = ""
         self._work = threading.Event()
         self._stopped = threading.Event()
         self.on_fault: list[Callable[[DeviceError], None]] = []
@@ -28,7 +32,7 @@ class Completions:
         self._former_watch, device.watch = device.watch, self.watch
 
     def watch(self, fence: Fence, callback: Callable[[], None] | None = None) -> None:
-        """Runs `callback` some time after `fence` is done. It must be quick, and not raise."""
+        """Runs `callback` some time after `fence` is done. It must be quick."""
         with self._lock:
             self._queues.setdefault(fence.stream_id, deque()).append((fence, callback))
         if not self._work.is_set():
@@ -40,17 +44,34 @@ class Completions:
             return [fence for queue in list(self._queues.values()) for fence, _ in queue.copy()]
 
     def poll(self) -> None:
-        """Runs the callbacks that are due, on this thread."""
+        """Runs the callbacks that are due, on this thread. Raises only if the device has failed."""
         due = []
         with self._lock:
             for stream_id, queue in list(self._queues.items()):
-                while queue and queue[0][0].done():
-                    due.append(queue.popleft()[1])
+                try:
+                    while queue and queue[0][0].done():
+                        due.append(queue.popleft()[1])
+                except Exception as error:  # its fences are asked again next time
+                    self._survive(error)
                 if not queue:
-                    del self._queues[stream_id]
-        for callback in due:
-            if callback is not None:
+                    self._queues.pop(stream_id, None)
+        for callback in filter(None, due):
+            try:
                 callback()
+            except Exception as error:
+                self._survive(error)
+
+    def _survive(self, error: Exception) -> None:
+        """Raises if the error is fatal. Any other is logged, unless it is the last one again."""
+        try:
+            with self._device.active():  # which tells what CUDA's errors mean
+                raise error
+        except DeviceFaultError:
+            raise
+        except Exception as survived:
+            if str(survived) != self._last_trouble:
+                self._last_trouble = str(survived)
+                log.warning("a completion failed: %s", survived, exc_info=survived)
 
     def _run(self) -> None:
         try:
@@ -60,9 +81,12 @@ class Completions:
                     with self._lock:
                         if not self._queues and not self._stopped.is_set():
                             self._work.clear()
-        except DeviceError as error:
+        except Exception as error:
+            fault = self._device.fault = self._device.fault or DeviceFaultError(
+                f"{self._device.name} cannot be watched any more ({error}); restart the process"
+            )
             for callback in self.on_fault:
-                callback(error)
+                callback(fault)
 
     def close(self) -> None:
         """Stops the thread. Fences can still be watched, and polled by hand."""

@@ -45,7 +45,7 @@ def _take_pool(index: int) -> int:
 
 
 class _Active:
-    __slots__ = ("_device", "_former")
+    __slots__ = ("_device", "_former", "_mode")
 
     def __init__(self, device: "CudaDevice") -> None:
         self._device = device
@@ -55,10 +55,12 @@ class _Active:
             self._former = self._device.context.enter()
         except CUDA_ERRORS as error:
             raise self._device.translate(error) from error
+        self._mode = self._device.context.relax()
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        self._device.context.unrelax(self._mode)
         if self._former is not None:
             self._device.context.restore(self._former)
         if isinstance(error, CUDA_ERRORS):

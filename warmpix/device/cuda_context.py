@@ -15,6 +15,7 @@ import cupy
 from cupy.cuda import runtime
 
 CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+_RELAXED = 2  # a CUstreamCaptureMode
 DEFAULT_GPU = 0  # of a thread that has no context
 
 
@@ -35,15 +36,27 @@ def check(status: int) -> None:
 class Context:
     """A GPU's primary context, which torch and CuPy use too. It stays open until exit."""
 
-    __slots__ = ("_get_current", "_handle", "_set_current", "index")
+    __slots__ = ("_exchange_capture_mode", "_get_current", "_handle", "_set_current", "index")
 
     def __init__(self, index: int) -> None:
         self.index = index
         library, device, self._handle = driver(), ctypes.c_int(), ctypes.c_void_p()
         self._get_current, self._set_current = library.cuCtxGetCurrent, library.cuCtxSetCurrent
+        self._exchange_capture_mode = library.cuThreadExchangeStreamCaptureMode
         check(library.cuInit(0))
         check(library.cuDeviceGet(ctypes.byref(device), index))
         check(library.cuDevicePrimaryCtxRetain(ctypes.byref(self._handle), device))
+
+    def relax(self) -> ctypes.c_int:
+        """Lets this thread make any call while some thread captures a CUDA graph. By default, one
+        such as an event's query would fail, and break that capture. Returns what to `unrelax` to."""
+        mode = ctypes.c_int(_RELAXED)
+        self._exchange_capture_mode(ctypes.byref(mode))
+        return mode
+
+    def unrelax(self, mode: ctypes.c_int) -> None:
+        if mode.value != _RELAXED:
+            self._exchange_capture_mode(ctypes.byref(mode))
 
     def enter(self) -> ctypes.c_void_p | None:
         """Makes this the thread's context. Returns what to `restore` afterwards, if anything."""
@@ -103,5 +116,12 @@ class PinnedBlock(Handle):
     __slots__ = ("size",)
 
     def __init__(self, context: Context, ptr: int, size: int) -> None:
-        super().__init__(context, ptr, runtime.freeHost)
+        def free(ptr: int) -> None:
+            mode = context.relax()
+            try:
+                runtime.freeHost(ptr)
+            finally:
+                context.unrelax(mode)
+
+        super().__init__(context, ptr, free)
         self.size = size

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from warmpix.device.cuda import CudaDevice
 
 _NOT_READY = 600
+_CAPTURE_IMPLICIT = 906  # the legacy stream, while one that it is ordered with is being captured
 _LEGACY = 1
 _PER_THREAD = 2
 
@@ -64,6 +65,11 @@ class CudaStream(Stream):
 
     def record(self) -> Fence:
         return CudaFence(self)
+
+    def is_capturing(self) -> bool:
+        state = ctypes.c_int()
+        status = driver().cuStreamIsCapturing(ctypes.c_void_p(self.ptr), ctypes.byref(state))
+        return bool(state.value) or status == _CAPTURE_IMPLICIT
 
     def wait(self, fence: Fence) -> None:
         assert isinstance(fence, CudaFence)

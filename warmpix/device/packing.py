@@ -1,17 +1,23 @@
-"""Gathers files into a staging buffer: the largest cost of a miss on the host."""
+"""Gathers buffers and files into a staging buffer: the largest cost of a miss on the host."""
 
 from typing import TypeAlias
 
-from warmpix.device.native import helper
+from warmpix.device.files import ERROR, SIZE, Statuses, read_file
+from warmpix.device.native import leaf
 
-Part: TypeAlias = bytes | memoryview
+Part: TypeAlias = bytes | memoryview | str  # a str is the path of a file
 
 WORTH_THREADS = 3 << 20  # bytes of a whole transfer
+_FILES_WORTH_THREADS = 16
 
 
-class PackingInPython:
+@leaf
+class Packing:
     """Each part lies at its offset in some larger whole, in rising order. Copies what falls in
-    the `len(target)` bytes from `start`, at the latest when `synchronize` is called."""
+    the `len(target)` bytes from `start`, at the latest when `synchronize` is called.
+
+    If there are paths, `statuses` has a row for each part. One that cannot be read gets its ERROR.
+    """
 
     def __init__(
         self,
@@ -21,13 +27,20 @@ class PackingInPython:
         parts: list[Part],
         threads: int,
         for_device: bool,
+        statuses: Statuses | None = None,
     ) -> None:
-        size = len(target)
-        for offset, part in zip(offsets, parts, strict=True):
+        for row, (offset, part) in enumerate(zip(offsets, parts, strict=True)):
             offset -= start
-            first, stop = max(offset, 0), min(offset + len(part), size)
-            if first < stop:
+            size = len(part) if statuses is None or type(part) is not str else statuses[row, SIZE]
+            first, stop = max(offset, 0), min(offset + size, len(target))
+            if first >= stop:
+                continue
+            if not isinstance(part, str):
                 target[first:stop] = memoryview(part)[first - offset : stop - offset]
+                continue
+            assert statuses is not None
+            if error := read_file(part, statuses[row], target[first:stop], first - offset):
+                statuses[row, ERROR] = error
 
     def done(self) -> bool:
         return True
@@ -36,10 +49,12 @@ class PackingInPython:
         pass
 
 
-Packing: type[PackingInPython] = helper.Packing if helper else PackingInPython
+def threads_for(size: int, statuses: Statuses | None, threads: int) -> int:
+    """How many of `threads` a whole transfer is worth."""
+    many_files = statuses is not None and len(statuses) >= _FILES_WORTH_THREADS
+    return threads if size >= WORTH_THREADS or many_files else 1
 
 
-def rouse(threads: int) -> None:
+@leaf
+def wake_workers(threads: int) -> None:
     """Says that a large Packing is about to be made. Its threads take some time to wake."""
-    if helper:
-        helper.rouse(threads)

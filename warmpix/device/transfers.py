@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from warmpix.device.base import Bytes, Device, Stream, aligned
 from warmpix.device.completions import Completions
+from warmpix.device.files import Statuses
 from warmpix.device.host_buffer import Sizing
 from warmpix.device.packing import WORTH_THREADS, Packing, Part
 from warmpix.device.program import Program
@@ -25,7 +26,7 @@ GATHER = Program(Path(__file__).parent / "kernels", ("gather.cu",))
 _SMALL_SLOT = 128 << 10
 _LARGE_SLOT = 4 << 20  # the bus carries one piece while the host fills the next
 _LENT_SHARE = 0.375  # of the slots; a slow reader keeps one, and uploads want some to spare too
-_GATHER_BYTES = 32768  # as in gather.cu
+_GATHER_BYTES = GATHER.constant("GATHER_BYTES")
 
 
 class Transfers:
@@ -52,20 +53,22 @@ class Transfers:
         return self.pools[size > self.pools[0].slot_size]
 
     def new_upload(
-        self, target: int, size: int, offsets: list[int], parts: list[Part], stream: Stream
+        self,
+        target: int,
+        size: int,
+        offsets: list[int],
+        parts: list[Part],
+        stream: Stream,
+        statuses: Statuses | None = None,
     ) -> Upload:
-        return Upload(self._pool_for(size), target, size, offsets, parts, stream, self.threads)
+        pool = self._pool_for(size)
+        return Upload(pool, target, size, offsets, parts, stream, self.threads, statuses)
 
     def upload(
         self, target: int, size: int, offsets: list[int], parts: list[Part], stream: Stream
     ) -> None:
         """A whole Upload. The host blocks only while every staging slot is in use."""
-        upload = self.new_upload(target, size, offsets, parts, stream)
-        try:
-            while upload.left:
-                upload.step()
-        finally:
-            upload.close()
+        self.new_upload(target, size, offsets, parts, stream).finish()
 
     def upload_array(self, target: int, array: NDArray[Any], stream: Stream) -> None:
         """`upload` for one C-ordered array."""

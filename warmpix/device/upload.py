@@ -4,15 +4,16 @@ import bisect
 from collections import deque
 
 from warmpix.device.base import Stream
-from warmpix.device.packing import WORTH_THREADS, Packing, PackingInPython, Part
+from warmpix.device.files import Statuses
+from warmpix.device.packing import Packing, Part, threads_for
 from warmpix.device.staging import Slot, StagingPool
 
 
 class Upload:
-    """Fills `size` bytes with parts at rising offsets, the first 0. Gaps are undefined.
+    """Fills `size` bytes with parts at rising offsets. Gaps are undefined.
 
-    Call `step` until nothing is `left`, and `close` in any case. The data is then valid on
-    `stream`, and the parts may be reused.
+    After `finish` the data is valid on `stream`, and the parts may be reused. One that is given
+    up must be closed. `statuses` is as for Packing.
     """
 
     def __init__(
@@ -24,14 +25,15 @@ class Upload:
         parts: list[Part],
         stream: Stream,
         threads: int,
+        statuses: Statuses | None = None,
     ) -> None:
-        self._threads = threads if size >= WORTH_THREADS else 1
+        self._threads, self._statuses = threads_for(size, statuses, threads), statuses
         self._pool, self._target, self._stream = pool, target, stream
         self._size, self._offsets, self._parts = size, offsets, parts
         self._started = 0
-        self._packing: deque[tuple[PackingInPython, Slot, int]] = deque()
+        self._packing: deque[tuple[Packing, Slot, int]] = deque()
         self._sent: list[Slot] = []
-        self.left = size
+        self._left = size
 
     def begin(self) -> None:
         """Starts to pack as many pieces as the pool can spare slots for. Does not block."""
@@ -44,18 +46,23 @@ class Upload:
 
     def _pack(self, slot: Slot) -> None:
         start, end, offsets = self._started, self._started + slot.size, self._offsets
-        inside = slice(bisect.bisect(offsets, start) - 1, bisect.bisect(offsets, end))
+        inside = slice(max(bisect.bisect(offsets, start) - 1, 0), bisect.bisect(offsets, end))
         self._sent.append(slot)  # for `close`, should this fail
-        job = Packing(slot.memory, start, offsets[inside], self._parts[inside], self._threads, True)
+        statuses = None if self._statuses is None else self._statuses[inside]
+        parts = offsets[inside], self._parts[inside]
+        job = Packing(slot.memory, start, *parts, self._threads, True, statuses)
         self._packing.append((job, self._sent.pop(), start))
         self._started = end
 
-    def done(self) -> bool:
-        """Whether `step` would find its piece packed."""
-        return bool(self._packing) and self._packing[0][0].done()
+    def finish(self) -> None:
+        """Queues all copies. Blocks until each piece is packed, and while there is no slot."""
+        try:
+            while self._left:
+                self._step()
+        finally:
+            self.close()
 
-    def step(self) -> None:
-        """Queues the copy of one piece. Blocks until it is packed, or while there is no slot."""
+    def _step(self) -> None:
         if not self._packing:
             self._release()
             self._pack(self._pool.acquire(self._next_size()))
@@ -65,8 +72,8 @@ class Upload:
         job.synchronize()
         self._sent.append(self._packing.popleft()[1])
         self._pool.device.copy(self._target + start, slot.address, slot.size, self._stream)
-        self.left -= slot.size
-        if self._started < self._size or not self.left:
+        self._left -= slot.size
+        if self._started < self._size or not self._left:
             self._release()
 
     def _release(self) -> None:

@@ -1,22 +1,33 @@
 """The library's face."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from warmpix.arrays import Batch, Lease, Tensor
-from warmpix.device import Device, open_device
-from warmpix.engine.batching import Order, Transforming
-from warmpix.engine.core import Core
-from warmpix.engine.notifying import Notify, Report, Want
-from warmpix.engine.requests import Add, Admit, Get, Read
-from warmpix.errors import DeviceFaultError, NotCachedError, detached
-from warmpix.interrupts import Deferred
-from warmpix.keys import Colour, Key, Options, looks_like_key
-from warmpix.results import EntryInfo, Result
+import numpy as np
+
+from warmpix.api.interrupts import Deferred
+from warmpix.api.keys import Colour, Key, Options, keys_of, looks_like_key, parse_keys
+from warmpix.api.results import EntryInfo, Result
+from warmpix.api.tensors import Batch, Lease, Tensor
+from warmpix.cache.columns import ADDRESS, DECODER, DECODERS, HEIGHT, WIDTH
+from warmpix.device import Device, Stream, open_device
+from warmpix.engine.batching import Admit, BatchSpec, BatchWriter
+from warmpix.engine.copies import copies_of, lease_of
+from warmpix.engine.outcomes import Outcomes
+from warmpix.engine.resolve import Resolution
+from warmpix.engine.runtime import Runtime
+from warmpix.errors import (
+    DeviceFaultError,
+    InvalidArgumentError,
+    NotCachedError,
+    detached,
+    own_trouble,
+)
 from warmpix.settings import EngineSettings
-from warmpix.sources import Source, as_list
+from warmpix.sources.kinds import Source
+from warmpix.sources.table import SourceTable
 from warmpix.transform.items import Boxes, Flips, Items
 from warmpix.transform.spec import OnError, Transform, check_call
 
@@ -56,38 +67,59 @@ class Engine:
         )
         if not isinstance(device, Device):
             device = open_device(self.settings.device, self.settings.scratch_budget)
-        self._core = Core(self.settings, device)
-        self.limits = self._core.limits
-        self._finalizer = weakref.finalize(self, self._core.finalize)
+        self._runtime = Runtime(self.settings, device)
+        self.limits = self._runtime.limits
+        self._finalizer = weakref.finalize(self, self._runtime.finalize)
 
     @property
     def device(self) -> str:
         """`cpu` or `cuda:N`."""
-        return self._core.device.name
+        return self._runtime.device.name
 
     @property
     def decoder(self) -> str:
         """The decoder that is tried first."""
-        return self._core.decoder_name
+        return self._runtime.decoder_name
 
     @property
     def description(self) -> str:
         """The device and decoder in words, with the reason if `auto` found no GPU."""
-        core = self._core
-        return f"decoder {core.decoder_name} on {core.device.name} ({core.device.description})"
+        runtime = self._runtime
+        return f"decoder {runtime.decoder_name} on {runtime.device.name} ({runtime.device.description})"
 
     @property
     def fault(self) -> DeviceFaultError | None:
         """Set once the GPU has failed for good."""
-        return self._core.device.fault
+        return self._runtime.device.fault
 
     @contextmanager
-    def _call(self) -> Iterator[Core]:
-        core = self._core
-        with Deferred(), core.gate, core.device.active():
-            if core.device.fault:
-                raise detached(core.device.fault)
-            yield core
+    def _call(self) -> Iterator[Runtime]:
+        runtime = self._runtime
+        with Deferred(), runtime.gate, runtime.device.active():
+            if runtime.device.fault:
+                raise detached(runtime.device.fault)
+            try:
+                yield runtime
+            except (OSError, RuntimeError) as error:
+                if trouble := own_trouble(error):
+                    raise trouble from None
+                raise
+
+    def _table(self, sources: object, options: Options) -> SourceTable:
+        return SourceTable(sources, options, self._runtime.paths)
+
+    def _stream_for_work(self, given: object) -> Stream:
+        stream = self._runtime.device.stream(given)
+        if stream.is_capturing():
+            raise InvalidArgumentError(
+                "the stream is being captured, and a CUDA graph cannot hold this call; "
+                "make it outside the graph, with `out=` for the graph's input"
+            )
+        return stream
+
+    def _new_stream(self) -> Stream:
+        with self._call() as runtime:
+            return runtime.device.new_stream()
 
     def add(
         self,
@@ -103,12 +135,12 @@ class Engine:
         The host blocks until every outcome is known. Later reads are ordered after the writes,
         on any stream, with nothing for the caller to do.
         """
-        listed = as_list(sources)
-        with self._call() as core:
-            request = Add(core.context, len(listed))
-            core.ingest.run(listed, Options(exif, store_size, allow_truncated, background), request)
-            request.wait()
-            return request.reporter()()
+        table = self._table(sources, Options(exif, store_size, allow_truncated, background))
+        with self._call() as runtime, Resolution(runtime, table) as resolution:
+            for _ in resolution:
+                pass
+            resolution.outcomes.check(skip=True)
+            return resolution.outcomes.results()
 
     def get(
         self,
@@ -125,16 +157,16 @@ class Engine:
         A hit does not block the host; a miss blocks while it is decoded. Here a str of 64 hex
         digits is a key. `stream` must outlive the lease.
         """
-        if looks_like_key(source):
-            source = Key(source)
-        with self._call() as core:
-            request = Get(core.context, core.device.stream(stream))
-            core.ingest.run(
-                [source], Options(exif, store_size, allow_truncated, background), request
-            )
-            request.wait()
-            request.raise_first(name_index=False)
-            return request.leases.pop()
+        source = Key(source) if looks_like_key(source) else source
+        table = self._table([source], Options(exif, store_size, allow_truncated, background))
+        with self._call() as runtime, Resolution(runtime, table) as resolution:
+            adopted = runtime.device.stream(stream)
+            for chunk in resolution:
+                (result,), address = resolution.outcomes.results(), chunk.layouts.item(ADDRESS)
+                chunk.keep()
+                lease = lease_of(runtime, chunk.slots, address, result, adopted)
+            resolution.outcomes.check(skip=False, name_index=False)
+            return lease
 
     def read(
         self,
@@ -151,14 +183,14 @@ class Engine:
         Hits are copied in one launch and do not block the host; misses block while they are
         decoded. Copies made together share one allocation, which `stream` must outlive.
         """
-        listed = as_list(sources)
-        with self._call() as core:
-            request = Read(core.context, len(listed), core.device.stream(stream))
-            core.ingest.run(listed, Options(exif, store_size, allow_truncated, background), request)
-            request.wait()
-            tensors, request.tensors = request.tensors, []
-            request.raise_first()
-            return tensors
+        table = self._table(sources, Options(exif, store_size, allow_truncated, background))
+        copies: dict[int, Tensor] = {}
+        with self._call() as runtime, Resolution(runtime, table) as resolution:
+            adopted = self._stream_for_work(stream)
+            for chunk in resolution:
+                copies.update(zip(chunk.rows.tolist(), copies_of(runtime, chunk, adopted), strict=True))
+            resolution.outcomes.check(skip=False)
+            return list(map(copies.__getitem__, range(len(table))))
 
     def batch(
         self,
@@ -184,100 +216,88 @@ class Engine:
         bad items are left out and listed in the result's `errors`. `out`, a tensor of the batch's
         shape and type, is filled in place, and is then valid on the thread's current stream too.
         """
-        listed = as_list(sources)
-        order = Order(check_call(transform, on_error), Items(len(listed), boxes, flips), out)
-        return self._batch(
-            listed, order, Options(exif, store_size, allow_truncated, background), on_error, stream
-        )
+        table = self._table(sources, Options(exif, store_size, allow_truncated, background))
+        spec = BatchSpec(check_call(transform, on_error), Items(len(table), boxes, flips), out)
+        return self._batch(table, spec, on_error, stream)
 
     def _batch(
-        self,
-        sources: Sequence[Source],
-        order: Order,
-        options: Options,
-        on_error: OnError,
-        stream: object = None,
+        self, table: SourceTable, spec: BatchSpec, on_error: OnError, stream: object = None
     ) -> Batch:
-        with self._call() as core:
-            request = Transforming(core.context, self.settings, order, core.device.stream(stream))
-            with request.writing():
-                core.ingest.run(sources, options, request)
-                request.wait()
-                batch = request.take_batch()
-            if on_error == "raise":
-                request.raise_first()
-            return batch
+        with self._call() as runtime, Resolution(runtime, table) as resolution:
+            writer = BatchWriter(runtime, spec, resolution.outcomes, self._stream_for_work(stream))
+            with writer.writing():
+                for chunk in resolution:
+                    writer.write(chunk)
+                resolution.outcomes.check(skip=on_error == "skip")
+                return writer.take_batch()
 
     def _transform(self, lease: Lease, transform: Transform, admit: Admit) -> Tensor:
         """For the service: transforms one image that it holds already."""
-        claim = lease._live()
-        with self._call() as core:
-            order = Order(transform, Items(1), admit=admit)
-            request = Transforming(core.context, self.settings, order, claim.stream)
-            core.cache.share(claim.owner, hit=False)
-            request.deliver([0], [claim.owner], lease.cached)
-            request.wait()
-            request.raise_first(name_index=False)
-            image = request.take_batch()
+        with self._call() as runtime:
+            outcomes = Outcomes(runtime.cache, parse_keys([lease.key]))
+            spec = BatchSpec(transform, Items(1), admit=admit)
+            writer = BatchWriter(runtime, spec, outcomes, lease._live().stream)
+            writer.transform(np.arange(1), np.array([lease._address]), np.array([lease.shape[:2]]))
+            outcomes.check(skip=False, name_index=False)
+            image = writer.take_batch()
             image.shape = image.shape[1:]
             return image
 
-    def _submit(
-        self, sources: Sequence[Source], options: Options, wants: Sequence[Want], report: Report
-    ) -> None:
-        """`add` for the service: reports by callback, and does not wait for Pillow."""
-        with self._call() as core:
-            request = Notify(core.context, wants, core.answer_stream, report)
-            core.ingest.run(sources, options, request)
-
     def __contains__(self, key: object) -> bool:
-        self._core.gate.check()
-        return key in self._core.cache
+        with self._runtime.gate, Deferred():
+            return bool(self._runtime.cache.contains(parse_keys([key]))[0])
 
     def missing(self, keys: str | Iterable[str]) -> list[Key]:
         """Those of `keys` that are not cached. Counts no hit or miss."""
-        keys = [keys] if isinstance(keys, str) else keys
-        return [Key(key) for key in keys if key not in self]
+        listed = [keys] if isinstance(keys, str) else list(keys)
+        with self._runtime.gate, Deferred():
+            absent = ~self._runtime.cache.contains(parse_keys(listed))
+        return [Key(listed[place]) for place in absent.nonzero()[0].tolist()]
 
     def info(self, key: str) -> EntryInfo:
         """Describes an entry without counting a read. Raises NotCachedError."""
-        self._core.gate.check()
-        entry = self._core.cache.peek(key)
-        if entry is None:
+        with self._runtime.gate, Deferred():
+            found = self._runtime.cache.describe(parse_keys([key]))
+        if found is None:
             raise NotCachedError.of(key)
-        return EntryInfo(Key(key), entry.shape, entry.decoder, entry.reads, entry.pinned)
+        layout, reads, pinned = found
+        shape = layout[HEIGHT], layout[WIDTH], 3
+        return EntryInfo(Key(key), shape, DECODERS[layout[DECODER]], reads, pinned)
 
     def keys(self) -> list[Key]:
-        with self._call() as core:
-            return [Key(key) for key in core.cache.listing()]
+        with self._call() as runtime:
+            return keys_of(runtime.cache.listing())
 
     def pin(self, key: str) -> None:
         """Exempts an entry from eviction. Raises NotCachedError."""
-        with self._call() as core:
-            core.cache.set_pinned(key, True)
+        self._set_pinned(key, True)
 
     def unpin(self, key: str) -> None:
         """Undoes any number of `pin` calls. Raises NotCachedError."""
-        with self._call() as core:
-            core.cache.set_pinned(key, False)
+        self._set_pinned(key, False)
+
+    def _set_pinned(self, key: str, pinned: bool) -> None:
+        with self._call() as runtime:
+            if not runtime.cache.set_pinned(parse_keys([key]), pinned):
+                raise NotCachedError.of(key)
 
     def remove(self, key: str) -> bool:
         """Drops an entry, pinned or not, and tells whether there was one.
 
         Leases on it stay valid. Does not block.
         """
-        with self._call() as core:
-            return core.cache.remove(key)
+        with self._call() as runtime:
+            return runtime.cache.remove(parse_keys([key]))
 
     def clear(self) -> None:
         """Removes every entry, and starts the policy afresh. Counters go on. Does not block."""
-        with self._call() as core:
-            core.cache.clear()
+        with self._call() as runtime:
+            runtime.cache.clear()
 
     def stats(self) -> dict[str, Any]:
         """Live counters and memory use; docs/api.md explains each."""
-        with self._call() as core:
-            return core.stats()
+        with self._call() as runtime:
+            return runtime.stats()
 
     def close(self) -> None:
         """Ends running calls, synchronises the cache stream, and only then frees memory.
@@ -287,7 +307,7 @@ class Engine:
         Raises what CUDA reports. An engine that is dropped or left at exit closes in the same
         way, and warns instead. Tensors made from leases stay valid.
         """
-        self._core.close()
+        self._runtime.close()
         self._finalizer.detach()
 
     def __enter__(self) -> Self:

@@ -1,145 +1,122 @@
-"""Decoders that give host pixels, each driven by a thread, with their results uploaded."""
+"""Decodes on the host what the codec leaves, and publishes it. A thread drives each worker."""
 
-import queue
 import threading
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from warmpix.decoder.limits import Limits
-from warmpix.decoder.pillow.worker import Decoded, Worker
-from warmpix.decoder.pynvjpeg import PynvjpegDecoder
-from warmpix.device.packing import Part
-from warmpix.engine.flights import Flights
-from warmpix.engine.requests import Context, Request
-from warmpix.errors import ClosedError, own_trouble
-from warmpix.keys import Key, Options
-from warmpix.settings import EngineSettings
-from warmpix.transform.host import reduced
+import numpy as np
 
-_QUEUED_BYTES = 256 << 20
-
-
-class _Room:
-    """Lets amounts in up to a total, in turn. One alone may be of any size."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._taken = total, 0
-        self._turn = threading.Lock()  # or small ones could keep a large one out for ever
-        self._changed = threading.Condition()
-
-    def take(self, amount: int) -> None:
-        with self._turn, self._changed:
-            self._changed.wait_for(lambda: not self._taken or self._taken + amount <= self._total)
-            self._taken += amount
-
-    def give(self, amount: int) -> None:
-        with self._changed:
-            self._taken -= amount
-            self._changed.notify_all()
-
-    def await_empty(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._taken)
+from warmpix.api.keys import Options, digests_of
+from warmpix.cache.cache import Cache
+from warmpix.decoder.nvjpeg.pynvjpeg import PynvjpegDecoder
+from warmpix.decoder.pillow.pool import PillowPool
+from warmpix.decoder.pillow.worker import Decoded
+from warmpix.device import Transfers
+from warmpix.device.base import Ints
+from warmpix.engine.counters import Counters
+from warmpix.errors import ClosedError, detached, own_trouble
+from warmpix.sources.table import SourceTable
 
 
-class _Turn:
-    """One decode's share of a room."""
-
-    def __init__(self, room: _Room) -> None:
-        self._room, self._taken = room, 0
-
-    def grow_to(self, amount: int) -> None:
-        if amount > self._taken:
-            self.end()
-            self._room.take(amount)
-            self._taken = amount
-
-    def end(self) -> None:
-        self._room.give(self._taken)
-        self._taken = 0
+class _Job(NamedTuple):
+    table: SourceTable
+    left: deque[tuple[int, int]]  # rows, and their slots
 
 
-class PillowPool:
+class Fallback:
+    """Calls take turns, a file at a time. A file that nobody waits for any more is dropped.
+
+    A path waits as its row, and is read again when its turn comes, so no queue holds any bytes.
+    """
+
     def __init__(
         self,
-        context: Context,
-        flights: Flights,
-        limits: Limits,
-        settings: EngineSettings,
-        first_choice: PynvjpegDecoder | None = None,
+        cache: Cache,
+        transfers: Transfers,
+        counters: Counters,
+        pillow: PillowPool,
+        threads: int,
+        first_choice: PynvjpegDecoder | None,
     ) -> None:
-        self._context, self._flights, self._limits = context, flights, limits
-        self._first_choice = first_choice
-        self._refusing = False
-        self._threads = ThreadPoolExecutor(settings.pillow_threads, "warmpix-pillow")
-        self._workers: queue.LifoQueue[Worker] = queue.LifoQueue()  # those that run come first
-        for _ in range(settings.pillow_threads):
-            self._workers.put(Worker(settings.pillow_timeout))
-        self.stream = context.cache.device.new_stream()
-        self._queued_bytes, self._pixels = (
-            _Room(_QUEUED_BYTES),
-            _Room(settings.max_pixels_in_flight),
-        )
+        self._cache, self._transfers, self._counters = cache, transfers, counters
+        self._pillow, self._first_choice = pillow, first_choice
+        self.stream = cache.device.new_stream()
+        self._most_threads = threads
+        self._threads: list[threading.Thread] = []
+        self._jobs: deque[_Job] = deque()
+        self._changed = threading.Condition()
+        self._unfinished = 0
+        self._closing = False
 
-    def submit(self, request: Request, index: int, key: Key, file: Part, options: Options) -> None:
-        """Takes over a claimed key. Blocks while too many files wait already."""
-        data = bytes(file)  # a path's data lies in a buffer that is about to be reused
-        self._queued_bytes.take(len(data))
-        self._threads.submit(self._run, request, index, key, data, options)
+    def submit(self, table: SourceTable, rows: Ints, slots: Ints) -> None:
+        """Takes over the claims on `slots`, unless it raises. Does not block."""
+        with self._changed:
+            while len(self._threads) < min(self._unfinished + len(rows), self._most_threads):
+                thread = threading.Thread(target=self._work, name="warmpix-pillow", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+            self._cache.share(slots)
+            self._jobs.append(_Job(table, deque(zip(rows.tolist(), slots.tolist(), strict=True))))
+            self._unfinished += len(rows)
+            self._changed.notify(len(rows))
+
+    def _work(self) -> None:
+        while self._work_on_next():
+            with self._changed:
+                self._unfinished -= 1
+
+    def _work_on_next(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._closing)
+            if not self._jobs:
+                return False
+            job = self._jobs.popleft()
+            row, slot = job.left.popleft()
+            if job.left:
+                self._jobs.append(job)
+        slots = np.array([slot])
+        try:
+            with self._cache.device.active():
+                if self._closing:
+                    raise ClosedError("the engine is closed")
+                if not self._cache.fail_unwanted(slots):
+                    self._decode_into_cache(job.table, row, slots)
+        except Exception as error:
+            failure = ClosedError("the engine is closed") if self._closing else error
+            self._cache.fail(slots, detached(own_trouble(failure) or failure), release=True)
+        return True
+
+    def _decode_into_cache(self, table: SourceTable, row: int, slots: Ints) -> None:
+        data, stream = table.read(row), self.stream
+        # A key must never name other bytes' pixels, whatever a file's stamp says.
+        if data is not table.sources[row]:
+            table.check_key(row, table.options.keys(digests_of([data])))
+        with self.decode(data, table.options) as ((shape, pixels, losses), decoder):
+            with self._cache.writing(slots, np.array([shape[:2]]), decoder, stream) as (target,):
+                self._transfers.upload(int(target), len(pixels), [0], [pixels], stream)
+            self._counters.add_decodes(decoder, 1)
+            self._counters.add_labels("lossy_conversions", losses)
+        self._cache.publish(slots, stream.record(), release=True)
 
     @contextmanager
     def decode(self, data: bytes, options: Options) -> Iterator[tuple[Decoded, str]]:
         """Blocks. The pixels are valid in the scope. Also names the decoder."""
         if self._first_choice:
-            if image := self._first_choice.decode(data, options.exif, self._limits):
-                image = reduced(image, options.store_size) if options.store_size else image
-                shape = image.height, image.width, 3
-                yield Decoded(shape, memoryview(image.tobytes()), ()), self._first_choice.name
+            if decoded := self._first_choice.decode(data, options):
+                yield decoded, "pynvjpeg"
                 return
-            self._flights.count_fallback("pynvjpeg_declined")
-        worker, turn = self._workers.get(), _Turn(self._pixels)
-        try:
-            yield worker.decode(data, options, self._limits, turn.grow_to), "pillow"
-        finally:
-            turn.end()
-            worker.rest()
-            self._workers.put(worker)
-
-    def _run(self, request: Request, index: int, key: Key, data: bytes, options: Options) -> None:
-        (cache, transfers, _, _), stream = self._context, self.stream
-        try:
-            if self._refusing:
-                raise ClosedError.of_service()
-            with cache.device.active(), self.decode(data, options) as (decoded, decoder):
-                shape, pixels, losses = decoded
-                entries = cache.reserve([key], [shape], decoder, stream)
-                try:
-                    transfers.upload(entries[0].address, len(pixels), [0], [pixels], stream)
-                    cache.publish(entries, stream.record())
-                except BaseException:
-                    cache.abandon(entries, [stream.record()])
-                    raise
-        except BaseException as error:
-            self._flights.crash(request, index, key, own_trouble(error) or error)
-        else:
-            self._flights.count_losses(losses)
-            self._flights.land(request, [index], entries)
-        finally:
-            self._queued_bytes.give(len(data))
-
-    @contextmanager
-    def refusing(self) -> Iterator[None]:
-        """Files that wait, or come in this scope, fail instead of being decoded."""
-        self._refusing = True
-        try:
-            yield
-            self._queued_bytes.await_empty()
-        finally:
-            self._refusing = False
+            self._counters.add_labels("fallbacks", ["pynvjpeg_declined"])
+        with self._pillow.decode(data, options) as decoded:
+            yield decoded, "pillow"
 
     def close(self) -> None:
-        """Waits for the files that were submitted."""
-        self._threads.shutdown()
-        while not self._workers.empty():
-            self._workers.get().close()
+        """Fails the files that wait, and those that are being decoded."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            while thread.is_alive():
+                self._pillow.interrupt()
+                thread.join(0.05)

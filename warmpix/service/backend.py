@@ -7,12 +7,12 @@ from typing import Any
 from fastapi import Response
 from prometheus_client import Metric
 
-from warmpix.keys import Key, Options
-from warmpix.results import EntryInfo, Result
+from warmpix.api.keys import Key, Options
+from warmpix.api.results import EntryInfo, Result
 from warmpix.service.formats import Delivery
 from warmpix.service.schemas import BatchBody, Health
 from warmpix.settings import EngineSettings
-from warmpix.sources import Source
+from warmpix.sources.kinds import Source
 from warmpix.transform.spec import Transform
 
 

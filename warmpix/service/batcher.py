@@ -16,9 +16,9 @@ from typing import Any
 from warmpix.engine.engine import Engine
 from warmpix.engine.notifying import Outcome, Want
 from warmpix.errors import detached
-from warmpix.keys import Options
+from warmpix.api.keys import Options
 from warmpix.service.metrics import BATCH_SIZES, STAGES
-from warmpix.sources import Source
+from warmpix.sources.kinds import Source
 
 # Batches run one at a time: two would be half the size, and take the GIL from the event loop twice
 # as often. The second worker is there to pass a batch that has become slow.

@@ -10,12 +10,12 @@ from fastapi import Response
 from numpy.typing import NDArray
 from PIL import Image
 
-from warmpix import wire
-from warmpix.arrays import Tensor
+from warmpix.api import wire
+from warmpix.api.tensors import Tensor
 from warmpix.engine.notifying import HEADROOM
 from warmpix.engine.requests import Admit, admit_all
 from warmpix.errors import InvalidArgumentError
-from warmpix.results import Result
+from warmpix.api.results import Result
 from warmpix.service.schemas import ImageResult
 from warmpix.service.sharing import Session
 

@@ -9,20 +9,20 @@ from typing import Any, TypeVar
 from fastapi import Response
 from prometheus_client import Metric
 
-from warmpix import selftest
-from warmpix.arrays import Lease, Tensor
+from warmpix.engine import selftest
+from warmpix.api.tensors import Lease, Tensor
 from warmpix.engine.batching import Order
 from warmpix.engine.engine import Engine
 from warmpix.engine.notifying import Payload, Want
 from warmpix.errors import DeviceError, NotReadyError, WarmpixError, detached
-from warmpix.keys import Key, Options
-from warmpix.results import EntryInfo, Result
+from warmpix.api.keys import Key, Options
+from warmpix.api.results import EntryInfo, Result
 from warmpix.service.backend import Backend
 from warmpix.service.batcher import Batcher
 from warmpix.service.formats import Delivery, deliver, deliver_batch, describe, image_headers, wrap
 from warmpix.service.metrics import families_of, timed
 from warmpix.service.schemas import BatchBody, Health
-from warmpix.sources import Source
+from warmpix.sources.kinds import Source
 from warmpix.transform.items import Items
 from warmpix.transform.spec import Transform
 

@@ -7,7 +7,7 @@ from fastapi.responses import PlainTextResponse
 from fastapi.routing import APIRoute
 from pydantic.json_schema import models_json_schema
 
-from warmpix import wire
+from warmpix.api import wire
 from warmpix.service.formats import MEDIA_TYPES, Format
 from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, Parameters, Viewing
 from warmpix.service.problems import MEDIA_TYPE, Problem

@@ -8,7 +8,7 @@ from fastapi.datastructures import QueryParams
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from warmpix.keys import Options
+from warmpix.api.keys import Options
 from warmpix.service.formats import Format
 from warmpix.transform.spec import SIZE_PATTERN, Filter, Transform, parse_size
 

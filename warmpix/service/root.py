@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from warmpix.errors import ForbiddenPathError
-from warmpix.sources import Refused, Vetted, unreadable
+from warmpix.sources.kinds import Refused, Vetted, unreadable
 
 
 class Root:

@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from warmpix import wire
+from warmpix.api import wire
 from warmpix.errors import InvalidArgumentError, NotCachedError
-from warmpix.keys import Key
-from warmpix.results import Result
+from warmpix.api.keys import Key
+from warmpix.api.results import Result
 from warmpix.service import openapi
 from warmpix.service.backend import Backend
 from warmpix.service.formats import MEDIA_TYPES, Delivery, Format, frame, image_headers

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field
 
 from warmpix.engine.batching import Part
-from warmpix.results import Result
+from warmpix.api.results import Result
 from warmpix.service.problems import Problem
 from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import OnError, Transform

@@ -7,14 +7,14 @@ from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
-from warmpix import wire
+from warmpix.api import wire
 from warmpix.decoder.limits import Limits
 from warmpix.errors import ForbiddenPathError, InvalidArgumentError, TooLargeError, detached
-from warmpix.keys import Key
+from warmpix.api.keys import Key
 from warmpix.service.root import Root
 from warmpix.service.schemas import Selection
 from warmpix.service.uploads import BodyLimits, Upload, read_parts
-from warmpix.sources import Refused, Source
+from warmpix.sources.kinds import Refused, Source
 
 Model = TypeVar("Model", bound=BaseModel)
 Body = TypeVar("Body", bound=Selection)

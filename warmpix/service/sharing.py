@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from warmpix.arrays import Tensor
+from warmpix.api.tensors import Tensor
 from warmpix.device import Device
 from warmpix.device.shared import GRANULE, SharedMemory, shared_memory
 from warmpix.errors import OutOfMemoryError, SessionExpiredError, WarmpixError

@@ -1,15 +1,16 @@
 """What differs between the items of a batch: a crop box and a flip."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmpix.device.base import Ints
+from warmpix.device.native import leaf
 from warmpix.errors import InvalidArgumentError
-
-Ints: TypeAlias = NDArray[np.int64]
 
 _TRIES = 10
 _FARTHEST = 1 << 20  # from the origin, for the edges of a box
@@ -21,6 +22,23 @@ def _uniform(seeds: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
     return np.asarray(((x ^ x >> np.uint64(31)) >> np.uint64(11)) * 2.0**-53)
+
+
+@leaf
+def draw_boxes(
+    out: Ints, sizes: Ints, seeds: NDArray[np.uint64], least: float, most: float, narrowest: float, widest: float
+) -> None:
+    draws = _uniform(seeds, 2 * _TRIES + 2)
+    area = sizes.prod(axis=1, keepdims=True) * (least + (most - least) * draws[:, :_TRIES])
+    ratio = narrowest * (widest / narrowest) ** draws[:, _TRIES:-2]
+    tries = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
+    fits = ((tries > 0) & (tries <= sizes[:, None])).all(axis=2)
+    drawn = tries[np.arange(len(sizes)), fits.argmax(axis=1)]
+    corner = (draws[:, -2:] * (sizes - drawn + 1)).astype(np.int64)
+    # When no try fits: the centre, as large as the bounds on the ratio allow.
+    largest = np.rint(sizes[:, ::-1] * (1 / narrowest, widest)).astype(np.int64).clip(1, sizes)
+    centred = np.hstack([(sizes - largest) // 2, largest])
+    out[:] = np.where(fits.any(axis=1, keepdims=True), np.hstack([corner, drawn]), centred)
 
 
 @dataclass(frozen=True)
@@ -41,23 +59,25 @@ class RandomBoxes:
         for name, (low, high) in (("scale", self.scale), ("ratio", self.ratio)):
             if not 1e-6 <= low <= high <= 1e6:
                 raise InvalidArgumentError(f"{name} must be (low, high), both above 0")
-        object.__setattr__(self, "seeds", [int(seed) % (1 << 64) for seed in self.seeds])
+        given: Any = self.seeds
+        if isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.ndim == 1:
+            object.__setattr__(self, "seeds", given.astype(np.uint64).tolist())
+        else:
+            object.__setattr__(self, "seeds", [int(seed) % (1 << 64) for seed in given])
 
     def draw(self, sizes: Any, indices: Any = slice(None)) -> Ints:
         """(top, left, height, width) for the items at `indices`, given their (height, width)."""
-        sizes = np.asarray(sizes, np.int64)
-        draws = _uniform(np.array(self.seeds, np.uint64)[indices], 2 * _TRIES + 2)
-        (least, most), (narrowest, widest) = self.scale, self.ratio
-        area = sizes.prod(axis=1, keepdims=True) * (least + (most - least) * draws[:, :_TRIES])
-        ratio = narrowest * (widest / narrowest) ** draws[:, _TRIES:-2]
-        tries = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
-        fits = ((tries > 0) & (tries <= sizes[:, None])).all(axis=2)
-        drawn = tries[np.arange(len(sizes)), fits.argmax(axis=1)]
-        corner = (draws[:, -2:] * (sizes - drawn + 1)).astype(np.int64)
-        # When no try fits: the centre, as large as the bounds on the ratio allow.
-        largest = np.rint(sizes[:, ::-1] * (1 / narrowest, widest)).astype(np.int64).clip(1, sizes)
-        centred = np.hstack([(sizes - largest) // 2, largest])
-        return np.where(fits.any(axis=1, keepdims=True), np.hstack([corner, drawn]), centred)
+        return _draw(self, np.array(self.seeds, np.uint64)[indices], sizes)
+
+
+def _draw(boxes: RandomBoxes, seeds: NDArray[np.uint64], sizes: Any) -> Ints:
+    sizes = np.ascontiguousarray(sizes, np.int64).reshape(-1, 2)
+    if len(seeds) != len(sizes):
+        sizes, seeds = np.broadcast_arrays(sizes, seeds[:, None])
+        sizes, seeds = sizes.copy(), seeds[:, 0]
+    drawn = np.empty((len(sizes), 4), np.int64)
+    draw_boxes(drawn, sizes, np.ascontiguousarray(seeds), *boxes.scale, *boxes.ratio)
+    return drawn
 
 
 Boxes: TypeAlias = Sequence[Sequence[int] | None] | NDArray[Any] | RandomBoxes | None
@@ -72,6 +92,11 @@ def _check_count(name: str, given: int, count: int) -> None:
 def _listed_boxes(boxes: Any) -> Ints:
     """None, the whole image, becomes a row of zeros."""
     boxes = boxes.tolist() if hasattr(boxes, "tolist") else boxes
+    with suppress(TypeError, ValueError):  # all at once, unless one is None or wrong
+        rows = np.array(boxes)
+        whole = rows.dtype == np.int64 and rows.shape[1:] == (4,)
+        if whole and rows[:, 2:].min() > 0 and -_FARTHEST <= rows.min() <= rows.max() <= _FARTHEST:
+            return rows
     rows = np.zeros((len(boxes), 4), np.int64)
     for index, box in enumerate(boxes):
         try:
@@ -101,11 +126,15 @@ class Items:
         self.boxes = (
             boxes if boxes is None or isinstance(boxes, RandomBoxes) else _listed_boxes(boxes)
         )
-        self.flips = np.zeros(count, bool) if flips is None else np.array(flips, bool).reshape(-1)
-        _check_count("flips", len(self.flips), count)
-        if self.boxes is not None:
-            listed = self.boxes.seeds if isinstance(self.boxes, RandomBoxes) else self.boxes
-            _check_count("boxes", len(listed), count)
+        self.count = count
+        self.flips = None if flips is None else np.array(flips, bool).reshape(-1)
+        if self.flips is not None:
+            _check_count("flips", len(self.flips), count)
+        if isinstance(self.boxes, RandomBoxes):
+            self._seeds = np.array(self.boxes.seeds, np.uint64)
+            _check_count("boxes", len(self._seeds), count)
+        elif self.boxes is not None:
+            _check_count("boxes", len(self.boxes), count)
 
     def as_json(self) -> dict[str, Any]:
         """As /v1/batch takes them."""
@@ -114,14 +143,15 @@ class Items:
             boxes = vars(boxes)
         elif boxes is not None:
             boxes = [box if box[2] else None for box in boxes.tolist()]
-        return {"boxes": boxes, "flips": self.flips.tolist()}
+        return {"boxes": boxes, "flips": None if self.flips is None else self.flips.tolist()}
 
-    def boxes_of(self, indices: Ints, sizes: Ints) -> Ints:
-        if isinstance(self.boxes, RandomBoxes):
-            return self.boxes.draw(sizes, indices)
-        whole = np.zeros((len(sizes), 4), np.int64, order="F")
-        whole[:, 2:] = sizes
+    def boxes_of(self, rows: Ints, sides: Ints) -> Ints | None:
+        """For images of these heights and widths. None if all are taken whole."""
         if self.boxes is None:
-            return whole
-        given = self.boxes[indices]
-        return np.where(given[:, 2:3] > 0, given, whole)
+            return None
+        if isinstance(self.boxes, RandomBoxes):
+            return _draw(self.boxes, self._seeds[rows], sides)
+        boxes = self.boxes.take(rows, 0)
+        whole = boxes[:, 2] == 0
+        boxes[whole, 2:] = sides[whole]
+        return boxes

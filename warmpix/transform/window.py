@@ -6,9 +6,9 @@ Pillow makes a resized image whole, and a sliver's is huge when its shorter side
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.transform.items import Ints
+from warmpix.device.base import Ints
 from warmpix.transform.spec import Filter
-from warmpix.transform.table import SUPPORTS
+from warmpix.transform.views import SUPPORTS
 
 _PRECISION = 22
 

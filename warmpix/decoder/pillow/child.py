@@ -4,11 +4,12 @@ A worker's messages, for each job that it is sent with its file:
 
     an int         the pixels that it is about to decode; it goes on when it is answered
     an Exception   the job has failed
-    a tuple        the job's answer. For `decode`: the shape and the losses, with the pixels in
-                   the memory file that both processes have open.
+    a tuple        the job's answer. For `decode`: the shape, where the pixels start in the
+                   memory file that both processes have open, and the losses.
 """
 
 import ctypes
+import math
 import os
 import select
 import signal
@@ -24,7 +25,7 @@ from PIL import Image
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.pillow import reading
 from warmpix.errors import WarmpixError, own_trouble
-from warmpix.keys import Options
+from warmpix.api.keys import Options
 from warmpix.transform.host import reduced
 
 _PR_SET_PDEATHSIG = 1
@@ -51,12 +52,12 @@ def _decode(owner: Connection, memory: int, data: bytes, options: Options, limit
     image, losses = reading.decode(data, options, limits)
     if options.store_size:
         image = reduced(image, options.store_size)
-    shape, pixels = (image.height, image.width, 3), image.tobytes()
-    del image
+    shape = image.height, image.width, 3
     with open(memory, "r+b", closefd=False) as file:
         file.seek(0)
-        file.write(pixels)
-    owner.send((shape, losses))
+        image.save(file, "PPM")  # raw pixels after a short header, with no copy of them all
+        start = file.tell() - math.prod(shape)
+    owner.send((shape, start, losses))
 
 
 def _work(owner: Connection, memory: int) -> None:

@@ -6,7 +6,7 @@ No message here repeats any of a file: a request may name files that its sender 
 import re
 import struct
 
-from warmpix import inline
+from warmpix.sources import inline
 from warmpix.errors import (
     CorruptImageError,
     NotAnImageError,

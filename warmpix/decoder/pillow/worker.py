@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from warmpix.decoder.limits import Limits
 from warmpix.errors import CorruptImageError, ResourceError, TooLargeError, own_trouble
-from warmpix.keys import Options
+from warmpix.api.keys import Options
 
 _KEPT_BYTES = 32 << 20  # of an idle worker's memory file
 _START_SECONDS = 120
@@ -83,11 +83,11 @@ class Worker:
 
         `admit` is given the image's number of pixels before their memory is taken, and may block.
         """
-        shape, losses = self._ask((options, limits), data, admit)
-        size = shape[0] * shape[1] * 3
-        if self._mapped is None or len(self._mapped) < size:
+        shape, start, losses = self._ask((options, limits), data, admit)
+        end = start + shape[0] * shape[1] * 3
+        if self._mapped is None or len(self._mapped) < end:
             self._mapped = memoryview(mmap.mmap(self._memory, 0, prot=mmap.PROT_READ))
-        return Decoded(shape, self._mapped[:size], losses)
+        return Decoded(shape, self._mapped[start:end], losses)
 
     def jpeg_orientation(self, data: bytes) -> int:
         """1 to 8, or 0 if Pillow refuses the file. Blocks."""
@@ -153,11 +153,14 @@ class Worker:
                 "check the limits on processes and memory, and the standard error"
             ) from None
 
-    def close(self) -> None:
-        """Ends the process, whatever it is doing."""
-        connection, self._connection, self._mapped = self._connection, None, None
-        if connection is not None:
+    def kill(self) -> None:
+        """Ends the process, whatever it is doing. Any thread may call this."""
+        if (connection := self._connection) is not None:
             with suppress(OSError):
-                if not connection.poll():  # else it has ended, or will on finding us gone
+                if not connection.poll():  # else it may have ended, and its id be another's
                     os.kill(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._connection = self._mapped = None
         self._cleanup.close()

@@ -18,27 +18,27 @@ struct Sum {
   DEVICE u32 pixel() const { return pack_clamped(r >> PRECISION, g >> PRECISION, b >> PRECISION, 0); }
 };
 
-DEVICE const Item& item_of_tile(const Item* items, i64 count, u32 pass) {
-  return items[last_starting_by(blockIdx.x, (u32)count,
-                                [&](u32 i) { return (u32)items[i].first_tile[pass]; })];
+DEVICE const View& view_of_tile(const View* views, i64 count, u32 pass) {
+  return views[last_starting_by(blockIdx.x, (u32)count,
+                                [&](u32 i) { return (u32)views[i].starts.tiles[pass]; })];
 }
 
 // This thread's column and first row, in an output that is `width` wide.
-DEVICE uint2 place_in(const Item& item, u32 pass, u32 width) {
-  const u32 tile = blockIdx.x - (u32)item.first_tile[pass], across = ceil_div(width, TILE);
+DEVICE uint2 place_in(const View& view, u32 pass, u32 width) {
+  const u32 tile = blockIdx.x - (u32)view.starts.tiles[pass], across = ceil_div(width, TILE);
   return {tile % across * TILE + threadIdx.x % TILE, tile / across * TILE + threadIdx.x / TILE * ROWS};
 }
 
 // Four taps are twelve bytes at any alignment, read as aligned words. Words past the image's last
 // are replaced by it; their weights are zero.
-DEVICE void resample_across(const Item& item, Taps taps, u32 y, u32 height, Sum (&sums)[ROWS]) {
-  const u64 pitch = 3 * item.axes[1].image;
-  const u32* words = (const u32*)item.source;
-  const u32 last = (item.axes[0].image * pitch - 1) / 4;
+DEVICE void resample_across(const View& view, Taps taps, u32 y, u32 height, Sum (&sums)[ROWS]) {
+  const u64 pitch = 3 * view.axes[1].image;
+  const u32* words = (const u32*)view.source;
+  const u32 last = (view.axes[0].image * pitch - 1) / 4;
   u32 at[ROWS], shift[ROWS], held[ROWS];
 #pragma unroll
   for (u32 row = 0; row < ROWS; ++row) {
-    const u64 byte = (item.axes[0].first_used + min(y + row, height - 1)) * pitch + 3 * taps.first();
+    const u64 byte = (view.axes[0].first_used + min(y + row, height - 1)) * pitch + 3 * taps.first();
     at[row] = byte / 4, shift[row] = 8 * (byte % 4), held[row] = words[at[row]];
   }
   for (u32 tap = 0, count = taps.count(); tap < count; tap += 4) {
@@ -57,61 +57,61 @@ DEVICE void resample_across(const Item& item, Taps taps, u32 y, u32 height, Sum 
   }
 }
 
-KERNEL(PASS_THREADS) first_pass(const Item* items, i64 count, const i32* weights, u32* between) {
-  const Item& item = item_of_tile(items, count, 0);
-  const Axis &down = item.axes[0], &across = item.axes[1];
-  const u32 width = item.down_first ? across.used : across.window;
-  const u32 height = item.down_first ? down.window : down.used;
-  const auto [x, y] = place_in(item, 0, width);
+KERNEL(PASS_THREADS) first_pass(const View* views, i64 count, const i32* weights, u32* between) {
+  const View& view = view_of_tile(views, count, 0);
+  const Axis &down = view.axes[0], &across = view.axes[1];
+  const u32 width = view.down_first ? across.used : across.window;
+  const u32 height = view.down_first ? down.window : down.used;
+  const auto [x, y] = place_in(view, 0, width);
   if (x >= width || y >= height) return;
-  weights += item.weights;
+  weights += view.starts.weights;
   Sum sums[ROWS];
-  if (!item.down_first) resample_across(item, Taps(weights, across, x), y, height, sums);
+  if (!view.down_first) resample_across(view, Taps(weights, across, x), y, height, sums);
 #pragma unroll
   for (u32 row = 0; row < ROWS; ++row) {
     if (y + row >= height) break;
-    if (item.down_first) {
+    if (view.down_first) {
       const Taps taps(weights, down, y + row);
-      const u8* at = (const u8*)item.source + 3 * (taps.first() * across.image + across.first_used + x);
+      const u8* at = (const u8*)view.source + 3 * (taps.first() * across.image + across.first_used + x);
       for (u32 tap = 0, n = taps.count(); tap < n; ++tap, at += 3 * across.image)
         sums[row].add(at[0] | at[1] << 8 | at[2] << 16, taps.weight(tap));
     }
-    between[item.between + (u64)(y + row) * width + x] = sums[row].pixel();
+    between[view.starts.between + (u64)(y + row) * width + x] = sums[row].pixel();
   }
 }
 
 // `values` maps a byte to its output, for each output channel in turn.
 template <class T>
-DEVICE void store(const Item& item, u64 index, u32 pixel, const void* values, bool planar) {
-  const u64 plane = item.axes[0].window * item.axes[1].window;
+DEVICE void store(const View& view, u64 index, u32 pixel, const void* values, bool planar) {
+  const u64 plane = view.axes[0].window * view.axes[1].window;
 #pragma unroll
   for (u32 c = 0; c < 3; ++c)
-    ((T*)item.target)[planar ? c * plane + index : 3 * index + c] =
+    ((T*)view.target)[planar ? c * plane + index : 3 * index + c] =
         ((const T*)values)[256 * c + (pixel >> 8 * c & 0xff)];
 }
 
 KERNEL(PASS_THREADS)
-second_pass(const Item* items, i64 count, const i32* weights, const u32* between,
+second_pass(const View* views, i64 count, const i32* weights, const u32* between,
             const void* values, i64 value_size, i64 planar, i64 bgr) {
-  const Item item = item_of_tile(items, count, 1);
-  const Axis &down = item.axes[0], &across = item.axes[1];
-  const auto [x, top] = place_in(item, 1, across.window);
+  const View view = view_of_tile(views, count, 1);
+  const Axis &down = view.axes[0], &across = view.axes[1];
+  const auto [x, top] = place_in(view, 1, across.window);
   if (x >= across.window) return;
-  weights += item.weights, between += item.between;
+  weights += view.starts.weights, between += view.starts.between;
 #pragma unroll
   for (u32 row = 0; row < ROWS; ++row) {
     const u32 y = top + row;
     if (y >= down.window) break;
-    const Taps taps = item.down_first ? Taps(weights, across, x) : Taps(weights, down, y);
-    const u32* at = item.down_first ? between + y * across.used + (taps.first() - across.first_used)
+    const Taps taps = view.down_first ? Taps(weights, across, x) : Taps(weights, down, y);
+    const u32* at = view.down_first ? between + y * across.used + (taps.first() - across.first_used)
                                     : between + (taps.first() - down.first_used) * across.window + x;
-    const u32 step = item.down_first ? 1 : across.window;
+    const u32 step = view.down_first ? 1 : across.window;
     Sum sum;
     for (u32 tap = 0, n = taps.count(); tap < n; ++tap, at += step) sum.add(*at, taps.weight(tap));
     const u32 pixel = __byte_perm(sum.pixel(), 0, bgr ? 0x3012 : 0x3210);
     const u64 index = y * across.window + x;
-    if (value_size == 1) store<u8>(item, index, pixel, values, planar);
-    else if (value_size == 2) store<u16>(item, index, pixel, values, planar);
-    else store<u32>(item, index, pixel, values, planar);
+    if (value_size == 1) store<u8>(view, index, pixel, values, planar);
+    else if (value_size == 2) store<u16>(view, index, pixel, values, planar);
+    else store<u32>(view, index, pixel, values, planar);
   }
 }

@@ -12,23 +12,6 @@ constexpr u32 PRECISION = 22;
 
 enum Filter { NEAREST, BILINEAR, BICUBIC };
 
-// table.py fills these in.
-struct Axis {
-  i64 image, box_start, box, resized, window_start, window;
-  i64 reverse;
-  i64 table;  // where this axis starts among its item's weights
-  i64 first_used, used;  // the image's rows or columns that any tap touches
-};
-
-struct Item {
-  Axis axes[2];  // down, across
-  i64 source, target;
-  i64 down_first;   // the order of the passes
-  i64 weights;      // where its weights start
-  i64 between;      // where its pixels start in the buffer between the passes
-  i64 first_tile[2];  // of each pass
-};
-
 // An axis's table: each position's first tap, its number of taps, then the weights, tap by tap,
 // padded with zeros to a multiple of four taps.
 struct Taps {
@@ -49,10 +32,10 @@ DEVICE double filter_at(i64 filter, double x) {
   return x < 2.0 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0.0;
 }
 
-// Two thread blocks per item, one for each axis.
-KERNEL(WEIGHT_THREADS) make_weights(const Item* items, i64 filter, i32* weights) {
-  const Axis axis = items[blockIdx.x / 2].axes[blockIdx.x % 2];
-  weights += items[blockIdx.x / 2].weights;
+// Two thread blocks per view, one for each axis.
+KERNEL(WEIGHT_THREADS) make_weights(const View* views, i64 filter, i32* weights) {
+  const Axis axis = views[blockIdx.x / 2].axes[blockIdx.x % 2];
+  weights += views[blockIdx.x / 2].starts.weights;
   const double scale = (double)axis.box / axis.resized, stretch = scale < 1.0 ? 1.0 : scale;
   const double support = (filter == BICUBIC ? 2.0 : 1.0) * stretch, step = 1.0 / stretch;
   double at = scale * 0.5;  // for NEAREST, Pillow adds up its steps, rounding as it goes

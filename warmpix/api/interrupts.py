@@ -1,0 +1,109 @@
+"""Stops calls only at points where no lock is taken and no hold is half made.
+
+Python raises KeyboardInterrupt between any two instructions, and no arrangement of try and
+finally survives that. Notebooks and debuggers go on with the same engine afterwards.
+"""
+
+import _signal  # type: ignore[import-not-found]  # signal's wrappers cost ten times as much
+import ctypes
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+from warmpix.errors import ClosedError
+
+_sigaction = ctypes.PyDLL(None).sigaction
+_native_action = ctypes.create_string_buffer(512)  # more than any system's struct sigaction
+_given_up: ContextVar[Callable[[], bool] | None] = ContextVar("given_up", default=None)
+_former: Any = None  # the handler that is being stood in for
+_pending = False
+
+
+def _note(number: int, frame: FrameType | None) -> None:
+    global _pending
+    if _pending:  # pressed again: the call may be waiting for a GPU that will never answer
+        _former(number, frame)
+    _pending = True
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def checkpoint() -> None:
+    """Delivers a Ctrl-C that is being held back, and raises if this thread's work is given up."""
+    global _pending
+    if _pending and _on_main_thread():
+        _pending = False
+        _former(_signal.SIGINT, None)
+    if (given_up := _given_up.get()) is not None and given_up():
+        raise ClosedError("the call was given up")
+
+
+@contextmanager
+def stopping_when(given_up: Callable[[], bool]) -> Iterator[None]:
+    """Calls in this scope raise ClosedError soon after `given_up` has become true."""
+    token = _given_up.set(given_up)
+    try:
+        yield
+    finally:
+        _given_up.reset(token)
+
+
+def _set_handler(handler: Any) -> None:
+    """Python's own. It would also put its C function in the place of any native handler."""
+    _sigaction(_signal.SIGINT, None, _native_action)
+    _signal.signal(_signal.SIGINT, handler)
+    _sigaction(_signal.SIGINT, _native_action, None)
+
+
+class Deferred:
+    """Within this scope, a first Ctrl-C takes effect only at a `checkpoint` or at the end."""
+
+    __slots__ = ("_installed",)
+
+    def __enter__(self) -> None:
+        global _former
+        handler = _signal.getsignal(_signal.SIGINT)
+        self._installed = handler is not _note and callable(handler) and _on_main_thread()
+        if self._installed:
+            _former = handler
+            _set_handler(_note)
+
+    def __exit__(self, *error: object) -> None:
+        global _pending
+        if self._installed:
+            pending, _pending = _pending, False
+            _set_handler(_former)
+            if pending or _pending:
+                _pending = False
+                _former(_signal.SIGINT, None)
+
+
+@contextmanager
+def unwinding_on_termination() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the scope as Ctrl-C does, and then exit with the shell's status."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if not received:  # a second must not cut the clean-up short
+            received.append(number)
+            signal.raise_signal(signal.SIGINT)
+
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    former = {number: signal.signal(number, interrupt) for number in numbers}
+    # A background job ignores it.
+    former[signal.SIGINT] = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if received:
+            raise SystemExit(128 + received[0]) from None
+        raise
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)

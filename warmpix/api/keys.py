@@ -1,0 +1,122 @@
+"""How an image is named."""
+
+import functools
+import numbers
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias, TypeGuard
+
+import numpy as np
+from blake3 import blake3
+
+from warmpix.device.base import Ints
+from warmpix.errors import InvalidArgumentError
+from warmpix.transform.spec import check_side
+
+Colour: TypeAlias = Sequence[int]  # red, green and blue, each 0 to 255
+
+_KEY_BYTES = 32
+_KEY = re.compile(r"[0-9a-f]{64}")
+
+
+class Key(str):
+    """The name of a decoded image: 64 hex digits. As a source, a plain str is a path."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(
+        cls,
+        data: bytes | bytearray | memoryview,
+        *,
+        exif: bool = True,
+        store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
+    ) -> "Key":
+        """The key that `data` is cached under with these options."""
+        options = Options(exif, store_size, allow_truncated, background)
+        return keys_of(options.keys(digests_of([data])))[0]
+
+    @classmethod
+    def parse(cls, text: object) -> Self:
+        """Like `Key(text)`, but checks the form."""
+        if not isinstance(text, str) or not _KEY.fullmatch(text.lower()):
+            raise InvalidArgumentError(f"{text!r:.80} is not a key, which has 64 hex digits")
+        return cls(text.lower())
+
+
+def looks_like_key(text: object) -> TypeGuard[str]:
+    return isinstance(text, str) and _KEY.fullmatch(text) is not None
+
+
+def _as_rows(packed: bytes) -> Ints:
+    return np.frombuffer(packed, np.int64).reshape(-1, _KEY_BYTES // 8)
+
+
+def digests_of(files: Iterable[bytes | bytearray | memoryview]) -> Ints:
+    """A row of four words for each. Inside the engine, keys are such rows too."""
+    return _as_rows(b"".join(map(blake3.digest, map(blake3, files))))
+
+
+def keys_of(rows: Ints) -> list[Key]:
+    return list(map(Key, rows.tobytes().hex(" ", _KEY_BYTES).split()))
+
+
+def parse_keys(texts: Sequence[Any]) -> Ints:
+    """Whatever is not a key becomes a row of zeros, under which nothing is ever cached."""
+    with suppress(TypeError, ValueError):
+        packed = bytes.fromhex(joined := "".join(texts))
+        if packed.hex() == joined and set(map(len, texts)) <= {2 * _KEY_BYTES}:
+            return _as_rows(packed)
+    blank = "00" * _KEY_BYTES
+    return parse_keys([text if looks_like_key(text) else blank for text in texts])
+
+
+def _check_colour(colour: Any) -> tuple[int, ...]:
+    levels = tuple(colour) if isinstance(colour, Iterable) else ()
+    if len(levels) != 3 or not all(
+        type(level) is not bool and isinstance(level, numbers.Integral) and 0 <= int(level) <= 255
+        for level in levels
+    ):
+        raise InvalidArgumentError(
+            f"background takes (red, green, blue), each from 0 to 255, not {colour!r:.80}"
+        )
+    return tuple(map(int, levels))
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that decides the cached pixels, besides the file."""
+
+    exif: bool = True
+    store_size: int | None = None  # scale down, bilinearly, to this shorter side
+    allow_truncated: bool = False  # as under Pillow's LOAD_TRUNCATED_IMAGES
+    background: Colour | None = None  # what shows through transparent pixels
+
+    def __post_init__(self) -> None:
+        if self.store_size is not None:
+            object.__setattr__(self, "store_size", check_side("store_size", self.store_size))
+        if self.background is not None:
+            object.__setattr__(self, "background", _check_colour(self.background))
+
+    @property
+    def context(self) -> str:
+        """The options in words that go into a key. Empty for the defaults."""
+        more = " allow_truncated=1" if self.allow_truncated else ""
+        if self.background:
+            more += f" background={','.join(map(str, self.background))}"
+        if self.exif and self.store_size is None and not more:
+            return ""
+        return f"warmpix exif={int(bool(self.exif))} store_size={self.store_size or 0}{more}"
+
+    def keys(self, digests: Ints) -> Ints:
+        """The files' digests themselves for the default options, else a hash of both."""
+        if not (context := self.context):
+            return digests
+        # BLAKE3's key derivation is a separate domain, so no file can have this as its digest.
+        derive = functools.partial(blake3, derive_key_context=context)
+        texts = digests.tobytes().hex(" ", _KEY_BYTES).encode().split()
+        return _as_rows(b"".join(map(blake3.digest, map(derive, texts))))

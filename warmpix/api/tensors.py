@@ -1,0 +1,307 @@
+"""Device arrays that other libraries can take without a copy, and what keeps them valid."""
+
+import math
+import os
+import sys
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any, ClassVar, Protocol, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.device import Device, Fence, Scratch, Stream, Transfers
+from warmpix.device.base import Ints, View, address_of
+from warmpix.errors import ClosedError, DeviceError, InvalidArgumentError, WarmpixError
+from warmpix.api.gate import Gate
+from warmpix.api.interrupts import Deferred
+from warmpix.api.keys import Key
+from warmpix.api.results import Result
+
+UINT8 = np.dtype(np.uint8)
+_HOST = (1, 0)  # as DLPack names it
+_NO_ORDERING = -1  # DLPack's stream value for "the consumer will see to it"
+
+
+class Producer(Protocol):
+    """Where arrays come from: an engine's runtime, or a client's."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def gate(self) -> Gate: ...
+
+    @property
+    def transfers(self) -> Transfers | None: ...
+
+
+class _Release(weakref.ref["MemoryHold"]):
+    """What is to be done when a hold is gone.
+
+    It is kept apart from the hold, in `due`, for two reasons. When a cycle is collected, CuPy's
+    streams in it may be destroyed before the hold's finalizer runs. And Ctrl-C can cut that
+    finalizer short; the release then turns up in `missed`, and is run when the next hold is made.
+    """
+
+    __slots__ = ("producer", "release", "streams")
+    producer: Producer
+    release: Callable[[list[Fence]], None]
+    streams: dict[Hashable, Stream]
+    due: ClassVar[dict[int, "_Release"]] = {}
+    missed: ClassVar[deque["_Release"]] = deque()
+
+    def run(self) -> None:
+        if sys.is_finalizing() or os.getpid() != self.producer.gate.pid:
+            return
+        try:
+            with Deferred(), self.producer.device.active():
+                if id(self) in self.due and any(s.is_capturing() for s in self.streams.values()):
+                    self.missed.append(self)  # a fence would go into the graph, and never be done
+                elif self.due.pop(id(self), None) is not None:
+                    self.release([stream.record() for stream in self.streams.values()])
+        except DeviceError as error:
+            warnings.warn(f"device memory was not released: {error}", RuntimeWarning, stacklevel=1)
+
+
+class MemoryHold:
+    """Keeps memory valid for as long as anything refers to this object, exported tensors too.
+
+    It lists the streams that use the memory. When the last reference goes, it records a fence on
+    each and hands them to `release`.
+    """
+
+    __slots__ = ("__weakref__", "_release", "owner", "producer", "stream", "streams", "written")
+
+    def __init__(
+        self,
+        producer: Producer,
+        stream: Stream,
+        owner: Any = None,
+        release: Callable[[list[Fence]], None] | None = None,
+    ) -> None:
+        self._release = None
+        self.producer, self.stream, self.owner = producer, stream, owner
+        self.streams: dict[Hashable, Stream] = {stream.id: stream}
+        self.written: Fence | None = None  # what a further stream must wait for
+        if release is not None:
+            due = self._release = _Release(self, _Release.missed.append)
+            due.producer, due.streams, due.release = producer, self.streams, release
+            _Release.due[id(due)] = due
+        for _ in range(len(_Release.missed)):
+            with suppress(IndexError):  # another thread took it
+                _Release.missed.popleft().run()
+
+    def use_on(self, stream: Stream) -> None:
+        if self.written is not None and stream.id not in self.streams:
+            stream.wait(self.written)  # guard: consumer-waits
+        self.streams[stream.id] = stream  # guard: consumer-fenced
+
+    def __del__(self) -> None:
+        due, self._release = self._release, None
+        if due is not None:
+            due.run()
+
+
+class Tensor:
+    """A C-ordered array on a device, which belongs to the caller.
+
+    It is valid on the stream of the call that made it. DLPack makes it valid on the consumer's
+    stream as well, without blocking the host. Its memory is reused only after this object and all
+    that were made from it are gone, and the work then queued on those streams is done.
+    """
+
+    __slots__ = ("__weakref__", "_address", "_hold", "_exported", "dtype", "shape")
+    _read_only = False
+
+    def __init__(self, hold: MemoryHold, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]):
+        self._hold: MemoryHold | None = hold
+        self._address = address
+        self.shape = shape
+        self.dtype = dtype
+
+    def __repr__(self) -> str:
+        return f"<warmpix.{type(self).__name__} {self.shape} {self.dtype}>"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def device(self) -> str:
+        return self._live().producer.device.name
+
+    def _live(self) -> MemoryHold:
+        hold = self._hold
+        if hold is None:
+            raise ClosedError("the lease was released; call Engine.get again")
+        hold.producer.gate.check_process()
+        return hold
+
+    def _view(self, hold: MemoryHold) -> View:
+        return View(self._address, self.shape, self.dtype, hold, self._read_only)
+
+    def use_on(self, stream: object) -> None:
+        """Makes the array valid on one more stream, and holds its memory for that stream's work.
+
+        Call it before a tensor made from this one moves to a stream that warmpix has not been
+        told of; torch's `record_stream` does nothing for foreign memory. Does not block.
+        """
+        hold = self._live()
+        with hold.producer.device.active():
+            hold.use_on(hold.producer.device.stream(stream))
+
+    def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """A copy in host memory. Blocks until the array's stream has reached this point."""
+        hold = self._live()
+        device, gate, transfers = hold.producer.device, hold.producer.gate, hold.producer.transfers
+        with Deferred(), device.active():
+            array = np.empty(self.shape, self.dtype) if out is None else out
+            if (array.shape, array.dtype) != (self.shape, self.dtype) or not array.flags.carray:
+                raise InvalidArgumentError(
+                    f"out must be writable, C-ordered {self.dtype} {self.shape}"
+                )
+            if transfers is not None:
+                with suppress(*(() if self._read_only else (ClosedError,))), gate:
+                    transfers.download(array, self._address, hold.stream)
+                    return array
+            # The caller's own array outlives its engine, and so the staging pool.
+            device.copy(address_of(array), self._address, array.nbytes, hold.stream)
+            hold.stream.record().synchronize()
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("np.asarray copies a warmpix array; from_dlpack does not")
+        return self.numpy().astype(dtype or self.dtype, copy=False)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._live().producer.device.dlpack_id
+
+    def __dlpack__(
+        self, *, stream: Any = None, copy: bool | None = None, dl_device: Any = None, **options: Any
+    ) -> Any:
+        """Valid on the consumer's `stream`. Blocks only for a copy to the host."""
+        hold = self._live()
+        device = hold.producer.device
+        if dl_device is not None and tuple(dl_device) != device.dlpack_id:
+            if tuple(dl_device) != _HOST or copy is False:
+                raise BufferError(f"the array is on {device.name}, and can be copied to the CPU")
+            return self.numpy().__dlpack__(**options)
+        with device.active():
+            view = self._copy(hold) if copy else self._view(hold)
+            if stream != _NO_ORDERING:
+                cast(MemoryHold, view.owner).use_on(device.stream(1 if stream is None else stream))
+            return device.export(view, **options)
+
+    def _copy(self, hold: MemoryHold) -> View:
+        """In memory of its own, valid on the array's stream."""
+        device, stream = hold.producer.device, hold.stream
+        with Deferred():
+            memory = Scratch(device, [max(self.nbytes, 1)], stream)
+            own = MemoryHold(hold.producer, stream, release=memory.free)
+        device.copy(memory.addresses[0], self._address, self.nbytes, stream)
+        own.written = stream.record()
+        return View(memory.addresses[0], self.shape, self.dtype, own)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Valid on the array's stream and on the thread's current CuPy and torch streams.
+
+        The protocol has no release signal; consumers keep this object alive instead. So from
+        here on the memory is held until this object is gone, even past a lease's `release`.
+        """
+        hold = self._live()
+        device = hold.producer.device
+        if device.name == "cpu":
+            raise AttributeError("the array is in host memory")
+        with device.active():
+            for stream in device.ambient_streams():
+                hold.use_on(stream)
+        self._exported = hold
+        return {**self._view(hold).interface(), "stream": hold.stream.ptr}
+
+
+class Lease(Tensor):
+    """A decoded image in cache memory, uint8 height x width x 3. Do not write to it.
+
+    It is valid on the stream given to `Engine.get`, and is not evicted while leased. Tensors made
+    from it stay valid for as long as they live: past `release`, removal, and the engine's close.
+    """
+
+    __slots__ = ("cached", "decoder", "key")
+    _read_only = True
+
+    def __init__(self, hold: MemoryHold, address: int, result: Result) -> None:
+        super().__init__(hold, address, result.shape or (), UINT8)
+        self.key = Key(result.key)
+        self.decoder = str(result.decoder)
+        self.cached = result.cached
+
+    def release(self) -> None:
+        """Ends the lease. Reads that are already queued stay safe. Does not block."""
+        with Deferred():  # the hold's finalizer could not pass a Ctrl-C on
+            self._hold = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
+
+class Batch(Tensor):
+    """The tensor that `batch` makes: one row for each source that was not skipped, in order."""
+
+    __slots__ = ("_keys", "_results")
+
+    def __init__(
+        self,
+        hold: MemoryHold,
+        address: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        results: Callable[[], list[Result]],
+        keys: Ints,
+    ) -> None:
+        super().__init__(hold, address, shape, dtype)
+        self._results: Callable[[], list[Result]] | list[Result] = results
+        self._keys = keys  # a row for every source
+
+    @property
+    def results(self) -> list[Result]:
+        """For every source, what `add` would report."""
+        if callable(results := self._results):
+            results = self._results = results()
+        return results
+
+    @property
+    def indices(self) -> list[int]:
+        """For each row, the place of its source."""
+        return [index for index, result in enumerate(self.results) if result.error is None]
+
+    @property
+    def errors(self) -> dict[int, WarmpixError]:
+        """Why sources were skipped, by their places."""
+        return {i: result.error for i, result in enumerate(self.results) if result.error}
+
+
+def view_of_output(out: Any, device: Device) -> View:
+    """A caller's tensor, checked to be writable, C-ordered and on `device`."""
+    try:
+        if tuple(out.__dlpack_device__()) != device.dlpack_id:
+            raise InvalidArgumentError(f"out is not on {device.name}")
+        array = device.adopt(out)
+    except (AttributeError, BufferError, RuntimeError, TypeError) as error:
+        raise InvalidArgumentError(f"out cannot be taken through DLPack: {error}") from None
+    if array is None:
+        raise InvalidArgumentError("out must be writable and C-ordered")
+    return array
+
+
+def check_output(out: View, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if (out.shape, out.dtype) != (shape, dtype):
+        raise InvalidArgumentError(f"out is {out.dtype} {out.shape}; the batch is {dtype} {shape}")

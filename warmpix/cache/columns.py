@@ -1,0 +1,87 @@
+"""What the cache knows of its images: a row of arrays for each, whose number is its slot.
+
+One rule covers a slot's life. While it has holds, neither the slot nor its memory is reused, and
+its key and layout do not change once it is published. So holders read those without the lock.
+
+    FREE -> DECODING -> LISTED <-> PARKED -> FREE, by eviction or removal
+                     |          -> DETACHED -> FREE, with the last hold
+                     -> FAILED -> FREE, likewise
+"""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.device.base import Ints
+
+T = TypeVar("T", bound=np.generic)
+
+KEY_WORDS = 4
+
+FREE = 0
+DECODING = 1  # claimed. Others who want its key take a hold, and wait.
+FAILED = 2
+DETACHED = 3  # readable by its holders, but not to be found: removed, or never stored
+PARKED = 4  # stored. It was held when the policy named it, and rejoins the policy when let go.
+LISTED = 5  # stored, and known to the policy
+
+# The words of a layout. SPILL numbers the pooled memory of one that the blob could not take.
+ADDRESS, HEIGHT, WIDTH, DECODER, SPILL, LAYOUT_WORDS = range(6)
+SIDES = slice(HEIGHT, WIDTH + 1)
+DECODERS = ("cuda", "pillow", "nvjpeg", "pynvjpeg")
+
+ONE = np.int32(1)  # ufunc.at is quick only when the types agree
+
+
+def room_for(count: int) -> int:
+    return count + count // 4 + 64
+
+
+def grown(array: NDArray[T], length: int, fill: int = 0) -> NDArray[T]:
+    longer = np.zeros((length, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    if fill:
+        longer[len(array) :] = fill
+    return longer
+
+
+class Columns:
+    def __init__(self) -> None:
+        self.keys = np.zeros((0, KEY_WORDS), np.int64)
+        self.layouts = np.zeros((0, LAYOUT_WORDS), np.int64)
+        self.sizes = np.zeros(0, np.int64)  # of their memory, aligned
+        self.states = np.zeros(0, np.int8)
+        self.holds = np.zeros(0, np.int32)  # a pin is one of them
+        self.pinned = np.zeros(0, np.bool_)
+        self.reads = np.zeros(0, np.int64)
+        self.users = np.zeros(0, np.int64)  # a number from `Users`
+        self._free = np.zeros(0, np.int32)  # a stack
+        self._free_count = 0
+
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays().values())
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def take_free(self, count: int) -> Ints:
+        """Slots with no holds and no memory. The arrays may be replaced by longer ones."""
+        if count > self._free_count:
+            before, length = len(self), room_for(len(self) + count - self._free_count)
+            vars(self).update({name: grown(a, length) for name, a in self._arrays().items()})
+            self._push(np.arange(before, length)[::-1])
+        self._free_count -= count
+        return self._free[self._free_count : self._free_count + count][::-1].astype(np.int64)
+
+    def give_back(self, slots: Ints) -> None:
+        self.states[slots] = FREE
+        self._push(slots[::-1])
+
+    def _push(self, slots: Ints) -> None:
+        self._free[self._free_count : self._free_count + len(slots)] = slots
+        self._free_count += len(slots)

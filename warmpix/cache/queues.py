@@ -1,0 +1,71 @@
+"""Queues of slots, as doubly linked rings in one array.
+
+A node is (before, after), both -1 for a slot that is in no queue. The first nodes are the heads.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.cache.columns import grown
+from warmpix.device.base import Ints
+from warmpix.device.native import leaf
+
+_QUEUES = 2
+_NOWHERE = -1
+_MOST_POPPED = 4096
+
+
+def _take_out(nodes: NDArray[np.int32], node: int) -> None:
+    before, after = nodes[node].tolist()
+    if before >= 0:
+        nodes[before, 1], nodes[after, 0], nodes[node] = after, before, -1
+
+
+@leaf
+def queue_move(nodes: NDArray[np.int32], slots: Ints, queue: int) -> None:
+    for node in (slots + _QUEUES).tolist():
+        _take_out(nodes, node)
+        if queue != _NOWHERE:
+            last = nodes[queue, 0]
+            nodes[node] = last, queue
+            nodes[last, 1] = nodes[queue, 0] = node
+
+
+@leaf
+def queue_pop(nodes: NDArray[np.int32], queue: int, sizes: Ints, wanted: int, out: Ints) -> int:
+    taken = 0
+    while wanted > 0 and taken < len(out) and (node := int(nodes[queue, 1])) != queue:
+        _take_out(nodes, node)
+        out[taken] = node - _QUEUES
+        wanted -= sizes[node - _QUEUES]
+        taken += 1
+    return taken
+
+
+class Queues:
+    """Two of them, 0 and 1. A slot is in at most one."""
+
+    def __init__(self) -> None:
+        self._nodes = np.repeat(np.arange(_QUEUES, dtype=np.int32), 2).reshape(_QUEUES, 2)
+        self._popped = np.empty(_MOST_POPPED, np.int64)
+
+    @property
+    def nbytes(self) -> int:
+        return self._nodes.nbytes
+
+    def grow(self, slots: int) -> None:
+        self._nodes = grown(self._nodes, _QUEUES + slots, -1)
+
+    def is_empty(self, queue: int) -> bool:
+        return bool(self._nodes[queue, 0] == queue)
+
+    def append(self, slots: Ints, queue: int = 0) -> None:
+        """Moves slots to the end of a queue, from wherever they are."""
+        queue_move(self._nodes, slots, queue)
+
+    def discard(self, slots: Ints) -> None:
+        queue_move(self._nodes, slots, _NOWHERE)
+
+    def pop(self, sizes: Ints, wanted: int, queue: int = 0) -> Ints:
+        """Takes slots from the front until their `sizes` reach `wanted`, or some thousands."""
+        return self._popped[: queue_pop(self._nodes, queue, sizes, wanted, self._popped)].copy()

@@ -1,0 +1,59 @@
+"""The queued work that may still touch each slot's memory.
+
+Slots that are used together share one record, the latest fence of each stream, and a column holds
+its number. A record is dropped once its fences are done, so the table is as short as the queues.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.device import NO_FENCES, Fence, Fences, merge_fences
+from warmpix.device.base import Ints
+
+_FEW = 8
+
+
+class Users:
+    def __init__(self) -> None:
+        self._records: dict[int, Fences] = {}
+        self._numbers = itertools.count(1)
+        self._sweep_at = _FEW
+
+    def _number(self, fences: Fences) -> int:
+        number = next(self._numbers)
+        self._records[number] = fences
+        return number
+
+    def _drop_if_done(self, numbers: set[int]) -> set[int]:
+        """Returns the others."""
+        done = {n for n in numbers if all(fence.done() for fence in self._records[n].values())}
+        for number in done:
+            del self._records[number]
+        return numbers - done
+
+    def _recorded(self, numbers: Ints) -> set[int]:
+        return self._records.keys() & numbers.tolist()
+
+    def add(self, column: Ints, slots: Ints, fences: Sequence[Fence]) -> None:
+        own, before = merge_fences(NO_FENCES, fences), column[slots]
+        column[slots] = self._number(own)
+        for number in self._recorded(before):
+            if (merged := merge_fences(self._records[number], fences)) != own:
+                column[slots[before == number]] = self._number(merged)
+        if len(self._records) > self._sweep_at:
+            self._sweep_at = 2 * len(self._drop_if_done(set(self._records))) + _FEW
+
+    def busy(self, numbers: Ints) -> NDArray[np.bool_] | None:
+        """Which of these records are not done, if any."""
+        unfinished = self._drop_if_done(self._recorded(numbers))
+        return np.isin(numbers, list(unfinished)) if unfinished else None
+
+    def of(self, numbers: Ints) -> Fences:
+        """All that these records wait for."""
+        fences = NO_FENCES
+        for number in self._recorded(numbers):
+            fences = merge_fences(fences, self._records[number].values())
+        return fences

@@ -1,0 +1,5 @@
+"""The `warmpix` command."""
+
+from warmpix.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,171 @@
+"""The commands and their flags."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar, get_args
+
+import warmpix
+from warmpix.errors import InvalidArgumentError, WarmpixError
+from warmpix.api.interrupts import unwinding_on_termination
+from warmpix.api.keys import Options
+from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings, Settings
+from warmpix.transform.spec import Filter, parse_size
+
+S = TypeVar("S", bound=Settings)
+
+_CLUSTER_SETTINGS = (ClusterSettings, ServiceSettings, EngineSettings)
+
+
+def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
+    for name, field in kind.model_fields.items():
+        if field.description is None:
+            continue
+        default = "" if field.default_factory or field.default is None else f" [{field.default}]"
+        parser.add_argument(f"--{name.replace('_', '-')}", help=f"{field.description}{default}")
+
+
+def _read_flags(args: argparse.Namespace, kind: type[S]) -> S:
+    return kind.load(**{name: getattr(args, name, None) for name in kind.model_fields})
+
+
+def _colour(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected RED,GREEN,BLUE, not {text!r}") from None
+
+
+def _add_option_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--no-exif", dest="exif", action="store_false", help="do not turn images upright")
+    add("--allow-truncated", action="store_true", help="take what there is of a cut file")
+    add("--background", type=_colour, metavar="R,G,B", help="the colour behind transparent pixels")
+
+
+def _read_options(args: argparse.Namespace) -> Options:
+    return Options(
+        args.exif, getattr(args, "store_size", None), args.allow_truncated, args.background
+    )
+
+
+def _serve(args: argparse.Namespace) -> int:
+    from warmpix.service.server import serve  # FastAPI is slow to import
+
+    serve(_read_flags(args, EngineSettings), _read_flags(args, ServiceSettings))
+    return 0
+
+
+def _cluster(args: argparse.Namespace) -> int:
+    from warmpix.cluster import command
+    from warmpix.cluster.plan import Plan
+
+    names = [name for kind in _CLUSTER_SETTINGS for name in kind.model_fields]
+    plan = Plan.load(**{name: getattr(args, name, None) for name in names})
+    if args.stop:
+        command.stop(plan)
+    else:
+        command.run(plan, args.detach)
+    return 0
+
+
+def _warm(args: argparse.Namespace) -> int:
+    from warmpix.cli.warm import warm
+
+    with warmpix.Client(args.url) as client:
+        return warm(args.folder, client, _read_options(args))
+
+
+def _decode(args: argparse.Namespace) -> int:
+    from warmpix.cli.convert import Recipe, convert, plan
+
+    transform = warmpix.Transform(resize=args.resize, crop=args.crop, filter=args.filter)
+    jobs, failures = plan(args.sources, args.output, args.format)
+    recipe = Recipe(transform, _read_options(args), args.quality)
+    settings = _read_flags(args, EngineSettings)
+    with unwinding_on_termination(), warmpix.Engine(**dict(settings)) as engine:
+        return convert(engine, jobs, failures, recipe)
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from warmpix.cli.doctor import doctor
+
+    return doctor(_read_flags(args, EngineSettings), args.arch)
+
+
+def _sides(text: str) -> int | tuple[int, int]:
+    try:
+        return parse_size(text)
+    except InvalidArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _add_decode_flags(decode: argparse.ArgumentParser) -> None:
+    add = decode.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="a file, or a folder to search")
+    add("-o", "--output", type=Path, default=".", help="a folder, or one file's name [.]")
+    add("--format", choices=("npy", "png", "jpeg", "jpg", "raw"), help="[npy]")
+    add("--quality", type=int, choices=range(1, 101), default=95, metavar="N", help="of JPEG [95]")
+    add("--resize", type=_sides, help="the shorter side, or HEIGHT,WIDTH")
+    add("--crop", type=_sides, help="a centre crop: a side, or HEIGHT,WIDTH")
+    add("--filter", choices=get_args(Filter), default="bilinear", help="[bilinear]")
+    _add_option_flags(decode)
+    _add_flags(decode, EngineSettings)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="warmpix", description=warmpix.__doc__)
+    parser.add_argument("--version", action="version", version=warmpix.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve = commands.add_parser(
+        "serve",
+        help="run the REST service",
+        epilog="Each flag is also a variable: --cache-size is WARMPIX_CACHE_SIZE.",
+    )
+    _add_flags(serve, ServiceSettings)
+    _add_flags(serve, EngineSettings)
+    serve.set_defaults(run=_serve)
+    cluster = commands.add_parser(
+        "cluster", help="run the service over many GPUs or hosts, on Ray", epilog=serve.epilog
+    )
+    ending = cluster.add_mutually_exclusive_group()
+    ending.add_argument("--detach", action="store_true", help="with --address: deploy, and exit")
+    ending.add_argument("--stop", action="store_true", help="with --address: remove it again")
+    for kind in _CLUSTER_SETTINGS:
+        _add_flags(cluster, kind)
+    cluster.set_defaults(run=_cluster)
+    warm = commands.add_parser("warm", help="fill a running service from a folder")
+    warm.add_argument("folder", metavar="DIR")
+    url = (
+        os.environ.get("WARMPIX_URL")
+        or f"http://127.0.0.1:{os.environ.get('WARMPIX_PORT') or 8000}"
+    )
+    warm.add_argument("--url", default=url, help=f"http://HOST:PORT or unix:///PATH [{url}]")
+    warm.add_argument("--store-size", type=int, help="scale images down to this shorter side")
+    _add_option_flags(warm)
+    warm.set_defaults(run=_warm)
+    decode = commands.add_parser("decode", help="convert files and folders, with no server")
+    _add_decode_flags(decode)
+    decode.set_defaults(run=_decode)
+    doctor = commands.add_parser("doctor", help="check the installation, and say how to mend it")
+    for name in ("device", "decoder"):
+        doctor.add_argument(f"--{name}", help=EngineSettings.model_fields[name].description)
+    doctor.add_argument(
+        "--arch", type=int, metavar="N", help="compile every kernel for sm_N; needs no GPU"
+    )
+    doctor.set_defaults(run=_doctor)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+    except WarmpixError as error:
+        print(f"warmpix: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,46 @@
+"""`warmpix warm`: fills a running service from a folder."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from tqdm import tqdm
+
+from warmpix.client.client import Client
+from warmpix.errors import InvalidArgumentError
+from warmpix.sources.folders import EXTENSIONS, Search
+from warmpix.api.keys import Options
+from warmpix.api.results import Result
+
+_FILES_PER_STEP = 128
+_STEPS_AT_ONCE = 3  # reading, sending and decoding overlap
+
+
+def warm(folder: str, client: Client, options: Options) -> int:
+    """Returns the exit status: 1 if anything failed."""
+    failures: list[str] = []
+    search = Search(lambda error: failures.append(str(error)))
+    paths = search.images_under(folder)
+    if search.remark:
+        print(search.remark, file=sys.stderr)
+    if not paths:
+        reason = failures[0] if failures else f"{folder!r} holds no {', '.join(EXTENSIONS)} files"
+        raise InvalidArgumentError(reason)
+    steps = [paths[at : at + _FILES_PER_STEP] for at in range(0, len(paths), _FILES_PER_STEP)]
+    results: list[Result] = []
+    with tqdm(total=len(paths), unit="image") as bar, ThreadPoolExecutor(_STEPS_AT_ONCE) as threads:
+        for step in threads.map(lambda step: client.add(step, **vars(options)), steps):
+            results += step
+            bar.update(len(step))
+    failures += [f"{p!r}: {r.error}" for p, r in zip(paths, results, strict=True) if r.error]
+    keys = [result.key for result in results if result.key and not result.error]
+    hits = sum(result.cached for result in results)
+    print(f"{len(keys) - hits} decoded, {hits} already cached, {len(failures)} failed")
+    for failure in failures:
+        print(f"failed: {failure}")
+    if gone := client.missing(keys):
+        print(
+            f"{len(gone)} of {len(keys)} images did not stay in the cache; "
+            "raise the server's --cache-size, or use --store-size",
+            file=sys.stderr,
+        )
+    return int(bool(failures))

@@ -1,0 +1,12 @@
+"""What a client's tensors need of it."""
+
+from typing import NamedTuple
+
+from warmpix.api.gate import Gate
+from warmpix.device import Device
+
+
+class ClientRuntime(NamedTuple):
+    device: Device
+    gate: Gate
+    transfers: None  # a client has no staging pool

@@ -1,0 +1,1 @@
+"""Our own JPEG decoder: its kernels, and their side on the host."""

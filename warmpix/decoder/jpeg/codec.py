@@ -1,0 +1,289 @@
+"""The JPEG codec's decisions. launches.py has the kernels that they lead to.
+
+The host never looks inside a file. From the header pass it learns each file's digest and size, and
+so can skip the hits. While the longest kernels run, the engine chooses where the pixels go.
+
+Two things shorten a miss, and no other file knows of them:
+
+- A small group is hashed on the host, so its hits need no GPU, and is read by the kernels straight
+  from its lane's inbox.
+- While all that comes is new, the Huffman decoding of all a group's files follows the header pass
+  at once, in scratch of a guessed size. If the guess was too small, it is done again.
+"""
+
+import operator
+from contextlib import ExitStack
+
+import numpy as np
+
+from warmpix.api.keys import digests_of
+from warmpix.decoder.codec import AskOrientation, Codec, Inspection, Rejected, Round
+from warmpix.decoder.jpeg import layout
+from warmpix.decoder.jpeg.lane import INBOX_BYTES, Lane
+from warmpix.decoder.jpeg.launches import HeaderPass, RoundPass, guess_scratch, scratch_sizes
+from warmpix.decoder.jpeg.layout import BYTES, CHUNK_BYTES, REASONS, WORD, ScratchCounts
+from warmpix.decoder.jpeg.outline import SIGNATURE
+from warmpix.decoder.limits import Limits
+from warmpix.device import Fence, Transfers
+from warmpix.device.base import Ints
+from warmpix.device.packing import Packing, Part
+from warmpix.device.upload import Upload
+from warmpix.errors import OutOfMemoryError
+from warmpix.sources.files import Files
+
+_RUN_OF_MISSES = 8  # after which the next files are taken to be new as well
+_LARGEST_EARLY = 64 << 20  # bytes of files; keeps the sums of their amounts within 32 bits
+_GUESS_STEP = 16 << 10  # bytes; so that the same guesses recur
+_VERDICT, _ORIENTATION, _COST = WORD["verdict"], WORD["orientation"], WORD["cost"]
+_SIDES = slice(WORD["height"], WORD["width"] + 1)
+_TURNED = 5  # orientations from this one on swap the sides
+
+
+class JpegCodec(Codec):
+    """A round has up to `budget` bytes of scratch, and as many of pixels, unless it is one file."""
+
+    def __init__(
+        self, transfers: Transfers, limits: Limits, budget: int, ask_orientation: AskOrientation
+    ) -> None:
+        self.transfers, self.budget, self.ask_orientation = transfers, budget, ask_orientation
+        self.device = transfers.device
+        self.max_pixels = min(limits.pixels, 1 << 32)
+        shared = self.device.shared_memory_limit - layout.TILE_SHARED_BYTES
+        self.max_tables = shared // BYTES["Lookup"]
+        self.kernels = self.device.load(layout.PROGRAM)
+        self.idle: list[Lane] = []
+        self.recent_misses = 0  # since the last group of which half or more were hits
+
+    def inspect(self, files: Files, exif: bool) -> Inspection:
+        return JpegInspection(self, files, exif)
+
+    def close(self) -> None:
+        while self.idle:
+            self.idle.pop().await_idle()
+
+
+class JpegInspection(Inspection):
+    needs_host_bytes = False
+    _bytes: list[bytes | memoryview]  # of a small group, or if they are needed
+    _lane: Lane | None = None
+    _headers: HeaderPass | None = None
+    _upload: Upload | None = None  # until it is sent
+    _headers_read: Fence | None = None  # until it has been waited for
+    _pass: RoundPass | None = None
+    _whole: ScratchCounts  # what all the files need
+    _early = False  # `_pass` was started on all the files, and has room for them
+    _busy = False  # a round's kernels may still use the lane's memory
+
+    def __init__(self, codec: JpegCodec, files: Files, exif: bool) -> None:
+        self._codec, self._files, self._exif = codec, files, exif
+        self._count = len(files.sizes)
+        self._small = sum(files.sizes) + (self._count + 6) * CHUNK_BYTES <= INBOX_BYTES
+        self._scope = ExitStack()
+        try:
+            if self._small or self.needs_host_bytes:
+                self._bytes = files.in_memory(self._scope)
+            if not self._small:
+                self._gather()
+        except BaseException:
+            self.close()
+            raise
+
+    def _gather(self) -> None:
+        """Takes a lane, and starts to pack the files for it."""
+        codec, files = self._codec, self._files
+        try:
+            lane = self._lane = codec.idle.pop()
+        except IndexError:
+            lane = self._lane = Lane(codec.device)
+        self.stream = lane.stream
+        lane.await_idle()  # guard: inbox-idle
+        headers = HeaderPass(codec.device, codec.kernels, lane, files.sizes, self._small)
+        self._headers, size = headers, headers.upload_bytes
+        in_memory = self._small or self.needs_host_bytes
+        parts: list[Part] = [*(self._bytes if in_memory else files.parts), headers.table]
+        if self._small:
+            Packing(lane.inbox[:size], 0, headers.offsets, parts, 1, True).synchronize()
+        else:
+            self._upload = codec.transfers.new_upload(
+                headers.upload, size, headers.offsets, parts, lane.stream, files.statuses
+            )
+            self._upload.begin()
+
+    def send(self, may_start_early: bool) -> None:
+        codec = self._codec
+        early = may_start_early and codec.recent_misses >= _RUN_OF_MISSES
+        if not self._small:
+            self._read_headers(early)
+        elif early and any(lane.in_use_until is None for lane in codec.idle[-1:]):  # no wait
+            self._gather()
+            self._read_headers(early)
+
+    def _read_headers(self, early: bool) -> None:
+        codec, headers = self._codec, self._headers
+        assert headers is not None
+        if self._upload is not None:
+            self._upload.finish()
+            self._upload = None
+        headers.read_headers(self._exif, codec.max_pixels, codec.max_tables)
+        if not self._small:
+            headers.hash()
+        self._headers_read = self.stream.record()
+        if early and headers.files_end <= _LARGEST_EARLY:
+            self._start_early(headers)
+
+    def _start_early(self, headers: HeaderPass) -> None:
+        codec, size = self._codec, (headers.files_end + _GUESS_STEP - 1) & -_GUESS_STEP
+        guess = guess_scratch(self._count, size, headers.run_bytes, codec.budget)
+        if guess is None or guess.counts.most_tables > codec.max_tables:
+            return
+        try:
+            with codec.device.active():
+                self._pass = RoundPass(headers, *guess)
+        except OutOfMemoryError:  # rounds of known size may yet fit
+            return
+        self._pass.decode_entropy(0)
+
+    def _await_headers(self) -> Lane:
+        if self._headers_read is not None:
+            self._headers_read.synchronize()
+            self._headers_read = None
+        assert self._lane is not None
+        return self._lane
+
+    def digests(self) -> Ints:
+        if self._small:
+            return digests_of(self._bytes)
+        return self._await_headers().digests[: self._count].copy()
+
+    def plan(self, wanted: Ints) -> tuple[list[Round], Rejected]:
+        codec = self._codec
+        codec.recent_misses = (codec.recent_misses + len(wanted)) * (2 * len(wanted) > self._count)
+        if self._headers is None:
+            if all(self._bytes[place][: len(SIGNATURE)] != SIGNATURE for place in wanted):
+                return [], dict.fromkeys(wanted.tolist(), "not_jpeg")
+            self._gather()
+            self._read_headers(early=not self.needs_host_bytes)
+        if not len(wanted):
+            return [], {}
+        summaries = self._await_headers().summaries[: self._count]
+        cost, self._whole = self._needs(summaries)
+        one_round = cost <= codec.budget or self._count == 1
+        if one_round and self._pass and all(map(operator.le, self._whole, self._pass.counts)):
+            self._early = True
+        theirs = summaries if len(wanted) == self._count else summaries.take(wanted, 0)
+        work, rejected = Round("cuda", wanted, theirs[:, _SIDES].astype(np.int64)), {}
+        unusual = (theirs[:, _VERDICT] != 0) | (theirs[:, _ORIENTATION] == 0)
+        if np.count_nonzero(unusual):
+            work, rejected = self._settle_unusual(work, unusual.nonzero()[0], summaries)
+        if not len(work.places):
+            return [], rejected
+        return [work] if one_round else self._within_budget(work, summaries), rejected
+
+    @staticmethod
+    def _needs(summaries: np.ndarray) -> tuple[int, ScratchCounts]:
+        """The files' cost in bytes, and their counts."""
+        if len(summaries) == 1:
+            most, cost, *amounts = summaries[0].tolist()[WORD["most_tables"] :]
+        else:
+            cost, *amounts = summaries.sum(axis=0).tolist()[_COST:]
+            most = int(summaries[:, WORD["most_tables"]].max())
+        return cost * layout.COST_UNIT, ScratchCounts(most, *amounts)
+
+    def _settle_unusual(
+        self, work: Round, unusual: Ints, summaries: np.ndarray
+    ) -> tuple[Round, Rejected]:
+        """Takes out what the header pass rejected, and has Pillow read unusual metadata."""
+        rejected = {}
+        for at, place in zip(unusual.tolist(), work.places[unusual].tolist(), strict=True):
+            if verdict := summaries[place, _VERDICT]:
+                rejected[place] = REASONS[verdict]
+            elif orientation := self._codec.ask_orientation(self._files.bytes_of(place)):
+                self._set_orientation(place, orientation)
+                work.sides[at] = work.sides[at, :: -1 if orientation >= _TURNED else 1]
+            else:
+                rejected[place] = "odd_header"
+        return work.part(np.isin(work.places, list(rejected), invert=True).nonzero()[0]), rejected
+
+    def _set_orientation(self, place: int, orientation: int) -> None:
+        lane, headers = self._await_headers(), self._headers
+        assert headers is not None
+        lane.summaries[place, _ORIENTATION] = orientation
+        word = lane.summaries_at + place * layout.SUMMARY.itemsize + 4 * _ORIENTATION
+        self._codec.device.copy(headers.frames + place * layout.FRAME.itemsize, word, 4, self.stream)
+        self._busy = True
+
+    def _within_budget(self, work: Round, summaries: np.ndarray) -> list[Round]:
+        ends = summaries[work.places, _COST].cumsum(dtype=np.int64) * layout.COST_UNIT
+        rounds, first = [], 0
+        while first < len(ends):
+            limit = (ends[first - 1] if first else 0) + self._codec.budget
+            last = max(int(ends.searchsorted(limit, "right")), first + 1)
+            rounds.append(work.part(slice(first, last)))
+            first = last
+        return rounds
+
+    def begin(self, work: Round) -> None:
+        lane, headers = self._await_headers(), self._headers
+        assert headers is not None
+        self._await_given_up()
+        self.guessed, self._early = self._early, False
+        self._busy, needed = True, self._whole
+        if not self.guessed or self._pass is None:
+            self._end_round()
+            wanted = 0
+            if len(work.places) < self._count:
+                _, needed = self._needs(lane.summaries.take(work.places, 0))
+                lane.wanted[: self._count] = 0
+                lane.wanted[work.places] = 1
+                wanted = headers.wanted
+                self._codec.device.copy(wanted, lane.wanted_at, self._count, self.stream)
+            self._pass = RoundPass(headers, needed, scratch_sizes(self._count, needed))
+            self._pass.decode_entropy(wanted)
+        self._pass.inverse_dct(needed)
+
+    def decode(self, work: Round, targets: Ints) -> None:
+        lane, headers = self._await_headers(), self._headers
+        assert self._pass is not None
+        assert headers is not None
+        if len(targets) < self._count:
+            lane.targets[: self._count] = 0
+        lane.targets[work.places] = targets
+        if self._small:  # few thread blocks, which may each read across the bus
+            self._pass.write_pixels(lane.targets_at)
+        else:
+            self._codec.device.copy(headers.targets, lane.targets_at, 8 * self._count, self.stream)
+            self._pass.write_pixels(headers.targets)
+        self._end_round()
+
+    def verdicts(self, work: Round, written: Fence) -> Rejected:
+        written.synchronize()  # guard: verdict-wait
+        self._busy = False
+        found = self._await_headers().summaries[work.places, _VERDICT]
+        return {int(work.places[at]): REASONS[found[at]] for at in found.nonzero()[0]}
+
+    def _await_given_up(self) -> None:
+        """Waits for work that no verdict has followed."""
+        if self._busy:
+            self.stream.record().synchronize()
+            self._busy = False
+
+    def _end_round(self) -> None:
+        ended, self._pass = self._pass, None
+        if ended is not None:
+            ended.free()
+
+    def close(self) -> None:
+        lane, self._lane = self._lane, None
+        with self._scope:
+            if lane is None:
+                return
+            try:
+                if self._upload is not None:
+                    self._upload.close()
+                self._await_given_up()
+            finally:
+                self._end_round()
+                if self._headers is not None:
+                    self._headers.scratch.free()
+                lane.in_use_until = self._headers_read
+                self._codec.idle.append(lane)

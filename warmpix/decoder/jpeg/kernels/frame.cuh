@@ -1,0 +1,116 @@
+// What the decoder's stages tell each other. layout.py reads from here what the host needs.
+
+constexpr u32 CHUNK_BYTES = 1024;  // files start at multiples of this in the upload
+constexpr u32 PAGE_BYTES = 512;    // one marker flag covers this much of the upload
+constexpr u32 MAX_RUN_BYTES = 128;  // entropy-coded bytes per thread; or a half or quarter of it
+constexpr u32 TILE_RUNS = 256;     // runs per thread block
+constexpr u32 GROUP_BLOCKS = 128;  // 8x8 blocks per thread block of the IDCT
+constexpr u32 PATCH_WIDTH = 128;   // pixels per thread block of the colour stage
+constexpr u32 PATCH_HEIGHT = 64;
+constexpr u32 MAX_COMPONENTS = 4;
+constexpr u32 MAX_MCU_BLOCKS = 10;
+constexpr u32 MAX_TABLES = 8;
+constexpr u32 COST_UNIT = 1024;  // bytes
+
+// Why a file is left to Pillow. The statistics give these names in lower case.
+enum Verdict : u32 {
+  ACCEPTED,
+  NOT_JPEG,
+  PROGRESSIVE,
+  OTHER_CODING,
+  ODD_HEADER,
+  TOO_LARGE,
+  BAD_CODE,
+  SHORT_SCAN,
+  BAD_RESTART,
+  OUT_OF_RANGE,
+  SLOW_TO_SYNC,
+};
+
+enum ColourSpace : u32 { GREY, YCBCR, RGB, CMYK, YCCK };
+
+constexpr u32 ORIENTATION_UNKNOWN = 0;  // unusual metadata: the host asks Pillow
+
+struct File {
+  u32 start, size;  // in bytes, within the upload
+};
+
+// Amounts of work and scratch: of one image, of a round, or of a round's images before one.
+struct Amounts {
+  u32 tiles, groups, patches;  // thread blocks of the entropy, IDCT and colour stages
+  u32 tables;                  // Huffman lookup tables
+  u32 blocks;                  // 8x8 blocks in the scans; the planes hold at most as many
+  u32 quads;                   // tokens, in fours
+};
+
+// Written to host memory by read_headers. inverse_dct may change the verdict.
+struct Summary {
+  u32 verdict;
+  u32 height, width;  // once turned; as stored if the orientation is unknown
+  u32 orientation;
+  u32 plain;          // whole, baseline, one scan, usual sampling: what nvJPEG's engines take
+  u32 most_tables;    // this and the rest are zero for a file that is declined
+  u32 cost;           // in COST_UNITs
+  Amounts amounts;
+};
+
+// Hands the entropy stage's thread blocks their tiles.
+struct Tickets {
+  u32 next, count;
+};
+
+struct Component {
+  u32 h, v;              // sampling factors
+  u32 width, height;     // in samples
+  u32 columns;           // blocks per row of the plane
+  u32 first_block;       // of the plane, within the image
+  u32 quant_at, quant_wide;
+  // Block (x, y) of the plane is record
+  // first_record + (y / mcu_v * mcu_columns + x / mcu_h) * mcu_blocks + y % mcu_v * mcu_h + x % mcu_h.
+  u32 first_record, mcu_columns, mcu_blocks, mcu_h, mcu_v;
+};
+
+struct Scan {
+  u32 begin, end;  // the entropy-coded bytes, within the file
+  u32 first_tile, first_record, first_quad, first_table;
+  u32 blocks, quads, tables;
+  u32 interval;    // blocks between restart markers
+  u32 mcu_blocks;
+  u32 period;      // blocks after which the choice of tables repeats; divides mcu_blocks
+  u32 dc_tables, ac_tables, components;  // three bits for each block of the MCU
+};
+
+struct TableSource {
+  const u8* counts;  // 16 counts by code length, then the symbols
+  u64 is_dc;
+};
+
+struct Frame {
+  u32 orientation;  // first: the host writes it if it was unknown
+  u32 ease;         // the lower, the longer its Huffman rounds are likely to take
+  Amounts amounts;
+  u32 most_tables, run_bytes;
+  u32 width, height, h_max, v_max, colour_space, component_count, scan_count, plane_blocks;
+  Component components[MAX_COMPONENTS];
+  Scan scans[MAX_COMPONENTS];
+  TableSource tables[MAX_TABLES];
+};
+
+// Tokens are the entropy stage's output: 16 bits for each Huffman symbol, in stream order.
+// A block is one DC token (the sum of DC differences since its run began, modulo 2^16), then AC
+// tokens (zero run << 12 | 12-bit value) up to END_OF_BLOCK or coefficient 63. Each run pads its
+// tokens to a multiple of four with PADDING, whose value no coefficient can have.
+constexpr u32 END_OF_BLOCK = 0;
+constexpr u32 PADDING = 0x0800;
+
+// Where a block's tokens start, and the run whose DC base completes its DC token.
+struct alignas(8) Record {
+  u32 token, run;
+};
+constexpr u32 AFTER_RESTART = 0xffffffffu;  // Record.run when the base is zero
+
+// What a tile tells the later tiles of its scan; see entropy.cu. Zero means "nothing yet".
+struct Notice {
+  u64 counts, dc_low, dc_high;
+  u32 link, unused;
+};

@@ -1,0 +1,266 @@
+// Walks each file's segments and describes its frame. One warp per file: all lanes follow the
+// same path and share the searches, and lane 0 alone writes.
+//
+// This is a gate, not a diagnosis. It accepts a file only if libjpeg would read it the same way,
+// and every later stage relies on the bounds checked here. The rest goes to Pillow.
+
+constexpr u32 MAX_SIDE = 65500;      // libjpeg's limit
+constexpr u32 MAX_STEPS = 1 << 14;   // segments and stray bytes; bounds the time a file can take
+constexpr u32 SPARE_QUADS = 256;     // for bytes that decode to nothing, after the last block
+
+DEVICE u32 symbol_count(const u8* counts) {
+  u32 total = 0;
+  for (u32 i = 0; i < 16; ++i) total += counts[i];
+  return total;
+}
+
+// No code may be all ones, and a DC symbol is a bit count. Called by a whole warp.
+DEVICE bool table_is_valid(const u8* counts, bool is_dc) {
+  u32 space = 0;
+  for (u32 i = 0; i < 16; ++i) space += counts[i] << (15 - i);
+  bool bad = space >= 1u << 16;
+  if (is_dc)
+    for (u32 i = threadIdx.x, n = symbol_count(counts); i < n; i += WARP) bad |= counts[16 + i] > 15;
+  return !__ballot_sync(ALL_LANES, bad);
+}
+
+// Called by a whole warp.
+DEVICE bool same_table(const u8* a, const u8* b) {
+  if (a == b) return true;
+  if (__ballot_sync(ALL_LANES, a[threadIdx.x % 16] != b[threadIdx.x % 16])) return false;
+  bool differ = false;
+  for (u32 i = threadIdx.x, n = symbol_count(a); i < n; i += WARP) differ |= a[16 + i] != b[16 + i];
+  return !__ballot_sync(ALL_LANES, differ);
+}
+
+struct HeaderWalk {
+  Bytes file;
+  const u8* flags;
+  Frame frame = {};
+  Metadata metadata;
+  const u8* huffman[2][4] = {{STANDARD_DC[0], STANDARD_DC[1]}, {STANDARD_AC[0], STANDARD_AC[1]}};
+  u32 quant_at[4] = {}, quant_wide[4] = {};
+  u32 ids[MAX_COMPONENTS] = {}, quant_of[MAX_COMPONENTS] = {};
+  u32 restart_interval = 0, scanned = 0, steps = 0;
+  u32 at = 2;
+  bool baseline = false, own_tables = false, ended = false;
+
+  DEVICE bool read_quant_tables(Bytes segment) {
+    while (segment.size) {
+      const u32 slot = segment.at[0] & 15, wide = segment.at[0] > 15, size = 1 + (64 << wide);
+      if (slot > 3 || size > segment.size) return false;
+      quant_at[slot] = segment.at + 1 - file.at, quant_wide[slot] = wide;
+      segment = segment.from(size);
+    }
+    return true;
+  }
+
+  DEVICE bool read_huffman_tables(Bytes segment) {
+    while (segment.size) {
+      if (segment.size < 17 || (segment.at[0] & ~0x13)) return false;
+      const u32 symbols = symbol_count(segment.at + 1);
+      if (symbols > 256 || 17 + symbols > segment.size) return false;
+      huffman[segment.at[0] >> 4][segment.at[0] & 3] = segment.at + 1;
+      segment = segment.from(17 + symbols);
+    }
+    return true;
+  }
+
+  DEVICE bool read_frame(Bytes segment) {
+    if (frame.component_count || segment.size < 6 || segment.at[0] != 8) return false;
+    const u32 count = frame.component_count = segment.at[5];
+    frame.height = segment.be16(1), frame.width = segment.be16(3);
+    if ((count != 1 && count != 3 && count != 4) || segment.size != 6 + 3 * count) return false;
+    if (frame.width - 1 >= MAX_SIDE || frame.height - 1 >= MAX_SIDE) return false;
+    for (u32 i = 0; i < count; ++i) {
+      Component& c = frame.components[i];
+      const u8* fields = segment.at + 6 + 3 * i;
+      ids[i] = fields[0], c.h = fields[1] >> 4, c.v = fields[1] & 15, quant_of[i] = fields[2];
+      if (c.h - 1 > 3 || c.v - 1 > 3 || quant_of[i] > 3) return false;
+      frame.h_max = max(frame.h_max, c.h), frame.v_max = max(frame.v_max, c.v);
+    }
+    for (u32 i = 0; i < count; ++i) {
+      Component& c = frame.components[i];
+      if (frame.h_max % c.h || frame.v_max % c.v) return false;
+      c.width = ceil_div(frame.width * c.h, frame.h_max);
+      c.height = ceil_div(frame.height * c.v, frame.v_max);
+      c.columns = ceil_div(c.width, 8);
+      c.first_block = frame.plane_blocks;
+      frame.plane_blocks += c.columns * ceil_div(c.height, 8);
+    }
+    return true;
+  }
+
+  // The scan's slot for a table, or MAX_TABLES if it is unusable. Equal tables share a slot:
+  // threads could never tell apart, and so never agree on, blocks that are coded alike.
+  DEVICE u32 table_slot(Scan& scan, u32 number, bool is_dc) {
+    const u8* counts = number < 4 ? huffman[!is_dc][number] : nullptr;
+    if (!counts) return MAX_TABLES;
+    TableSource* tables = frame.tables + scan.first_table;
+    for (u32 slot = 0; slot < scan.tables; ++slot)
+      if (tables[slot].is_dc == is_dc && same_table(tables[slot].counts, counts)) return slot;
+    if (!table_is_valid(counts, is_dc)) return MAX_TABLES;
+    tables[scan.tables] = {counts, is_dc};
+    return scan.tables++;
+  }
+
+  DEVICE bool read_scan_components(Scan& scan, Bytes segment) {
+    const u32 count = segment.at[0];
+    const u32 scanned_before = scanned;
+    u32 mcu_columns = ceil_div(frame.width, 8 * frame.h_max);
+    u32 mcu_rows = ceil_div(frame.height, 8 * frame.v_max);
+    for (u32 i = 0; i < count; ++i) {
+      u32 index = i;  // libjpeg searches from here, which also resolves repeated ids
+      while (index < frame.component_count && ids[index] != segment.at[1 + 2 * i]) ++index;
+      if (index >= frame.component_count || scanned >> index & 1) return false;
+      scanned |= 1u << index;
+      Component& c = frame.components[index];
+      c.quant_at = quant_at[quant_of[index]], c.quant_wide = quant_wide[quant_of[index]];
+      c.mcu_h = count > 1 ? c.h : 1, c.mcu_v = count > 1 ? c.v : 1;
+      if (count == 1) mcu_columns = c.columns, mcu_rows = ceil_div(c.height, 8);
+      c.mcu_columns = mcu_columns, c.first_record = scan.first_record + scan.mcu_blocks;
+      const u32 dc = table_slot(scan, segment.at[2 + 2 * i] >> 4, true);
+      const u32 ac = table_slot(scan, segment.at[2 + 2 * i] & 15, false);
+      if (!c.quant_at || dc == MAX_TABLES || ac == MAX_TABLES) return false;
+      if (scan.mcu_blocks + c.mcu_h * c.mcu_v > MAX_MCU_BLOCKS) return false;
+      for (u32 block = 0; block < c.mcu_h * c.mcu_v; ++block) {
+        const u32 shift = 3 * scan.mcu_blocks++;
+        scan.dc_tables |= dc << shift, scan.ac_tables |= ac << shift, scan.components |= index << shift;
+      }
+    }
+    for (u32 i = 0; i < frame.component_count; ++i)
+      if ((scanned ^ scanned_before) >> i & 1) frame.components[i].mcu_blocks = scan.mcu_blocks;
+    scan.blocks = mcu_columns * mcu_rows * scan.mcu_blocks;
+    scan.interval = restart_interval ? restart_interval * scan.mcu_blocks : scan.blocks;
+    for (scan.period = 1;; ++scan.period) {
+      const u32 shift = 3 * scan.period, rest = (1u << (3 * scan.mcu_blocks - shift)) - 1;
+      if (scan.mcu_blocks % scan.period == 0 && scan.dc_tables >> shift == (scan.dc_tables & rest) &&
+          scan.ac_tables >> shift == (scan.ac_tables & rest))
+        return true;
+    }
+  }
+
+  // Moves `at` to the marker that ends the scan, or to the end of the file.
+  DEVICE bool skip_scan_data() {
+    for (;;) {
+      at = next_possible_end(file.at, flags, at, file.size);
+      u32 code_at = at + 1;
+      for (; code_at < file.size && file.at[code_at] == 0xff; ++code_at)
+        if (++steps > MAX_STEPS) return false;
+      if (code_at >= file.size) return true;
+      if (!is_restart(file.at[code_at])) return file.at[code_at] != 0;  // libjpeg varies on FF FF 00
+      at = code_at;
+    }
+  }
+
+  DEVICE bool read_scan(Bytes segment) {
+    if (segment.size < 6 || segment.size != 4u + 2 * segment.at[0]) return false;
+    if (frame.scan_count >= frame.component_count) return false;
+    Amounts& total = frame.amounts;
+    Scan& scan = frame.scans[frame.scan_count++];
+    scan.first_tile = total.tiles, scan.first_record = total.blocks;
+    scan.first_quad = total.quads, scan.first_table = total.tables;
+    if (!read_scan_components(scan, segment)) return false;
+    scan.begin = at;
+    if (!skip_scan_data()) return false;
+    scan.end = at;
+    // A block takes two bits or more, so a tiny file cannot claim room for a huge picture.
+    const u32 size = scan.end - scan.begin;
+    if (size < ceil_div(scan.blocks, 4)) return false;
+    // Besides two tokens a block, each token takes two bits or more. The bits that pad an
+    // interval make at most eight, and a run's are padded to whole quads.
+    const u32 runs = ceil_div(scan.end, frame.run_bytes) - scan.begin / frame.run_bytes;
+    scan.quads = (u32)min((u64)scan.blocks * 16, (u64)size + scan.blocks / 2) + runs + SPARE_QUADS +
+                 2 * (scan.blocks / scan.interval);
+    total.tiles += ceil_div(runs, TILE_RUNS), total.blocks += scan.blocks;
+    total.quads += scan.quads, total.tables += scan.tables;
+    frame.most_tables = max(frame.most_tables, scan.tables);
+    return total.quads < 1u << 30;
+  }
+
+  DEVICE Verdict read_segment(u32 code, Bytes segment) {
+    bool fine;
+    baseline |= code == 0xc0, own_tables |= code == 0xc4;
+    if (code == 0xc0 || code == 0xc1) fine = read_frame(segment);
+    else if (code == 0xc2) return PROGRESSIVE;
+    else if (code == 0xc4) fine = read_huffman_tables(segment);
+    else if (code < 0xd0) return OTHER_CODING;
+    else if (code == 0xda) fine = read_scan(segment);
+    else if (code == 0xdb) fine = read_quant_tables(segment);
+    else if (code == 0xdd) fine = segment.size == 2, restart_interval = fine ? segment.be16(0) : 0;
+    else if (code >= 0xe0 && code <= 0xef) fine = frame.scan_count || metadata.read(code & 15, segment);
+    else fine = code == 0xdc || code == 0xfe;  // line counts and comments are ignored
+    return fine ? ACCEPTED : ODD_HEADER;
+  }
+
+  DEVICE Verdict read() {
+    if (!file.starts_with("\xff\xd8\xff")) return NOT_JPEG;
+    while (at + 1 < file.size) {
+      if (++steps > MAX_STEPS) return ODD_HEADER;
+      const u32 code = file.at[at + 1];
+      if (file.at[at] != 0xff || code == 0xff || code == 0 || is_restart(code)) {
+        ++at;
+        continue;
+      }
+      if ((ended = code == 0xd9)) break;
+      if (code < 0xc0 || at + 4 > file.size) return ODD_HEADER;
+      const u32 length = file.be16(at + 2);
+      if (length < 2 || length > file.size - at - 2) return ODD_HEADER;
+      const Bytes segment = {file.at + at + 4, length - 2};
+      at += 2 + length;
+      if (const Verdict verdict = read_segment(code, segment)) return verdict;
+    }
+    if (!scanned || scanned != (1u << frame.component_count) - 1) return ODD_HEADER;
+    frame.colour_space = metadata.colour_space(frame.component_count,
+                                               ids[0] == 'R' && ids[1] == 'G' && ids[2] == 'B');
+    frame.amounts.groups = ceil_div(frame.plane_blocks, GROUP_BLOCKS);
+    frame.amounts.patches = ceil_div(frame.width, PATCH_WIDTH) * ceil_div(frame.height, PATCH_HEIGHT);
+    return ACCEPTED;
+  }
+
+  DEVICE bool is_plain() const {
+    bool plain = baseline && own_tables && ended && frame.scan_count == 1 && frame.colour_space <= YCBCR;
+    plain &= max(frame.width, frame.height) <= 16384 && max(frame.h_max, frame.v_max) <= 2;
+    for (u32 i = 0; i < frame.component_count; ++i) {
+      const Component& c = frame.components[i];
+      plain &= !c.quant_wide && (c.h * c.v == 1 || (i == 0 && frame.colour_space == YCBCR));
+    }
+    return plain;
+  }
+
+  // A guess falls into step only after some MCUs, so this is the MCUs in a tile.
+  DEVICE u32 ease() const {
+    const Scan& scan = frame.scans[0];
+    return (u64)scan.blocks * frame.run_bytes * TILE_RUNS / scan.period / (scan.end - scan.begin);
+  }
+
+  // The large arrays of a round, or the pixels if they are more: those may lie in scratch too.
+  DEVICE u32 cost() const {
+    const Amounts& a = frame.amounts;
+    const u64 scratch = 88ull * TILE_RUNS * a.tiles + 4800 * a.tables + 72ull * a.blocks + 8ull * a.quads;
+    return max(scratch, 3ull * frame.width * frame.height) / COST_UNIT + 4;
+  }
+};
+
+KERNEL(WARP)
+read_headers(const u8* upload, const File* files, const u8* flags, i64 exif, i64 run_bytes,
+             i64 max_pixels, i64 max_tables, Frame* frames, Summary* summaries) {
+  const File file = files[blockIdx.x];
+  HeaderWalk walk;
+  walk.file = {upload + file.start, file.size};
+  walk.frame.run_bytes = run_bytes;
+  walk.flags = flags + file.start / PAGE_BYTES;
+  Verdict verdict = walk.read();
+  if (threadIdx.x) return;
+  Frame& frame = walk.frame;
+  if (!verdict && ((i64)frame.width * frame.height > max_pixels || frame.most_tables > max_tables))
+    verdict = TOO_LARGE;
+  if (verdict) frame.amounts = {}, frame.most_tables = 0;
+  else frame.ease = walk.ease();
+  frame.orientation = exif ? walk.metadata.orientation() : 1;
+  const bool swap = frame.orientation >= 5;
+  frames[blockIdx.x] = frame;
+  summaries[blockIdx.x] = {verdict, swap ? frame.width : frame.height, swap ? frame.height : frame.width,
+                           frame.orientation, !verdict && walk.is_plain(), frame.most_tables,
+                           verdict ? 0 : walk.cost(), frame.amounts};
+}

@@ -1,0 +1,50 @@
+"""The kernels' constants and structs, as read from their source."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from warmpix.device import Program
+
+PROGRAM = Program(
+    Path(__file__).parent / "kernels",
+    (
+        *("frame.cuh", "blake3.cu"),
+        *("markers.cu", "metadata.cuh", "standard_tables.cuh", "headers.cu"),
+        *("huffman.cuh", "prepare.cu", "runs.cuh", "tiles.cuh", "memo.cuh"),
+        *("scout.cu", "prefix.cuh", "entropy.cu"),
+        *("idct.cu", "upsample.cuh", "colour.cu"),
+    ),
+)
+
+CHUNK_BYTES = PROGRAM.constant("CHUNK_BYTES")
+PAGE_BYTES = PROGRAM.constant("PAGE_BYTES")
+MAX_RUN_BYTES = PROGRAM.constant("MAX_RUN_BYTES")
+TILE_RUNS = PROGRAM.constant("TILE_RUNS")
+GROUP_BLOCKS = PROGRAM.constant("GROUP_BLOCKS")
+HASH_THREADS = PROGRAM.constant("HASH_THREADS")
+PAGES_PER_BLOCK = PROGRAM.constant("MARKER_THREADS / WARP")
+PREPARE_PARTS = PROGRAM.constant("PREPARE_PARTS")
+SCOUT_PARTS = PROGRAM.constant("SCOUT_PARTS")
+COST_UNIT = PROGRAM.constant("COST_UNIT")
+TILE_SHARED_BYTES = 39 * 1024  # decode_entropy's static shared memory, rounded up
+
+SUMMARY, FRAME = PROGRAM.struct("Summary"), PROGRAM.struct("Frame")
+BYTES = {
+    name: PROGRAM.struct(name).itemsize
+    for name in ("Amounts", "Codebook", "File", "Hash", "Lookup", "Memo", "Record", "Tickets")
+    + ("Notice", "Walls")
+}
+WORD = {name: SUMMARY.fields[name][1] // 4 for name in SUMMARY.names or ()}  # type: ignore[index]
+REASONS = ["", *map(str.lower, PROGRAM.enum("Verdict")[1:])]  # why a file is left to Pillow
+
+
+class ScratchCounts(NamedTuple):
+    """What a round needs, or has: the most tables of any one scan, and the sum of Amounts."""
+
+    most_tables: int
+    tiles: int
+    groups: int
+    patches: int
+    tables: int
+    blocks: int
+    quads: int

@@ -1,0 +1,69 @@
+"""What became of each of a call's sources, kept as arrays until someone asks for Results."""
+
+import itertools
+
+import numpy as np
+
+from warmpix.api.keys import keys_of
+from warmpix.api.results import Result
+from warmpix.cache.cache import CLAIMED, Cache
+from warmpix.cache.columns import DECODER, DECODERS, HEIGHT, LAYOUT_WORDS, WIDTH
+from warmpix.device.base import Ints
+from warmpix.errors import SourceError, WarmpixError, detached
+
+
+def results_of(cache: Cache, keys: Ints, layouts: Ints, statuses: Ints | int) -> list[Result]:
+    """`stored` is as of now."""
+    columns, count = layouts.T.tolist(), len(keys)
+    fields = zip(
+        keys_of(keys),
+        zip(columns[HEIGHT], columns[WIDTH], itertools.repeat(3)),
+        [statuses != CLAIMED] * count if isinstance(statuses, int) else (statuses != CLAIMED).tolist(),
+        map(DECODERS.__getitem__, columns[DECODER]),
+        cache.contains(keys).tolist(),
+        itertools.repeat(None),
+    )
+    return list(map(tuple.__new__, itertools.repeat(Result), fields))  # a third of Result's cost
+
+
+class Outcomes:
+    def __init__(self, cache: Cache, keys: Ints) -> None:
+        self._cache, self.keys = cache, keys
+        self.failures: dict[int, Result] = {}
+        self._successes: list[tuple[Ints, Ints, Ints | int]] = []
+
+    def succeed(self, rows: Ints, layouts: Ints, statuses: Ints | int) -> None:
+        self._successes.append((rows, layouts, statuses))
+
+    def fail(self, row: int, error: BaseException, has_key: bool = True) -> None:
+        """Also for a row that had succeeded so far."""
+        if not isinstance(error, WarmpixError):
+            cause, error = error, WarmpixError(f"internal error: {error!r}")
+            error.__cause__ = cause
+        key = keys_of(self.keys[row : row + 1])[0] if has_key else None
+        self.failures[row] = Result.failure(key, error)
+
+    def check(self, skip: bool, name_index: bool = True) -> None:
+        """Raises any error that is no source's fault, and unless `skip` the first bad source's."""
+        if not self.failures:
+            return
+        errors = {row: failure.error for row, failure in self.failures.items() if failure.error}
+        for error in errors.values():
+            if not isinstance(error, SourceError):
+                raise detached(error) from error.__cause__
+        first = errors[min(errors)]
+        if not skip and isinstance(first, SourceError):
+            raise first.at(min(errors)) if name_index else detached(first)
+
+    def results(self) -> list[Result]:
+        count = len(self.keys)
+        if len(self._successes) == 1 and len(self._successes[0][0]) == count:
+            _, layouts, statuses = self._successes[0]
+        else:
+            layouts, statuses = np.zeros((count, LAYOUT_WORDS), np.int64), np.zeros(count, np.int64)
+            for rows, *theirs in self._successes:
+                layouts[rows], statuses[rows] = theirs
+        results = results_of(self._cache, self.keys, layouts, statuses)
+        for row, failure in self.failures.items():
+            results[row] = failure
+        return results

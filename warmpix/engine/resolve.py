@@ -1,0 +1,287 @@
+"""From a call's sources to held slots of the cache. Every call takes this one path.
+
+    look up the keys that are known -> hash the other files, and claim or join their keys
+    -> decode the claimed ones -> wait for Pillow, and for other callers' decodes
+
+The caller pulls chunks on its own thread. Decoders only publish and signal.
+"""
+
+import queue
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from warmpix.api import interrupts
+from warmpix.cache.cache import CLAIMED, HIT, JOINED, Cache
+from warmpix.cache.columns import DECODING, FAILED, PARKED
+from warmpix.decoder.codec import MAX_FILES
+from warmpix.device import Fence, Stream
+from warmpix.device.base import Ints
+from warmpix.device.packing import wake_workers
+from warmpix.engine.group import Group
+from warmpix.engine.outcomes import Outcomes
+from warmpix.engine.runtime import Runtime
+from warmpix.errors import NotCachedError, detached
+from warmpix.sources.files import Files, split
+from warmpix.sources.table import SourceTable
+
+# Files go to the GPU in groups, so that it decodes one while the host prepares the next. Each costs
+# the host time, which only a call of large files has to spare.
+_GROUP_BYTES = 32 << 20
+_GROUP_BYTES_OF_LARGE_FILES = 10 << 20
+_LARGE_FILE = 512 << 10
+_WORTH_WAKING = 64  # files
+_CHECK_SECONDS = 0.1  # how often a call that waits looks for Ctrl-C
+_NONE_HELD = np.zeros((3, 0), np.int64)
+
+
+class Chunk:
+    """Rows whose images can be read, with one hold on each. The holds end with the next chunk.
+
+    `rows` are in rising order, unless they waited for other threads.
+    """
+
+    __slots__ = ("_cache", "_held", "layouts", "rows", "slots", "statuses")
+
+    def __init__(self, cache: Cache, rows: Ints, slots: Ints, statuses: Ints | int) -> None:
+        self._cache, self.rows, self.slots, self.statuses = cache, rows, slots, statuses
+        self.layouts = cache.columns.layouts.take(slots, 0)
+        self._held = True
+
+    def order_reads(self, stream: Stream) -> Fence | None:
+        """Makes the images valid on `stream`. Call `release` with a fence after the reads."""
+        return self._cache.order_reads(self.slots, stream)
+
+    def keep(self) -> None:
+        """Leaves the holds to the caller."""
+        self._held = False
+
+    def release(self, *fences: Fence) -> None:
+        if self._held:
+            self._held = False
+            self._cache.release(self.slots, fences)
+
+
+Chunks: TypeAlias = Generator[Chunk, None, None]
+
+
+class Resolution:
+    """Iterate over it inside its `with` block. Rows that fail go to `outcomes`, and to no chunk."""
+
+    def __init__(self, runtime: Runtime, table: SourceTable) -> None:
+        self._runtime, self._cache, self._table = runtime, runtime.cache, table
+        self.outcomes = Outcomes(runtime.cache, table.keys)
+        self._held = _NONE_HELD  # rows, slots and statuses that are claimed or joined
+        self._to_retry: list[int] = []
+        self._has_turn = False
+        self._running: Chunks | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            if self._running is not None:
+                self._running.close()
+        finally:
+            held, self._held, self._running = self._held, _NONE_HELD, None
+            if held.size:
+                self._cache.release(held[1], ())
+
+    def __iter__(self) -> Iterator[Chunk]:
+        self._running = self._all()
+        return self._running
+
+    def prompt(self) -> Iterator[Chunk]:
+        """All that needs no wait for another thread. `rest` then gives the others, if `waiting`."""
+        self._running = self._start()
+        return self._running
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._held.size or self._to_retry)
+
+    def rest(self) -> Iterator[Chunk | None]:
+        """Gives None after each wake-up, when more rows may have failed."""
+        while self.waiting:
+            self._running = self._await_some()
+            yield from self._running
+            yield None
+
+    def _all(self) -> Chunks:
+        yield from self._start()
+        while self.waiting:
+            yield from self._await_some()
+
+    def _start(self) -> Chunks:
+        """Hits come first, before any miss can evict them."""
+        table, rows = self._table, self._table.unnamed
+        if len(table.named):
+            absent = yield from self._look_up(table.named)
+            for row in absent.tolist():
+                self._runtime.counters.add("misses", 1)
+                self.outcomes.fail(row, NotCachedError.of(table.sources[row]))
+        if table.hinted:
+            rows = yield from self._look_up(rows)
+        if table.has_paths and len(rows):
+            rows = yield from self._look_up(table.stamp(rows))
+        if len(rows):
+            yield from self._decode(rows)
+        self._note_unreadable()
+
+    def _look_up(self, rows: Ints) -> Generator[Chunk, None, Ints]:
+        """Gives the hits, and returns the other rows."""
+        keys = self._table.keys
+        slots, count = self._cache.acquire(keys if len(rows) == len(keys) else keys.take(rows, 0))
+        if not count:
+            return rows
+        if count == len(rows):
+            yield from self._give(rows, slots, HIT)
+            return rows[:0]
+        found = slots >= 0
+        yield from self._give(rows[found], slots[found], HIT)
+        return rows[~found]
+
+    def _give(self, rows: Ints, slots: Ints, statuses: Ints | int) -> Chunks:
+        chunk = Chunk(self._cache, rows, slots, statuses)
+        self.outcomes.succeed(rows, chunk.layouts, statuses)
+        try:
+            yield chunk
+        finally:
+            chunk.release()
+
+    def _decode(self, rows: Ints) -> Chunks:
+        """Each step moves four groups on: one is gathered, one sent, one launched, one finished."""
+        if len(rows) > _WORTH_WAKING and self._runtime.device.has_kernels:
+            wake_workers(self._runtime.transfers.threads)
+        rows, files = self._within_limits(rows)
+        large = sum(files.sizes) > len(rows) * _LARGE_FILE
+        parts = deque(
+            split(files.sizes, _GROUP_BYTES_OF_LARGE_FILES if large else _GROUP_BYTES, MAX_FILES)
+        )
+        groups: deque[Group] = deque()  # all that are open, the oldest first
+
+        def gather() -> Group | None:
+            if not parts:
+                return None
+            self._checkpoint()
+            part = parts.popleft()
+            groups.append(Group(self._runtime, self._table, rows[part], files.part(part)))
+            return groups[-1]
+
+        try:
+            gathered, sent, launched = gather(), None, None
+            while groups:
+                following = gather()
+                if gathered:
+                    gathered.inspection.send(may_start_early=self._take_turn(block=False))
+                if sent:
+                    yield from self._launch(sent)
+                if launched:
+                    for _ in launched.steps:
+                        yield from self._collect()
+                        self._checkpoint()
+                    groups.popleft().close()
+                    yield from self._collect()
+                gathered, sent, launched = following, gathered, sent
+        finally:
+            self._end_decoding(groups)
+
+    def _within_limits(self, rows: Ints) -> tuple[Ints, Files]:
+        files, limits = self._table.files(rows), self._runtime.limits
+        if min(files.sizes) > 0 and max(files.sizes) <= limits.file_size:
+            return rows, files
+        refusals = list(map(limits.refusal_of_size, files.sizes))
+        self._table.errors |= {r: e for r, e in zip(rows.tolist(), refusals, strict=True) if e}
+        rows = rows[[refusal is None for refusal in refusals]]
+        return rows, self._table.files(rows)
+
+    def _launch(self, group: Group) -> Chunks:
+        rows, slots, statuses = group.claim()
+        held = np.empty((3, len(rows)), np.int64)
+        held[0], held[1], held[2] = rows, slots, CLAIMED if statuses is None else statuses
+        self._held = np.concatenate([self._held, held], axis=1) if self._held.size else held
+        self._runtime.counters.add("misses", len(group.misses))
+        if statuses is not None:
+            self._runtime.counters.add("coalesced", int(np.count_nonzero(statuses == JOINED)))
+            if not self._has_turn:  # its hits must not wait for other calls
+                yield from self._collect()
+        if len(group.misses):
+            self._take_turn(block=True)
+        next(group.steps, None)
+
+    def _take_turn(self, block: bool) -> bool:
+        """Only a few calls decode on the GPU at once. More would take scratch, and go no faster."""
+        while not self._has_turn:
+            with suppress(queue.Empty):
+                self._has_turn = self._runtime.turns.get(block, _CHECK_SECONDS)
+            if not block:
+                break
+            self._checkpoint()
+        return self._has_turn
+
+    def _end_decoding(self, groups: deque[Group]) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            self._runtime.turns.put(True)
+        if groups:
+            with ExitStack() as closing:
+                for group in groups:
+                    closing.callback(group.close)
+
+    def _collect(self) -> Chunks:
+        """Gives those of the held rows that have been published, and ends those that failed."""
+        held = self._held
+        if not held.size:
+            return
+        states = self._cache.states_of(held[1])
+        if DECODING in (found := states.tobytes()) or FAILED in found:
+            self._held = held[:, states == DECODING].copy()
+            self._note_failed(held[:, states == FAILED].copy())
+            held, states = held[:, states > FAILED].copy(), states[states > FAILED]
+        else:
+            self._held = _NONE_HELD
+        rows, slots, statuses = held
+        if np.count_nonzero(joined := statuses == JOINED):
+            self._cache.count_hits(slots[joined])
+            statuses[joined & (states < PARKED)] = CLAIMED  # it was not there to be hit
+        if len(rows):
+            yield from self._give(rows, slots, statuses)
+
+    def _note_failed(self, failed: Ints) -> None:
+        for row, slot, status in failed.T.tolist():
+            if (error := self._cache.error_of(slot)) is None:
+                self._to_retry.append(row)
+                continue
+            self._runtime.counters.add("misses", status == JOINED)
+            self._runtime.counters.add("failures", 1)
+            self.outcomes.fail(row, detached(error))
+        if failed.size:
+            self._cache.release(failed[1], ())
+
+    def _note_unreadable(self) -> None:
+        """Rows that never got as far as a key."""
+        while self._table.errors:
+            self._runtime.counters.add("failures", 1)
+            self.outcomes.fail(*self._table.errors.popitem(), has_key=False)
+
+    def _await_some(self) -> Chunks:
+        if self._to_retry:
+            rows, self._to_retry = np.sort(self._to_retry), []
+            yield from self._decode(rows)
+            self._note_unreadable()
+            return
+        with self._cache.watching(self._held[1]) as signal:
+            while (self._cache.states_of(self._held[1]) == DECODING).all():
+                with suppress(queue.Empty):
+                    signal.get(timeout=_CHECK_SECONDS)
+                self._checkpoint()
+        yield from self._collect()
+
+    def _checkpoint(self) -> None:
+        interrupts.checkpoint()
+        if self._runtime.gate.closed:
+            self._runtime.gate.check()

@@ -1,0 +1,122 @@
+"""An engine's parts: built together, and taken down in the right order."""
+
+import os
+import queue
+import sys
+import threading
+import warnings
+from contextlib import ExitStack
+from traceback import walk_stack
+from typing import Any
+
+from warmpix.api.gate import Gate
+from warmpix.cache.cache import Cache
+from warmpix.decoder.codec import Codec
+from warmpix.decoder.jpeg.codec import JpegCodec
+from warmpix.decoder.limits import Limits
+from warmpix.decoder.nvjpeg.codec import NvjpegCodec
+from warmpix.decoder.nvjpeg.pynvjpeg import PynvjpegDecoder
+from warmpix.decoder.pillow.pool import PillowPool
+from warmpix.device import Completions, Device, Sizing, Transfers
+from warmpix.engine.counters import Counters
+from warmpix.engine.fallback import Fallback
+from warmpix.errors import DeviceUnavailableError
+from warmpix.settings import EngineSettings
+from warmpix.sources.paths import Paths
+from warmpix.transform.cuda import CudaResampler
+from warmpix.transform.host import HostResampler
+
+_LARGEST_LAUNCH = 8 << 30  # keeps the kernels' offsets within 32 bits
+_CALLS_ON_GPU = 2
+
+
+class Runtime:
+    """Kept apart from Engine so that worker threads and results never keep an Engine alive."""
+
+    def __init__(self, settings: EngineSettings, device: Device) -> None:
+        self.settings, self.device = settings, device
+        self.gate, self.counters, self.limits = Gate(), Counters(), Limits.of(settings)
+        self._closing = threading.Lock()
+        self.turns: queue.SimpleQueue[bool] = queue.SimpleQueue()  # far quicker than a Semaphore
+        for _ in range(_CALLS_ON_GPU):
+            self.turns.put(True)
+        self.decoder_name: str = settings.decoder
+        if settings.decoder == "auto":
+            self.decoder_name = "cuda" if device.has_kernels else "pillow"
+        with device.active(), ExitStack() as teardown:
+            teardown.callback(device.close)
+            self._build(teardown)
+            self._teardown: ExitStack | None = teardown.pop_all()
+
+    def _build(self, teardown: ExitStack) -> None:
+        settings, device, limits, name = self.settings, self.device, self.limits, self.decoder_name
+        if name != "pillow" and not device.has_kernels:
+            raise DeviceUnavailableError(
+                f"decoder {name!r} needs a GPU, but the device is {device.description}"
+            )
+        sizing = Sizing(settings.buffer_growth_factor, settings.host_buffer_shrink_threshold)
+        budget = min(settings.scratch_budget // 2, _LARGEST_LAUNCH)
+        self.paths = Paths(sizing, settings.copy_threads)
+        self.completions = Completions(device)
+        teardown.callback(self.completions.close)
+        self.transfers = transfers = Transfers(
+            device, self.completions, sizing, settings.pinned_budget, settings.copy_threads
+        )
+        teardown.callback(transfers.close)
+        workers = settings.pillow_threads
+        pillow = PillowPool(limits, workers, settings.pillow_timeout, settings.max_pixels_in_flight)
+        teardown.callback(pillow.close)
+        kind = {"cuda": JpegCodec, "nvjpeg": NvjpegCodec}.get(name)
+        self.codec = kind(transfers, limits, budget, pillow.jpeg_orientation) if kind else Codec()
+        teardown.callback(self.codec.close)
+        self.cache = Cache(
+            *(device, self.completions),
+            *(settings.cache_size, settings.cache_policy, settings.cache_threshold),
+        )
+        teardown.callback(self.cache.close)
+        self.resampler = CudaResampler(transfers, budget) if device.has_kernels else HostResampler()
+        self.answer_stream = device.new_urgent_stream()
+        first = PynvjpegDecoder(limits, pillow.jpeg_orientation) if name == "pynvjpeg" else None
+        self.fallback = Fallback(self.cache, transfers, self.counters, pillow, workers, first)
+        teardown.callback(self.fallback.close)
+
+    def stats(self) -> dict[str, Any]:
+        cache = self.cache.stats()
+        cache["host_index_bytes"] += self.paths.memo_bytes
+        return {
+            "device": self.device.name,
+            "decoder": self.decoder_name,
+            "cache_policy": self.settings.cache_policy,
+            **cache,
+            **self.counters.stats(),
+            **self.device.memory_stats(),
+            "scratch_budget_bytes": self.settings.scratch_budget,
+            "pinned_budget_bytes": self.settings.pinned_budget,
+            **self.transfers.stats(),
+            "file_buffer_bytes": self.paths.buffer_bytes,
+            "host_syncs": self.device.host_syncs,
+        }
+
+    def close(self) -> None:
+        self.gate.check_process()
+        with self._closing:
+            self.gate.shut()
+            self.transfers.close()  # a call may be waiting for a slot
+            self.gate.wait_until_empty()
+            teardown, self._teardown = self._teardown, None
+            if teardown is not None:
+                with self.device.active():
+                    teardown.close()
+
+    def finalize(self) -> None:
+        """`close` for the garbage collector, which may strike on any thread and cannot raise."""
+        if os.getpid() != self.gate.pid or self._teardown is None:
+            return
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
+        if any(name.startswith("warmpix.") for name in callers):  # it could wait for itself
+            threading.Thread(target=self.finalize, name="closing warmpix").start()
+            return
+        try:
+            self.close()
+        except Exception as error:
+            warnings.warn(f"an engine did not close cleanly: {error}", RuntimeWarning, stacklevel=1)

@@ -1,0 +1,192 @@
+"""A call's sources as one table: where each image's bytes are, and its key once that is known.
+
+A list of only bytes, only paths or only keys takes no step in Python for each source.
+"""
+
+import errno
+import os
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from warmpix.api.keys import Key, Options, digests_of, parse_keys
+from warmpix.cache.columns import KEY_WORDS
+from warmpix.device import files as stamping
+from warmpix.device.base import NO_ROWS, Ints
+from warmpix.device.files import CTIME, ERROR, SIZE, STAMP_WORDS, STATUS_WORDS, Statuses
+from warmpix.device.packing import Part
+from warmpix.errors import SourceError, detached
+from warmpix.sources import inline
+from warmpix.sources.files import Files, split
+from warmpix.sources.kinds import Vetted, as_list, plain, unreadable
+from warmpix.sources.paths import Paths
+
+_CLOCK_TICK_NS = 10_000_000  # files' times move in steps of up to this
+_HASHED_AT_ONCE = 8 << 20, 1024  # bytes and files
+_REASONS = {
+    stamping.NOT_REGULAR: "it is not a regular file",
+    stamping.CHANGED: "it changed while it was being read",
+    errno.EINVAL: "no file can have that name",
+}
+
+
+class Hinted(list[Any]):
+    """Sources, with the keys that they had when they were last seen, or zeros.
+
+    A source is not looked at while the image of its hint is cached.
+    """
+
+    hints: Ints
+
+
+class SourceTable:
+    """A row is a source's place in its call. Each is in `named`, in `unnamed` or in `errors`."""
+
+    def __init__(self, sources: Any, options: Options, paths: Paths, first_index: int = 0) -> None:
+        """`first_index` numbers the first row in messages."""
+        self.sources: list[Any] = as_list(sources)  # then only Keys, bytes, and paths as str
+        self.options, self._paths = options, paths
+        self.hinted = isinstance(sources, Hinted)
+        count = len(self.sources)
+        self.keys: Ints = sources.hints if self.hinted else np.zeros((count, KEY_WORDS), np.int64)
+        self.errors: dict[int, SourceError] = {}
+        self.named, self.unnamed = NO_ROWS, np.arange(count)  # rows that are Keys, and files
+        self._is_path: bool | np.ndarray[Any, Any] = False  # of all files, or of each row
+        self._vetted: dict[int, Vetted] = {}
+        self._statuses: Statuses | None = None
+        self._stamped_at = 0
+        kinds = set(map(type, self.sources))
+        if len(kinds) == 1 and issubclass(*kinds, os.PathLike):
+            self.sources, kinds = list(map(os.fsdecode, self.sources)), {str}
+        if kinds == {Key}:
+            self.named, self.unnamed = self.unnamed, NO_ROWS
+            self.keys = parse_keys(self.sources)
+        elif kinds == {str} and not inline.any_is_data_url(self.sources):
+            self._is_path = True
+        elif kinds != {bytes}:
+            self._sort_out(first_index)
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def _sort_out(self, first_index: int) -> None:
+        named, unnamed, is_path = [], [], np.zeros(len(self), bool)
+        for row, source in enumerate(self.sources):
+            if isinstance(source, Key):
+                named.append(row)
+                continue
+            try:
+                found = plain(source, first_index + row)
+            except SourceError as error:
+                self.errors[row] = detached(error)
+                continue
+            if isinstance(found, Vetted):
+                self._vetted[row], found = found, found.path
+            is_path[row] = not isinstance(found, bytes)
+            self.sources[row] = os.fsdecode(found) if is_path[row] else found
+            unnamed.append(row)
+        self.named, self.unnamed = np.array(named, np.int64), np.array(unnamed, np.int64)
+        self.keys[self.named] = parse_keys([self.sources[row] for row in named])
+        self._is_path = is_path if is_path.any() else False
+
+    def _sources_at(self, rows: Ints) -> list[Any]:
+        """`rows` must be in rising order, here and in the other methods."""
+        if len(rows) == len(self):
+            return self.sources
+        return list(map(self.sources.__getitem__, rows.tolist()))
+
+    @property
+    def has_paths(self) -> bool:
+        return self._is_path is not False
+
+    def stamp(self, rows: Ints) -> Ints:
+        """Finds the paths among `rows`, and the keys of those that are unchanged since they were
+        last hashed. Returns the rows without those that fail, which join `errors`. Blocks."""
+        paths = rows if self._is_path is True else rows[self._is_path[rows]]  # type: ignore[index]
+        salt, self._stamped_at = hash(self.options.context), self._stamped_at or time.time_ns()
+        statuses, failures = stamping.stamp(self._sources_at(paths), salt, self._paths.threads)
+        if self._vetted:
+            for place, row in enumerate(paths.tolist()):
+                if vetted := self._vetted.get(row):
+                    statuses[place] = stamping.status_of(vetted.path, vetted.status, salt)
+        if len(paths) == len(self):
+            self._statuses = statuses
+        else:
+            if self._statuses is None:
+                self._statuses = np.zeros((len(self), STATUS_WORDS), np.int64)
+            self._statuses[paths] = statuses
+        known, keys = self._paths.recall(statuses[:, :STAMP_WORDS].copy())
+        self.keys[paths[known]] = keys
+        if not (failures or self._vetted):
+            return rows
+        return np.setdiff1d(rows, paths[self.note_failures(paths, statuses)])
+
+    def note_failures(self, rows: Ints, statuses: Statuses | None) -> Ints:
+        """Adds the rows whose statuses have an error to `errors`, and returns their places."""
+        places = NO_ROWS if statuses is None else statuses[:, ERROR].nonzero()[0]
+        for place in places.tolist():
+            assert statuses is not None
+            self.errors[int(rows[place])] = self._error_of(rows[place], statuses[place, ERROR])
+        return places
+
+    def _error_of(self, row: int, number: int) -> SourceError:
+        name = self._vetted[row].name if row in self._vetted else self.sources[row]
+        return unreadable(name, OSError(int(number), _REASONS.get(number) or os.strerror(number)))
+
+    def files(self, rows: Ints) -> Files:
+        """For rows that are stamped, if they are paths."""
+        parts: list[Part] = self._sources_at(rows)
+        if self._statuses is None:
+            return Files(parts, list(map(len, parts)), None, self._paths)
+        statuses = self._statuses.take(rows, 0)
+        if self._is_path is not True:
+            buffers = (~self._is_path[rows]).nonzero()[0]  # type: ignore[index]
+            statuses[buffers, SIZE] = [len(parts[place]) for place in buffers.tolist()]
+        return Files(parts, statuses[:, SIZE].tolist(), statuses, self._paths)
+
+    def name(self, rows: Ints, digests: Ints) -> Ints:
+        """Gives rows the keys that go with their files' digests, and returns those."""
+        keys = self.keys[rows] = self.options.keys(digests)
+        if self._statuses is not None:
+            stamps = self._statuses.take(rows, 0)[:, :STAMP_WORDS]
+            # A file that has only just changed could change again within the same tick, unseen.
+            settled = abs(stamps[:, CTIME] - self._stamped_at) > _CLOCK_TICK_NS
+            settled &= stamps[:, 0] != 0  # a buffer has no stamp
+            self._paths.remember(stamps[settled], keys[settled])
+        return keys
+
+    def hash_on_host(self, rows: Ints, largest: int | None = None) -> None:
+        """Gives a key or an error to each row that has neither, but for files over `largest`."""
+        rows = rows[~self.keys[rows].any(axis=1)]
+        if self.has_paths:
+            rows = self.stamp(rows)
+            rows = rows[~self.keys[rows].any(axis=1)]
+        if largest is not None:
+            rows = rows[np.array(self.files(rows).sizes) <= largest]
+        files = self.files(rows)
+        for places in split(files.sizes, *_HASHED_AT_ONCE):
+            group = files.part(places)
+            with ExitStack() as scope:
+                digests = digests_of(group.in_memory(scope))
+            failed = self.note_failures(rows[places], group.statuses)
+            self.name(np.delete(rows[places], failed), np.delete(digests, failed, 0))
+
+    def read(self, row: int) -> bytes:
+        """One row's file. Raises a SourceError if it cannot be read, or is not as it was stamped."""
+        source, rows = self.sources[row], np.array([row])
+        if isinstance(source, bytes):
+            return source
+        if (self._statuses is None or not self._statuses[row, 0]) and not len(self.stamp(rows)):
+            raise self.errors.pop(row)
+        files = self.files(rows)
+        data = files.bytes_of(0)
+        if files.statuses is not None and (number := files.statuses[0, ERROR]):
+            raise self._error_of(row, number)
+        return data
+
+    def check_key(self, row: int, key: Ints) -> None:
+        """Raises a SourceError unless a path that was read again has the key that it had."""
+        if (self.keys[row] != key).any():
+            raise self._error_of(row, stamping.CHANGED)

@@ -1,0 +1,234 @@
+"""A loader of labelled images."""
+
+import dataclasses
+import os
+import threading
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from warmpix.api.tensors import Batch
+from warmpix.errors import InvalidArgumentError, WarmpixError
+from warmpix.sources.folders import Search
+from warmpix.api.keys import Colour, Options
+from warmpix.api.interrupts import stopping_when
+from warmpix.cache.columns import KEY_WORDS
+from warmpix.sources.table import Hinted
+from warmpix.transform.items import RandomBoxes
+from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD, OnError, Transform, check_call
+
+if TYPE_CHECKING:
+    from warmpix import Client, Engine
+
+Path: TypeAlias = str | os.PathLike[str]
+
+_THREADS = 2  # one reads a batch's files while the GPU decodes the other's
+
+IMAGENET = Transform(
+    resize=256,
+    crop=224,
+    mean=IMAGENET_MEAN,
+    std=IMAGENET_STD,
+    dtype="float32",
+    layout="NCHW",
+)
+
+
+class _Epoch(NamedTuple):
+    samples: NDArray[np.int64]
+    seeds: NDArray[np.int64]
+    flips: NDArray[np.bool_]
+
+
+def _read_tree(root: Path, search: Search) -> tuple[list[str], list[tuple[Path, int]]]:
+    """Classes are the folders directly under `root`, numbered in sorted order."""
+    try:
+        classes = sorted(e.name for e in os.scandir(root) if e.is_dir() and e.name[0] != ".")
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot list {os.fspath(root)!r}: {error.strerror}") from None
+    samples: list[tuple[Path, int]] = [
+        (path, label)
+        for label, name in enumerate(classes)
+        for path in search.images_under(os.path.join(root, name))
+    ]
+    if not samples:
+        remark = search.remark and f"; {search.remark}"
+        raise InvalidArgumentError(
+            f"{os.fspath(root)!r} holds no class folders with images{remark}"
+        )
+    if search.passed_over.keys() - {"hidden"}:
+        warnings.warn(f"in {os.fspath(root)!r}: {search.remark}", stacklevel=3)
+    return classes, samples
+
+
+def _source_of(sample: Any) -> Any:
+    return os.fsdecode(sample[0]) if isinstance(sample[0], os.PathLike) else sample[0]
+
+
+class ImageLoader:
+    """Yields (images, labels) on the engine's device, valid on the current torch stream.
+
+    `data` is an ImageFolder tree, a list of (path, label), or paths with `labels` beside them.
+    Batches are made ahead on threads and a side stream; the host blocks only if that falls behind.
+    Each pass is a new epoch, and depends only on `seed`, the rank and the epoch's number. A file
+    is not looked at again while its image stays cached.
+
+    random_crop: cut a box as RandomResizedCrop does, within `scale` and `ratio`, and resize it
+        straight to the transform's output size.
+    rank, world_size: torch.distributed's by default. A rank keeps the same images in every epoch,
+        so its cache needs only those. A shard that is one short repeats an image.
+    on_error: "skip" leaves bad files out with a warning, and lists them in `errors`.
+    """
+
+    def __init__(
+        self,
+        data: Path | Iterable[Any],
+        engine: "Engine | Client",
+        batch_size: int = 256,
+        transform: Transform = IMAGENET,
+        *,
+        labels: Sequence[Any] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        random_crop: bool = False,
+        scale: tuple[float, float] = RandomBoxes.scale,
+        ratio: tuple[float, float] = RandomBoxes.ratio,
+        random_flip: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        prefetch: int = 2,
+        on_error: OnError = "raise",
+        exif: bool = True,
+        store_size: int | None = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
+    ) -> None:
+        self.classes: list[str] = []
+        search = Search()
+        if isinstance(data, str | os.PathLike):
+            self.classes, data = _read_tree(data, search)
+        self.passed_over = dict(search.passed_over)
+        self.samples = list(data)
+        if labels is not None:
+            if len(labels) != len(self.samples):
+                raise InvalidArgumentError(f"{len(labels)} labels for {len(self.samples)} paths")
+            self.samples = list(zip(self.samples, np.asarray(labels).tolist(), strict=True))
+        if any(isinstance(sample, str | bytes | os.PathLike) for sample in self.samples):
+            raise InvalidArgumentError("give (path, label) pairs, or `labels` beside the paths")
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        self.errors: dict[Path, WarmpixError] = {}
+        self.epoch = 0
+
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if joined else 1
+        if rank is None:
+            rank = torch.distributed.get_rank() if joined else 0
+        if not 0 <= rank < world_size <= len(self.samples):
+            raise InvalidArgumentError(
+                f"rank {rank} of {world_size} has none of {len(self.samples)} images"
+            )
+        if batch_size < 1 or prefetch < 0 or seed < 0:
+            raise InvalidArgumentError(
+                "batch_size must be above 0, and prefetch and seed not below"
+            )
+        everything = np.arange(len(self.samples))
+        if shuffle:  # not by `seed`: shards must not overlap where each rank has its own
+            np.random.default_rng(0).shuffle(everything)
+        self._shard = np.resize(everything[rank::world_size], -(-len(everything) // world_size))
+
+        transform = check_call(transform, on_error)
+        self._boxes = RandomBoxes((), scale, ratio) if random_crop else None
+        if random_crop:
+            if transform.output_size is None:
+                raise InvalidArgumentError(
+                    "random_crop needs a transform with a crop or an exact resize"
+                )
+            transform = dataclasses.replace(transform, resize=transform.output_size, crop=None)
+        self._engine, self._transform, self.batch_size = engine, transform, batch_size
+        self._shuffle, self._entropy, self._random_flip = shuffle, (seed, rank), random_flip
+        self._drop_last, self._prefetch, self._on_error = drop_last, prefetch, on_error
+        self._options: dict[str, Any] = vars(Options(exif, store_size, allow_truncated, background))
+        numbers = np.array([label for _, label in self.samples])
+        if numbers.dtype.kind not in "biuf":
+            raise InvalidArgumentError(f"labels must be numbers, not {self.samples[0][1]!r:.80}")
+        self._labels = torch.as_tensor(numbers.tolist())
+        self._sources = np.fromiter(map(_source_of, self.samples), object, len(self.samples))
+        self._keys = np.zeros((len(self.samples), KEY_WORDS), np.int64)
+        self._device = torch.device(engine.device)
+        # Not torch's: they come from a pool, so one of them could also be capturing a graph.
+        self._stream = engine._new_stream()
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self._shard), self.batch_size)
+        return whole + bool(rest and not self._drop_last)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Numbers the next pass, as when resuming."""
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        rng = np.random.default_rng([*self._entropy, self.epoch, 1])
+        self.epoch += 1
+        order = rng.permutation(self._shard) if self._shuffle else self._shard
+        flips = (rng.random(len(order)) < 0.5) & self._random_flip
+        return self._run(_Epoch(order, rng.integers(1 << 63, size=len(order)), flips))
+
+    def _run(self, epoch: _Epoch) -> Iterator[tuple[Any, Any]]:
+        labels = self._labels[epoch.samples]
+        if self._device.type == "cuda":  # from pinned memory, or the copy would wait for the model
+            labels = labels.pin_memory().to(self._device, non_blocking=True)
+        parts = [slice(n * self.batch_size, (n + 1) * self.batch_size) for n in range(len(self))]
+        threads, left = ThreadPoolExecutor(_THREADS, "loader"), threading.Event()
+        ahead: deque[Future[Batch]] = deque()
+        try:
+            for number, part in enumerate(parts):
+                for coming in parts[number + len(ahead) : number + self._prefetch + 1]:
+                    ahead.append(threads.submit(self._load, epoch, coming, left))
+                batch, targets = ahead.popleft().result(), labels[part]
+                if batch.shape[0] < len(targets):
+                    self._report(batch, epoch.samples[part])
+                    targets = targets[batch.indices]
+                if len(targets):
+                    yield torch.from_dlpack(batch), targets
+        finally:
+            left.set()
+            threads.shutdown(cancel_futures=True)
+
+    def _load(self, epoch: _Epoch, part: slice, left: threading.Event) -> Batch:
+        samples = epoch.samples[part]
+        sources = Hinted(self._sources[samples].tolist())
+        sources.hints = self._keys.take(samples, 0)
+        boxes = self._boxes and RandomBoxes(
+            cast(Sequence[int], epoch.seeds[part]), self._boxes.scale, self._boxes.ratio
+        )
+        with stopping_when(left.is_set):
+            batch = self._engine.batch(
+                sources,
+                self._transform,
+                boxes=boxes,
+                flips=epoch.flips[part],
+                on_error="skip",
+                stream=self._stream,
+                **self._options,
+            )
+        self._keys[samples] = batch._keys
+        return batch
+
+    def _report(self, batch: Batch, samples: NDArray[np.int64]) -> None:
+        for index, error in batch.errors.items():
+            source = self.samples[samples[index]][0]
+            named = isinstance(source, str | os.PathLike)
+            path = source if named else f"sample {samples[index]}"
+            if self._on_error == "raise":
+                raise type(error)(f"{os.fspath(path)!r:.300}: {error}")
+            if path not in self.errors:
+                warnings.warn(f"skipping {os.fspath(path)!r:.300}: {error}", stacklevel=3)
+            self.errors[path] = error
