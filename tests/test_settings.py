@@ -1,7 +1,9 @@
+import os
+
 import pytest
 
-from tests.support.server import ROOT
-from warmpix import InvalidArgumentError
+from tests.support.server import ROOT, Server
+from warmpix import Client, Engine, InvalidArgumentError
 from warmpix.cli import main
 from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings, usable_cores
 
@@ -66,3 +68,95 @@ def test_every_setting_is_documented():
         *ClusterSettings.model_fields,
     ]
     assert [name for name in names if f"`{name}`" not in page] == []
+
+
+def kind_with(name):
+    kinds = EngineSettings, ServiceSettings, ClusterSettings
+    return next(kind for kind in kinds if name in kind.model_fields)
+
+
+def from_flag_and_variable(name, text, monkeypatch):
+    kind = kind_with(name)
+    given = getattr(kind.load(**{name: text}), name)
+    monkeypatch.setenv(f"WARMPIX_{name.upper()}", text)
+    return given, getattr(kind.load(), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("log_level", "INFO", "info"),
+        ("log_level", "WARN", "warning"),
+        ("log_format", "JSON", "json"),
+        ("device", "CPU", "cpu"),
+        ("device", "CUDA:1", "cuda:1"),
+        ("decoder", "nvJPEG", "nvjpeg"),
+        ("cache_policy", "LRU", "lru"),
+        ("ingress", "Proxy", "proxy"),
+        ("name", "Mine", "Mine"),
+        *[("max_pixels", mark.join(["256", "000", "000"]), 256_000_000) for mark in ",_ "],
+        ("max_items", "4,096", 4096),
+        ("cache_size", "1,000,000", 10**6),
+        ("share_mode", "0o600", "600"),
+        ("shard_gpus", "0", 0),
+        *[("share", word, None) for word in ("false", "False", "0", "no", "OFF", "none")],
+        *[(name, "false", None) for name in ("uds", "root", "address", "allowed_hosts")],
+        ("share", "./false", "./false"),
+        ("uds", "~/socket", os.path.expanduser("~/socket")),
+    ],
+)
+def test_values_as_typed(name, text, value, monkeypatch):
+    assert from_flag_and_variable(name, text, monkeypatch) == (value, value)
+
+
+@pytest.mark.parametrize("form", ["{} ", "{}\r", " {}\r\n", '"{}"', "'{}' "])
+def test_every_setting_is_read_through_spaces_and_quotes(form, monkeypatch):
+    samples = {"uds": "a", "share": "b", "root": ROOT, "address": "c:1", "allowed_hosts": "d"}
+    samples |= {"shard_gpus": 0.5, "api_key": None}
+    for kind in (EngineSettings, ServiceSettings, ClusterSettings):
+        for name, default in dict(kind.load()).items():
+            if (value := samples.get(name, default)) is not None:
+                text = form.format(value)
+                assert from_flag_and_variable(name, text, monkeypatch) == (value, value)
+
+
+def test_a_blank_variable_is_unset_but_a_blank_key_opens_nothing(monkeypatch):
+    for name in ("PORT", "SHARE", "HOST"):
+        monkeypatch.setenv(f"WARMPIX_{name}", "\r")
+    settings = ServiceSettings.load()
+    assert (settings.port, settings.share, settings.host) == (8000, None, "127.0.0.1")
+    monkeypatch.setenv("WARMPIX_API_KEY", "\r")
+    with pytest.raises(InvalidArgumentError, match="WARMPIX_API_KEY"):
+        ServiceSettings.load()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("max_pixels", text) for text in ("2,56", "0,256", "1,000 000")],
+        ("cache_size", "1,500GiB"),
+        ("stall_timeout", "1,500"),
+        *[("share_mode", mode) for mode in ("rw", "688", "4755", 660)],
+        ("allowed_hosts", "example.com/path"),
+        ("uds", "true"),
+    ],
+)
+def test_doubtful_values_are_refused(name, value):
+    with pytest.raises(InvalidArgumentError, match=f"^{name}="):
+        kind_with(name).load(**{name: value})
+
+
+def test_an_engine_takes_arguments_as_typed():
+    with Engine("CPU", "1,048,576", "LRU") as engine:
+        stats = engine.stats()
+    assert [stats[n] for n in ("device", "capacity_bytes", "cache_policy")] == ["cpu", 2**20, "lru"]
+
+
+def test_share_as_a_switch():
+    with Server("--device", "CPU", "--log-level", "INFO", env={"WARMPIX_SHARE": "false"}) as server:
+        assert server.http.get("/v1/sharing").status_code == 400
+        assert not (ROOT / "false").exists()
+    with Server("--device", "cpu", env={"WARMPIX_SHARE": "true"}) as server:
+        with Client(server.url, share=True) as client:
+            assert client.stats()["sharing_clients"] == 1
+        assert not (ROOT / "true").exists()

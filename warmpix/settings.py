@@ -5,42 +5,31 @@ A value comes from the argument or flag, else from `WARMPIX_<NAME>`, else from t
 
 import os
 import re
+import secrets
+import tempfile
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_origin
 
 from pydantic import (
     BeforeValidator,
-    ByteSize,
     DirectoryPath,
     Field,
     SecretStr,
-    TypeAdapter,
     ValidationError,
+    ValidationInfo,
     field_validator,
+    model_validator,
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from warmpix import spelling
 from warmpix.errors import InvalidArgumentError
 
 MiB, GiB = 1 << 20, 1 << 30
 
 _CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
-_BYTE_SIZE = TypeAdapter(ByteSize)
 
-
-def _parse_size(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    # ByteSize ignores whatever follows the unit, and would read "1,5GiB" as one byte.
-    if re.fullmatch(r"\s*\d*\.?\d+\s*[a-zA-Z]*\s*", value):
-        try:
-            return int(_BYTE_SIZE.validate_python(re.sub(r"(?i)(?<=[kmgt]i)\s*$", "B", value)))
-        except ValidationError:
-            pass
-    raise ValueError("expected a size such as 512MiB, 4GiB or 1000000")
-
-
-Size = Annotated[int, BeforeValidator(_parse_size)]
+Size = Annotated[int, BeforeValidator(spelling.size)]
 
 
 def _size(default: str, description: str, ge: int = 0, le: int = 1 << 50) -> Any:
@@ -62,6 +51,25 @@ def usable_cores() -> int:
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="WARMPIX_", env_ignore_empty=True, frozen=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Forgives what shells, files of variables and people do to a value, but for the key."""
+        values = dict(given)
+        for name, field in cls.model_fields.items():
+            value = values.get(name)
+            if name == "api_key" or not (value and isinstance(value, str)):
+                continue
+            text = values[name] = spelling.trimmed(value)
+            is_number = field.annotation == float | None and text == "0"
+            if not text or (field.default is None and spelling.means_off(text) and not is_number):
+                del values[name]
+            elif get_origin(field.annotation) is Literal:
+                values[name] = text.lower()
+            elif field.annotation is int:
+                values[name] = spelling.ungrouped(text)
+        return values
+
     @classmethod
     def load(cls, **given: Any) -> Self:
         """Arguments that are None count as not given."""
@@ -82,7 +90,7 @@ class Settings(BaseSettings):
 
 
 class EngineSettings(Settings):
-    device: str = Field("auto", description="auto, cpu or cuda:N")
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
     decoder: Literal["auto", "cuda", "nvjpeg", "pynvjpeg", "pillow"] = Field(
         "auto", description="auto (cuda on a GPU, else pillow), cuda, nvjpeg, pynvjpeg or pillow"
     )
@@ -92,7 +100,10 @@ class EngineSettings(Settings):
     )
     cache_threshold: Size = _size("0", "smallest decoded size that the threshold policy admits")
     pillow_threads: int = Field(
-        default_factory=usable_cores, ge=1, description="threads that run Pillow; one per core"
+        default_factory=usable_cores, ge=1, description="processes that run Pillow; one per core"
+    )
+    pillow_timeout: float = Field(
+        120, gt=0, le=86400, description="seconds after which Pillow's work on one file is ended"
     )
     copy_threads: int = Field(
         default_factory=lambda: max(min(usable_cores() * 3 // 4, 12), 1),
@@ -119,9 +130,9 @@ class EngineSettings(Settings):
     @field_validator("device")
     @classmethod
     def _check_device(cls, value: str) -> str:
-        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", value):
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", value.lower()):
             raise ValueError("expected auto, cpu or cuda:N")
-        return value
+        return value.lower()
 
 
 class Credentials(Settings):
@@ -141,13 +152,20 @@ class Credentials(Settings):
 class ServiceSettings(Credentials):
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    allowed_hosts: Annotated[str | None, BeforeValidator(spelling.hosts)] = Field(
+        None, description="without a key: other names that Host and Origin may have, with commas"
+    )
     uds: str | None = Field(None, description="listen on this Unix socket instead of a port")
     root: DirectoryPath | None = Field(None, description="folder whose files requests may name")
     share: str | None = Field(
         None, description="Unix socket through which clients on this machine get device tensors"
     )
+    share_mode: Annotated[str, BeforeValidator(spelling.file_mode)] = Field(
+        "666", description="permissions of that socket, in octal"
+    )
     max_shared_size: Size = _size("2GiB", "most device memory for one sharing client", ge=1)
     max_request_size: Size = _size("1GiB", "largest request body", ge=1)
+    max_json_size: Size = _size("256MiB", "largest JSON with images in it", ge=1)
     max_items: int = Field(4096, ge=1, description="most images or keys in one request")
     max_requests_in_flight: int = Field(1024, ge=1, description="most requests served at once")
     max_bytes_in_flight: Size = _size("2GiB", "most bytes of request bodies held at once", ge=1)
@@ -163,6 +181,27 @@ class ServiceSettings(Credentials):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug, info (a line for each request), warning or error"
     )
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _spell_level(cls, value: object) -> object:
+        return "warning" if value == "warn" else value
+
+    @field_validator("uds", "share", "root", mode="before")
+    @classmethod
+    def _find_path(cls, value: object, info: ValidationInfo) -> object:
+        text = str(value) if isinstance(value, bool) else value
+        if not isinstance(text, str):
+            return os.fspath(value) if isinstance(value, Path) else value
+        if info.field_name == "root" and os.path.isdir(text):
+            return text
+        if spelling.means_off(text):
+            return None
+        if not spelling.means_on(text):
+            return os.path.expanduser(text)
+        if info.field_name != "share":
+            raise ValueError("expected a path")
+        return os.path.join(tempfile.gettempdir(), f"warmpix-{secrets.token_hex(4)}.sock")
 
 
 class ClusterSettings(Settings):

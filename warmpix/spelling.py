@@ -1,0 +1,58 @@
+"""How people write settings' values. A value that could be read in two ways is refused."""
+
+import re
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+_BYTE_SIZE = TypeAdapter(ByteSize)
+_HOST = re.compile(r"(?:[a-z][a-z0-9+.-]*://)?((?:[\w*.-]+|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?)/?")
+
+
+def trimmed(text: str) -> str:
+    """Without the spaces, carriage return or quotes that a file of variables leaves on it."""
+    return re.sub(r"""^(["'])(.*)\1$""", r"\2", text.strip()).strip()
+
+
+def means_off(text: str) -> bool:
+    return text.lower() in ("0", "false", "no", "off", "none", "null")
+
+
+def means_on(text: str) -> bool:
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def ungrouped(text: str) -> str:
+    """A whole number without the marks between its thousands. Other text stays as it is."""
+    grouped = re.fullmatch(r"[1-9][0-9]{0,2}([,_ ])[0-9]{3}(\1[0-9]{3})*", text)
+    return text.replace(grouped[1], "") if grouped else text
+
+
+def size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    # ByteSize ignores whatever follows the unit, and would read "1,5GiB" as one byte.
+    if re.fullmatch(r"\d*\.?\d+\s*[a-zA-Z]*", value):
+        try:
+            return int(_BYTE_SIZE.validate_python(re.sub(r"(?i)(?<=[kmgt]i)$", "B", value)))
+        except ValidationError:
+            pass
+    raise ValueError("expected a size such as 512MiB, 4GiB or 1000000")
+
+
+def file_mode(value: object) -> str:
+    """Three octal digits, as for chmod."""
+    text = oct(value) if isinstance(value, int) else str(value)
+    if not re.fullmatch(r"(0o?)?[0-7]{3}", text):
+        raise ValueError("expected three octal digits, such as 660; in Python, 0o660")
+    return text[-3:]
+
+
+def hosts(value: object) -> str | None:
+    """Joined by commas, from a list or from text. A URL stands for its host and port."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value or "")
+    names = []
+    for entry in text.lower().replace(",", " ").split():
+        if not (found := _HOST.fullmatch(entry)):
+            raise ValueError("expected names such as example.com, *.example.com or localhost:3000")
+        names.append(found[1])
+    return ",".join(names) or None
