@@ -51,7 +51,7 @@ def converse(port, files, number, fresh, start, end):
             pick = (number + turn) % len(files)
             data, size = files[pick]
             serial = os.urandom(8) if fresh else bytes(8)
-            head = f"POST /v1/decode HTTP/1.1\r\nHost: x\r\nX-File: {pick}\r\n"
+            head = f"POST /v1/decode HTTP/1.1\r\nHost: localhost\r\nX-File: {pick}\r\n"
             head += f"Content-Length: {len(data) + 12}\r\n\r\n"
             connection.sendall(commented(data, serial, prefix=head.encode()))
             got = connection.recv_into(reply)

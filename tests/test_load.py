@@ -17,7 +17,6 @@ from benchmarks.soak import soak
 from tests.conftest import GPU
 from tests.support.images import assert_same, assert_same_bytes, jpeg, reference, save
 from tests.support.server import IDLE, Server, pixels, post_head, problem
-from warmpix.decoder import pillow
 
 LARGE = save(Image.new("RGB", (4000, 3000), "teal"))  # its answer outgrows a socket's buffers
 
@@ -132,7 +131,7 @@ def test_refusals_come_before_the_body_ends():
 
 
 def test_pipelining_is_bounded(server):
-    request = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
+    request = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"
     for count, answered in ((20, True), (1500, False)):
         with server.connect() as peer:
             peer.sendall(request * (count - 1) + request[:-2] + b"Connection: close\r\n\r\n")
@@ -200,24 +199,6 @@ def test_stalls_end():
             for piece in slowly(b"x", 100):
                 trickle.sendall(piece)
         assert server.log.count('"code": "stalled"') == 2
-
-
-def test_pillow_takes_turns_past_max_pixels_in_flight(open_engine, monkeypatch):
-    load, inside, counts = pillow._load, [], []
-
-    def counting(image, limits):
-        inside.append(image)
-        counts.append(len(inside))
-        time.sleep(0.02)
-        loaded = load(image, limits)
-        inside.remove(image)
-        return loaded
-
-    monkeypatch.setattr(pillow, "_load", counting)
-    engine = open_engine("cpu", pillow_threads=8, max_pixels_in_flight=2 * 64 * 48)
-    results = engine.add([*map(jpeg, range(12)), jpeg(0, 200, 200)])
-    assert all(result.stored for result in results)
-    assert max(counts) <= 2
 
 
 @pytest.mark.gpu

@@ -133,7 +133,11 @@ def test_names_and_problems_are_shown_as_text(page, expect, serve):
     pick(page, {name: b"<b>no image</b>", "cut.jpg": PHOTO[:900], "strip.jpg": jpeg(2, 9000, 1)})
     expect(page.locator(".badge")).to_have_count(1)
     expect(page.locator(".name")).to_have_text([name, "cut.jpg", "strip.jpg"])
-    expect(page.locator(".card .error:visible")).to_contain_text(["<b>no image</b>", "truncated"])
+    expect(page.locator(".card .error:visible")).to_contain_text(["not an image", "truncated"])
+    refusal = {"code": "corrupt", "detail": "<b>markup</b>"}
+    page.route("**/v1/decode*", lambda route: route.fulfill(status=422, json=refusal))
+    pick(page, {"a.jpg": PHOTO})
+    expect(page.locator(".card .error:visible")).to_contain_text(["<b>markup</b>"])
     serve.stop()
     expect(page.locator("#status")).to_have_text("The service cannot be reached.")
 

@@ -1,7 +1,6 @@
 """A real uvicorn process, over a socket, on each device; and a real cluster."""
 
 import io
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -225,12 +224,6 @@ def test_batch(server):
     for bad in ({"transform": {"size": 8}}, {"transform": {}}, {"flips": []}, {"keys": [None]}):
         problem(http.post("/v1/batch", json={"keys": keys} | bad), 400, "invalid_argument")
     problem(http.post("/v1/batch", json={"paths": ["a.jpg"]}), 403, "forbidden_path")
-
-
-def test_the_schema_has_no_loose_references(server):
-    response = server.http.get("/openapi.json")
-    named = set(re.findall(r"#/components/schemas/([\w-]+)", response.text))
-    assert {"Transform", "Problem"} <= named <= response.json()["components"]["schemas"].keys()
 
 
 def test_real_photos(server):

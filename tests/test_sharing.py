@@ -1,11 +1,15 @@
 """Shared memory between processes, and what happens when either of them is killed."""
 
+import json
+import os
+import socket
+import stat
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -14,7 +18,7 @@ from tests.conftest import GPU
 from tests.support.images import assert_same, jpeg
 from tests.support.pipeline import expected_batch
 from tests.support.rigs import open_rig
-from tests.support.server import ROOT, Server
+from tests.support.server import ROOT, Server, problem
 
 SPEC = warmpix.Transform(resize=(64, 64))
 FILES = [jpeg(seed) for seed in range(8)]
@@ -37,7 +41,7 @@ def start(request):
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--uds", f"{folder}/http", "--share", f"{folder}/share", "--pillow-threads", 1]
         flags += ["--device", request.param, "--cache-size", "8MiB", "--max-shared-size", "16MiB"]
-        yield lambda: Server(*flags)
+        yield lambda *more, env=None: Server(*flags, *more, env=env)
 
 
 def wait_until(server, condition):
@@ -129,3 +133,65 @@ def test_a_server_that_is_killed_in_mid_batch_gives_an_error_and_then_a_reconnec
         for client in (busy, idle):
             assert_same(client.batch(FILES[::-1], SPEC).numpy(), EXPECTED[::-1])
     assert_same(kept.numpy(), EXPECTED)
+
+
+KEYED = {"WARMPIX_API_KEY": "a-secret-for-this-test"}
+
+
+def socket_of(server):
+    return os.path.join(os.path.dirname(server.url.removeprefix("unix://")), "share")
+
+
+def connect(server, peers):
+    """A connection to the sharing socket, and its session."""
+    peer = peers.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    peer.settimeout(30)
+    peer.connect(socket_of(server))
+    return peer, json.loads(peer.recv(4096))["session"]
+
+
+@pytest.mark.parametrize("env", [{}, KEYED], ids=["keyless", "keyed"])
+def test_idle_connections_lock_no_client_out(start, env):
+    key = env.get("WARMPIX_API_KEY")
+    with start(env=env) as server, ExitStack() as peers:
+        working, waiting = (
+            peers.enter_context(warmpix.Client(server.url, share=True, api_key=key))
+            for _ in range(2)
+        )
+        kept = working.batch(FILES, SPEC)
+        held = working.stats()["shared_bytes"]
+        idle = [connect(server, peers)[0] for _ in range(300)]
+        assert idle[0].recv(1) == b""
+        assert (working.stats()["sharing_clients"], working.stats()["shared_bytes"]) == (256, held)
+        late = peers.enter_context(warmpix.Client(server.url, share=True, api_key=key))
+        for client in (late, waiting, working):
+            assert_same(client.batch(FILES[::-1], SPEC).numpy(), EXPECTED[::-1])
+        assert_same(kept.numpy(), EXPECTED)
+
+
+def test_only_a_request_with_the_key_keeps_a_session_alive(start):
+    key = KEYED["WARMPIX_API_KEY"]
+    with start("--stall-timeout", 2, env=KEYED) as server, ExitStack() as peers:
+        working, waiting = (
+            peers.enter_context(warmpix.Client(server.url, share=True, api_key=key))
+            for _ in range(2)
+        )
+        working.batch(FILES, SPEC)
+        peer, session = connect(server, peers)
+        named = {"x-share-session": session}
+        problem(
+            server.http.post("/v1/decode", content=FILES[0], headers=named), 401, "unauthorized"
+        )
+        assert peer.recv(1) == b""
+        server.http.headers["authorization"] = f"Bearer {key}"
+        late = server.http.post("/v1/decode", content=FILES[0], headers=named)
+        problem(late, 409, "session_expired")
+        wait_until(server, lambda stats: stats["sharing_clients"] == 1)
+        assert server.stats()["shared_bytes"] > 0
+        assert_same(waiting.batch(FILES, SPEC).numpy(), EXPECTED)
+
+
+@pytest.mark.parametrize(("flags", "mode"), [((), 0o666), (("--share-mode", "0660"), 0o660)])
+def test_the_sockets_mode(start, flags, mode):
+    with start(*flags) as server:
+        assert stat.S_IMODE(os.stat(socket_of(server)).st_mode) == mode

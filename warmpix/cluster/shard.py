@@ -16,7 +16,7 @@ from prometheus_client import Metric
 
 from warmpix.device.base import Bytes
 from warmpix.engine.engine import Engine
-from warmpix.errors import DeviceFaultError, NotReadyError, WarmpixError, detached
+from warmpix.errors import DeviceFaultError, NotReadyError, WarmpixError, detached, own_trouble
 from warmpix.service import logs
 from warmpix.service.formats import Delivery
 from warmpix.service.load import Load, Ticket
@@ -79,6 +79,8 @@ class Shard:
         except WarmpixError as error:
             return detached(error)
         except Exception as error:
+            if trouble := own_trouble(error):
+                return trouble
             log.exception("unexpected error")
             return WarmpixError(f"internal error in a shard: {type(error).__name__}")
 

@@ -13,9 +13,11 @@ from warmpix.engine.engine import Engine
 from warmpix.service import openapi, page, problems
 from warmpix.service.access import RequireKey
 from warmpix.service.backend import Backend
+from warmpix.service.expectations import CloseIfBodyIsUnwanted
 from warmpix.service.load import Admission, Load
 from warmpix.service.local import LocalBackend
 from warmpix.service.observing import Observing
+from warmpix.service.origins import RefuseOtherSites
 from warmpix.service.root import Root
 from warmpix.service.routes import build_router
 from warmpix.service.selection import Selector
@@ -24,16 +26,15 @@ from warmpix.service.shortcut import Shortcut
 from warmpix.service.uploads import BodyLimits
 from warmpix.settings import ServiceSettings
 
-_OPEN_PATHS = frozenset({"/healthz", "/readyz"}) | page.PATHS  # need no key
+_PROBES = frozenset({"/healthz", "/readyz"})
+_OPEN_PATHS = _PROBES | page.PATHS  # need no key
 _WATCHING_PATHS = _OPEN_PATHS | {"/metrics", "/v1/stats"}  # answer under any load
 
 
 def create_app(engine: Engine, settings: ServiceSettings | None = None) -> FastAPI:
     """The routes over `engine`, which the caller closes after the application has stopped."""
     settings = settings or ServiceSettings.load()
-    sharing = None
-    if settings.share:
-        sharing = Sharing(engine._core.device, settings.share, settings.max_shared_size)
+    sharing = Sharing(engine._core.device, settings.share, settings) if settings.share else None
     return build_app(LocalBackend(engine), settings, sharing)
 
 
@@ -50,7 +51,9 @@ def build_app(
             sharing.close()
 
     file_limits, load = Limits.of(backend.settings), Load(settings, backend.settings)
-    limits = BodyLimits(file_limits.file_size, settings.max_request_size, settings.max_items)
+    limits = BodyLimits(
+        file_limits.file_size, settings.max_request_size, settings.max_json_size, settings.max_items
+    )
     selector = Selector(limits, file_limits, Root(settings.root) if settings.root else None)
     router = build_router(backend, selector, load, sharing)
     app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
@@ -62,7 +65,9 @@ def build_app(
         app = Admission(app, load, exempt=_WATCHING_PATHS)
         if settings.api_key:
             app = RequireKey(app, settings.api_key.get_secret_value(), _OPEN_PATHS)
-        return Observing(app, quiet=_WATCHING_PATHS)
+        else:
+            app = RefuseOtherSites(app, settings, _PROBES)
+        return CloseIfBodyIsUnwanted(Observing(app, quiet=_WATCHING_PATHS))
 
     app.add_middleware(guard)
     busiest = next(r for r in router.routes if isinstance(r, APIRoute) and r.path == "/v1/decode")

@@ -14,7 +14,14 @@ from warmpix.arrays import Lease, Tensor
 from warmpix.engine.batching import Order
 from warmpix.engine.engine import Engine
 from warmpix.engine.notifying import Payload, Want
-from warmpix.errors import DeviceError, NotReadyError, WarmpixError, detached
+from warmpix.errors import (
+    DeviceError,
+    NotReadyError,
+    ResourceError,
+    WarmpixError,
+    detached,
+    own_trouble,
+)
 from warmpix.keys import Key, Options
 from warmpix.results import EntryInfo, Result
 from warmpix.service.backend import Backend
@@ -29,6 +36,15 @@ from warmpix.transform.spec import Transform
 T = TypeVar("T")
 
 log = logging.getLogger("warmpix")
+
+
+def _raise_own_trouble(result: Result) -> None:
+    """It is no fault of an image's, and so fails the whole request."""
+    error = result.error
+    if error is not None and error.__cause__ is not None:
+        error = own_trouble(error.__cause__) or error
+    if isinstance(error, ResourceError):
+        raise detached(error)
 
 
 class LocalBackend(Backend):
@@ -56,6 +72,7 @@ class LocalBackend(Backend):
         want = Want(plain if is_plain else Payload.LEASE, delivery.admit)
         ((result, payload),) = await self._batcher.submit([data], options, want)
         if result.error is not None:
+            _raise_own_trouble(result)
             raise detached(result.error) from result.error.__cause__
         if isinstance(payload, Lease):
             return await self._call(self._respond, payload, spec, delivery)
@@ -84,6 +101,8 @@ class LocalBackend(Backend):
         outcomes = await self._batcher.submit(sources, options, Want(Payload.NOTHING))
         if self.engine.fault:  # no fault of the images'
             raise detached(self.engine.fault)
+        for result, _ in outcomes:
+            _raise_own_trouble(result)
         return [result for result, _ in outcomes]
 
     async def batch(

@@ -22,6 +22,7 @@ from warmpix.service.problems import CODE, problem_of
 log = logging.getLogger("warmpix.requests")
 
 CANCELS_ON_LEAVING = "warmpix.cancels"  # in a scope: its server cancels it when the client leaves
+MORE_HEADERS = "warmpix.headers"  # in a scope: for its answer, whichever that is
 
 _METHODS = frozenset(HTTPMethod)
 _HEADER = b"x-request-id"
@@ -60,7 +61,8 @@ class Observing:
             nonlocal status, headers
             if message["type"] == "http.response.start":
                 status = message["status"]
-                headers = message["headers"] = [*message["headers"], (_HEADER, identity)]
+                more = scope.get(MORE_HEADERS, ())
+                headers = message["headers"] = [*message["headers"], (_HEADER, identity), *more]
             await send(message)
 
         token = request_id.set(identity.decode())

@@ -25,7 +25,8 @@ _HEADERS = {
     "X-Pinned": "true or false",
     "X-Batch-Shape": "the tensor's sides, with commas",
     "X-Skipped": "the places of skipped items, with commas",
-    "ETag": "for If-None-Match",
+    "ETag": "for If-None-Match and If-Match",
+    "X-Ignored-Fields": "form fields that did nothing, percent-encoded, with commas",
     "Retry-After": "seconds to wait",
 }
 
@@ -34,14 +35,17 @@ def _reference(model: type) -> dict[str, Any]:
     return {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}
 
 
-def _form(**fields: Any) -> dict[str, Any]:
+def _form(query: type[Parameters], **fields: Any) -> dict[str, Any]:
+    fields |= query.model_json_schema()["properties"]
     return {"multipart/form-data": {"schema": {"type": "object", "properties": fields}}}
 
 
-def _selection(model: type) -> dict[str, Any]:
+def _selection(model: type, query: type[Parameters]) -> dict[str, Any]:
     described = {"type": "string", "description": "the JSON body; a null key stands for a file"}
-    form = _form(**{"files": {"type": "array", "items": _BINARY}, wire.REQUEST_FIELD: described})
-    return {"application/json": _reference(model), **form}
+    form = _form(
+        query, files={"type": "array", "items": _BINARY}, **{wire.REQUEST_FIELD: described}
+    )
+    return _takes({"application/json": _reference(model), **form}, query)
 
 
 def _takes(content: dict[str, Any] | None, query: type[Parameters] = Parameters) -> dict[str, Any]:
@@ -72,6 +76,7 @@ def _problem(description: str, *headers: str) -> dict[str, Any]:
 
 
 _IMAGE = ("X-Image-Key", "X-Cache", "X-Decoder", "X-Image-Shape")
+_IGNORED = "X-Ignored-Fields"
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     429: _problem("The service is full", "Retry-After"),
     "4XX": _problem("The request, or its image, is at fault"),
@@ -80,13 +85,16 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 GET = _gives(*MEDIA_TYPES, headers=(*_IMAGE, "ETag")) | _takes(None, Viewing)
 HEAD = _gives(headers=(*_IMAGE, "ETag", "X-Reads", "X-Pinned")) | _takes(None, Viewing)
 GET["responses"][304] = HEAD["responses"][304] = {"description": "The client's copy is current"}
-DECODE = _gives(*MEDIA_TYPES, headers=_IMAGE) | _takes(
-    {"application/octet-stream": {"schema": _BINARY}, **_form(file=_BINARY)}, DecodeQuery
+DECODE = _gives(*MEDIA_TYPES, headers=(*_IMAGE, _IGNORED)) | _takes(
+    {"application/octet-stream": {"schema": _BINARY}, **_form(DecodeQuery, file=_BINARY)},
+    DecodeQuery,
 )
-ADD = _gives("json", "frame", json=ImageResults) | _takes(_selection(Selection), AddQuery)
-BATCH = _gives("npy", "raw", "frame", headers=("X-Batch-Shape", "X-Skipped")) | _takes(
-    _selection(BatchBody), BatchQuery
+ADD = _gives("json", "frame", json=ImageResults, headers=(_IGNORED,)) | _selection(
+    Selection, AddQuery
 )
+BATCH = _gives(
+    "npy", "raw", "frame", headers=("X-Batch-Shape", "X-Skipped", _IGNORED)
+) | _selection(BatchBody, BatchQuery)
 MISSING = _takes({"application/json": _reference(Keys)})
 STATS = _gives("json", json=Stats)
 METRICS: dict[str, Any] = {"response_class": PlainTextResponse}

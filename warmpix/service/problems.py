@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from warmpix.errors import WarmpixError
+from warmpix.errors import WarmpixError, own_trouble
 
 MEDIA_TYPE = "application/problem+json"
 CODE = "warmpix.code"  # in a request's scope: the problem that it was answered with
@@ -57,6 +57,7 @@ class Problem(BaseModel):
 
 
 def problem_of(error: Exception) -> Problem:
+    error = own_trouble(error) or error
     if isinstance(error, WarmpixError):
         if error.status >= 500:
             log.error("request failed: %r", str(error), exc_info=error.__cause__)

@@ -1,17 +1,20 @@
 """The routes. docs/api.md describes them."""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from fastapi import APIRouter, Request, Response
+import numpy as np
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 
 from warmpix import wire
-from warmpix.errors import InvalidArgumentError, NotCachedError
+from warmpix.errors import InvalidArgumentError, NotCachedError, PreconditionFailedError
 from warmpix.keys import Key
 from warmpix.results import Result
 from warmpix.service import openapi
 from warmpix.service.backend import Backend
+from warmpix.service.conditions import etag_of, fails_if_match, has_current_copy, refuse_if_match
 from warmpix.service.formats import MEDIA_TYPES, Delivery, Format, frame, image_headers
 from warmpix.service.load import Load, ticket_of
 from warmpix.service.metrics import collect_own, exposition, families_of
@@ -28,11 +31,18 @@ from warmpix.service.schemas import (
 )
 from warmpix.service.selection import Selector
 from warmpix.service.sharing import Sharing
+from warmpix.transform.plan import make_plan
+from warmpix.transform.spec import Transform
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
-def _has_current_copy(request: Request, etag: str) -> bool:
-    tags = request.headers.get("if-none-match", "").split(",")
-    return any(tag.strip().removeprefix("W/") in (etag, "*") for tag in tags)
+def _shape_of_view(shape: tuple[int, int, int], spec: Transform | None) -> tuple[int, int, int]:
+    if spec is None:
+        return shape
+    whole = np.array([[0, 0, *shape[:2]]])
+    height, width = make_plan(spec, whole[:, 2:], whole, np.zeros(1, bool)).window[0].tolist()
+    return height, width, 3
 
 
 def build_router(
@@ -55,18 +65,36 @@ def build_router(
         returned = re.findall(r"[0-9]{1,18}", request.headers.get(wire.RETURNED, ""))
         return Delivery(format, admit, require_sharing().session(token), tuple(map(int, returned)))
 
+    def get(path: str, **options: Any) -> Callable[[Endpoint], Endpoint]:
+        """Adds a route for GET and HEAD, whose answers have no ETag."""
+        options["dependencies"] = [Depends(refuse_if_match)]
+        head = router.head(path, **options, include_in_schema=False)
+        return lambda endpoint: head(router.get(path, **options)(endpoint))
+
+    async def check_if_match(request: Request, key: str, tag_start: str) -> None:
+        if fails_if_match(request, tag_start):
+            await backend.info(Key(key))  # an absent image is a 404 in any case
+            raise PreconditionFailedError("If-Match names no current ETag of this image")
+
+    async def key_to_change(request: Request, key: str) -> Key:
+        """The ETag of any view of the image satisfies If-Match."""
+        await check_if_match(request, key.lower(), f'"{key.lower()}.')
+        return Key(key.lower())
+
     @router.post("/v1/decode", **openapi.DECODE)
     async def decode(request: Request) -> Response:
         """Decode one image, sent raw or as a multipart file, and return its pixels."""
-        query = DecodeQuery.of(request)
-        wanted = query.options(), query.transform(), delivery_for(request, query.format)
-        return await backend.decode(await selector.one_file(request), *wanted)
+        in_url = DecodeQuery.of(request)
+        wanted = in_url.options(), in_url.transform(), delivery_for(request, in_url.format)
+        query, data = await selector.one_file(request, in_url)
+        if query is not in_url:
+            wanted = query.options(), query.transform(), delivery_for(request, query.format)
+        return await backend.decode(data, *wanted)
 
     @router.post("/v1/images", **openapi.ADD)
     async def add_images(request: Request) -> Response:
         """Decode and cache images. Each has its own result, in order."""
-        query = AddQuery.of(request)
-        _, sources, names = await selector.select(request, Selection)
+        query, _, sources, names = await selector.select(request, AddQuery.of(request), Selection)
         results = await backend.add(sources, query.options())
         if query.format == "frame":
             return frame(results)
@@ -77,8 +105,9 @@ def build_router(
     async def batch(request: Request) -> Response:
         """One tensor from many images."""
         query = BatchQuery.of(request)
-        delivery = delivery_for(request, query.format)
-        body, sources, _ = await selector.select(request, BatchBody)
+        delivery = delivery_for(request, query.format)  # proves a session before a long upload
+        query, body, sources, _ = await selector.select(request, query, BatchBody)
+        delivery = delivery._replace(format=query.format)
         return await backend.batch(sources, body, query.options(), delivery)
 
     @router.post("/v1/images/missing", **openapi.MISSING)
@@ -88,7 +117,7 @@ def build_router(
         selector.limits.check_items(len(keys))
         return MissingKeys(missing=list(await backend.missing(list(map(Key.parse, keys)))))
 
-    @router.get("/v1/images")
+    @get("/v1/images")
     async def list_images() -> Keys:
         """The key of every cached image."""
         return Keys(keys=list(await backend.keys()))
@@ -101,15 +130,16 @@ def build_router(
     @router.head("/v1/images/{key}", **openapi.HEAD)
     @router.get("/v1/images/{key}", **openapi.GET)
     async def get_image(request: Request, key: str) -> Response:
-        """A cached image's pixels. HEAD describes the stored image, and counts no hit or miss."""
+        """A cached image's pixels. HEAD gives only their headers, and counts no hit or miss."""
         query = Viewing.of(request)
         key, spec = key.lower(), query.transform()
-        view = f".{query.resize}.{query.crop}.{query.filter}".replace(",", "x") if spec else ""
-        etag = f'"{key}.{query.format}{view}"'
-        unchanged = _has_current_copy(request, etag)
-        if unchanged or request.method == "HEAD":
+        etag = etag_of(key, query)
+        await check_if_match(request, key, etag)
+        unchanged = has_current_copy(request, etag)
+        if unchanged or request.method == "HEAD":  # a cache adopts these headers for its copy
             info = await backend.info(Key(key))
-            headers = image_headers(Result(info.key, info.shape, True, info.decoder, True))
+            shape = _shape_of_view(info.shape, spec)
+            headers = image_headers(Result(info.key, shape, True, info.decoder, True))
             headers |= {"X-Reads": str(info.reads), "X-Pinned": str(info.pinned).lower()}
             response = Response(None, 304 if unchanged else 200, headers, MEDIA_TYPES[query.format])
             del response.headers["content-length"]
@@ -119,45 +149,43 @@ def build_router(
         return response
 
     @router.delete("/v1/images/{key}", status_code=204)
-    async def delete_image(key: str) -> None:
+    async def delete_image(request: Request, key: str) -> None:
         """Drop an image from the cache."""
-        if not await backend.remove(Key(key.lower())):
+        if not await backend.remove(await key_to_change(request, key)):
             raise NotCachedError.of(key)
 
     @router.put("/v1/images/{key}/pin", status_code=204)
-    async def pin_image(key: str) -> None:
+    async def pin_image(request: Request, key: str) -> None:
         """Exempt an image from eviction."""
-        await backend.set_pinned(Key(key.lower()), True)
+        await backend.set_pinned(await key_to_change(request, key), True)
 
     @router.delete("/v1/images/{key}/pin", status_code=204)
-    async def unpin_image(key: str) -> None:
+    async def unpin_image(request: Request, key: str) -> None:
         """Let an image be evicted again."""
-        await backend.set_pinned(Key(key.lower()), False)
+        await backend.set_pinned(await key_to_change(request, key), False)
 
-    @router.get("/v1/sharing")
+    @get("/v1/sharing")
     async def sharing_info() -> SharingInfo:
         """Where a client on this machine connects to get device tensors."""
         return SharingInfo(socket=require_sharing().path)
 
-    @router.get("/v1/stats", **openapi.STATS)
+    @get("/v1/stats", **openapi.STATS)
     async def stats() -> Response:
         """Live counters and memory use."""
         return JSONResponse(await backend.stats() | own_stats())
 
-    @router.get("/metrics", **openapi.METRICS)
+    @get("/metrics", **openapi.METRICS)
     async def metrics(request: Request) -> Response:
         """For Prometheus."""
         families = await backend.metrics([*families_of(own_stats()), *collect_own()])
         return exposition(families, request.headers.get("accept", ""))
 
-    @router.head("/healthz", include_in_schema=False)
-    @router.get("/healthz")
+    @get("/healthz")
     async def health() -> Health:
         """Fails once the GPU has failed for good, so that a supervisor restarts the process."""
         return await backend.health()
 
-    @router.head("/readyz", include_in_schema=False)
-    @router.get("/readyz")
+    @get("/readyz")
     async def readiness() -> Health:
         """Passes only once the kernels are compiled and a test decode was right."""
         return await backend.readiness()

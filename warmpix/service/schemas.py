@@ -1,6 +1,8 @@
 """The JSON that the routes take and give."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from warmpix.engine.batching import Part
 from warmpix.results import Result
@@ -37,9 +39,16 @@ class Selection(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     keys: list[str | None] | None = Field(
-        default=None, description="null stands for the next uploaded file"
+        default=None, description="null stands for the next uploaded file, or of images"
     )
     paths: list[str] | None = Field(default=None, description="files under the server's root")
+    images: list[str | None] | None = Field(default=None, description="base64, or data URLs")
+
+
+def _has_boolean(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_has_boolean, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bool)
 
 
 class BatchBody(Selection):
@@ -50,6 +59,14 @@ class BatchBody(Selection):
     flips: list[bool] | None = None
     on_error: OnError = "raise"
     _part: Part | None = None  # set by a cluster
+
+    @field_validator("transform", "boxes", mode="before")
+    @classmethod
+    def _refuse_booleans(cls, value: Any) -> Any:
+        """pydantic would read true as 1."""
+        if _has_boolean(value):
+            raise ValueError("true and false are not numbers")
+        return value
 
 
 class SharingInfo(BaseModel):

@@ -1,32 +1,47 @@
-"""Which images a request means: uploads, keys, or paths under the root."""
+"""What a request asks for, and of which images: uploads, base64, keys, or paths under the root."""
 
 import asyncio
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastapi import Request
-from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ValidationError
 
-from warmpix import wire
+from warmpix import inline, wire
 from warmpix.decoder.limits import Limits
-from warmpix.errors import ForbiddenPathError, InvalidArgumentError, TooLargeError, detached
+from warmpix.errors import (
+    EmptyImageError,
+    ForbiddenPathError,
+    InvalidArgumentError,
+    SourceError,
+    TooLargeError,
+    detached,
+)
 from warmpix.keys import Key
+from warmpix.service import documents
+from warmpix.service.forms import Form, report_ignored, sort_parts
+from warmpix.service.load import ticket_of
+from warmpix.service.parameters import Parameters
 from warmpix.service.root import Root
 from warmpix.service.schemas import Selection
 from warmpix.service.uploads import BodyLimits, Upload, read_parts
 from warmpix.sources import Refused, Source
 
-Model = TypeVar("Model", bound=BaseModel)
 Body = TypeVar("Body", bound=Selection)
+Query = TypeVar("Query", bound=Parameters)
+
+_QUICK_JSON = 512 << 10  # parsing more would hold the event loop up
+_JSON_COPIES = 2  # besides the body: its text and its strings, or those and their files
 
 
-class Selected(NamedTuple, Generic[Body]):
+class Selected(NamedTuple, Generic[Query, Body]):
+    query: Query
     body: Body
     sources: list[Source]
     names: list[str | None]
 
 
 class Selector:
+    """Where two places give one value, the URL and `request` beat a form's other fields."""
+
     def __init__(self, limits: BodyLimits, file_limits: Limits, root: Root | None) -> None:
         self.limits, self._file_limits, self._root = limits, file_limits, root
 
@@ -34,29 +49,60 @@ class Selector:
         refusal = self._file_limits.refusal_of_size(upload.size)
         return Refused(refusal) if refusal else upload.take()
 
+    def _source_of_text(self, text: str | None) -> bytes | Refused:
+        try:
+            if text is None:
+                raise EmptyImageError("null stands in this image's place")
+            data = inline.bytes_of(text)
+        except SourceError as error:
+            return Refused(detached(error))
+        return self._source_of(Upload(pieces=[data], size=len(data)))
+
     def _check_file(self, part: Upload) -> None:
         if part.size > (limit := self.limits.file_size):
             raise TooLargeError(f"the file is larger than max_file_size, {limit:,} bytes")
 
-    def _check_description(self, part: Upload) -> None:
-        if part.size > self.limits.json_size and _is_description(part):
-            self.limits.check_json(part.size)
+    def _check_part(self, part: Upload) -> None:
+        """Only JSON that has come to its `images` may outgrow a description, or a file."""
+        limits = self.limits
+        if part.size <= min(limits.description_size, limits.file_size, limits.json_size):
+            return
+        if not part.holds_images and part.field in (None, wire.REQUEST_FIELD) and part.is_json():
+            part.holds_images = '"images"' in part.text(limits.description_size)
+            if not part.holds_images:
+                limits.check_description(part.size)
+        if part.holds_images:
+            limits.check_json(part.size)
+        elif part.field is None:
+            self._check_file(part)
 
-    def _parse(self, model: type[Model], upload: Upload) -> Model:
-        try:
-            return model.model_validate_json(upload.take())
-        except ValidationError as error:
-            raise RequestValidationError(
-                [{**e, "loc": ("body", *e["loc"])} for e in error.errors()]
-            ) from None
-
-    async def json(self, request: Request, model: type[Model]) -> Model:
+    async def json(self, request: Request, model: type[documents.Model]) -> documents.Model:
         """Under any content type."""
-        parts = await read_parts(request, self.limits, lambda p: self.limits.check_json(p.size))
-        return self._parse(model, parts[0] if parts else Upload())
+        limits = self.limits
+        parts = await read_parts(request, limits, lambda part: limits.check_description(part.size))
+        report_ignored(request, parts[1:])
+        document = documents.load_object(parts[0].take() if parts else b"", limits)
+        return documents.validate(model, document, limits)
 
-    async def one_file(self, request: Request) -> bytes:
-        files = _files_among(await read_parts(request, self.limits, self._check_file))
+    def _take_text(self, part: Upload) -> bytes:
+        if not part.holds_images:
+            self._check_file(part)
+            self.limits.check_description(part.size)
+        return part.take()
+
+    def _with_fields(self, query: Query, form: Form) -> Query:
+        """Takes the fields that it uses out of `form`."""
+        names = (form.fields.keys() & type(query).model_fields) - query.model_fields_set
+        given = {name: self._take_text(form.fields.pop(name)) for name in names}
+        return query.with_fields(given) if given else query
+
+    async def one_file(self, request: Request, query: Query) -> tuple[Query, bytes]:
+        files = await read_parts(request, self.limits, self._check_file)
+        if not files or files[0].field is not None:
+            form = sort_parts(files, type(query).model_fields)
+            query = self._with_fields(query, form)
+            files = form.files or form.others  # without any file, text is all there is to try
+            report_ignored(request, [*form.fields.values(), *(form.others if form.files else ())])
         if len(files) != 1:
             raise InvalidArgumentError(
                 f"expected one image, got {len(files)}; /v1/images takes several"
@@ -64,43 +110,71 @@ class Selector:
         source = self._source_of(files[0])
         if isinstance(source, Refused):
             raise detached(source.error)
-        return source
+        return query, source
 
-    async def select(self, request: Request, model: type[Body]) -> Selected[Body]:
-        parts = await read_parts(request, self.limits, self._check_description)
-        described = next((part for part in parts if _is_description(part)), None)
-        body = model() if described is None else self._parse(model, described)
-        files = _files_among([part for part in parts if part is not described])
+    async def select(
+        self, request: Request, query: Query, model: type[Body]
+    ) -> Selected[Query, Body]:
+        parts = await read_parts(request, self.limits, self._check_part, may_be_json=True)
+        if parts and parts[0].field is None:
+            is_json = parts[0].is_json()
+            form = Form([], {wire.REQUEST_FIELD: parts[0]}, []) if is_json else Form(parts, {}, [])
+        else:
+            names = {wire.REQUEST_FIELD, *type(query).model_fields, *model.model_fields}
+            form = sort_parts(parts, names - {"images"})
+        query = self._with_fields(query, form)
+        if (size := sum(part.size for part in form.fields.values())) > _QUICK_JSON:
+            ticket_of(request).take_body(_JSON_COPIES * size)
+            body, images = await asyncio.to_thread(self._describe, form, model)
+        else:
+            body, images = self._describe(form, model)
+        files, others = form.files, form.others
+        wants_files = images is None and body.paths is None and None in (body.keys or [None])
+        if wants_files and not files:  # then text is all there is to try
+            files, others = others, []
+        report_ignored(request, [*form.fields.values(), *others])
+        return Selected(query, body, *await self._sources(body, files, images))
+
+    def _describe(self, form: Form, model: type[Body]) -> tuple[Body, list[Source] | None]:
+        """The body, and its `images`. Takes the fields that it uses out of `form`."""
+        document: dict[str, Any] = {}
+        if described := form.fields.pop(wire.REQUEST_FIELD, None):
+            document = documents.load_object(self._take_text(described), self.limits)
+        for name in (form.fields.keys() & model.model_fields) - document.keys():
+            text = self._take_text(form.fields.pop(name))
+            if text.strip().isalpha() and text.strip() != b"null":  # as in on_error=skip
+                document[name] = text.strip().decode()
+            else:
+                document[name] = documents.load(text, self.limits, f"the field {name!r}")
+        texts = documents.take_images(document, self.limits)
+        body = documents.validate(model, document, self.limits)
+        return body, None if texts is None else list(map(self._source_of_text, texts))
+
+    async def _sources(
+        self, body: Selection, files: list[Upload], images: list[Source] | None
+    ) -> tuple[list[Source], list[str | None]]:
+        """With their names."""
         if body.paths is not None:
-            if files or body.keys is not None:
-                raise InvalidArgumentError("paths cannot be mixed with keys or uploads")
+            if files or images is not None or body.keys is not None:
+                raise InvalidArgumentError("paths cannot be mixed with keys, images or uploads")
             self.limits.check_items(len(body.paths))
-            return Selected(body, await self._vet(body.paths), list(body.paths))
-        if body.keys is None and not files:
-            raise InvalidArgumentError("the request holds no file, keys or paths")
-        keys = [None] * len(files) if body.keys is None else body.keys
+            return await self._vet(body.paths), list(body.paths)
+        if files and images is not None:
+            raise InvalidArgumentError("images cannot be mixed with uploads")
+        if body.keys is None and images is None and not files:
+            raise InvalidArgumentError("the request holds no file, images, keys or paths")
+        sent = images or files
+        keys = [None] * len(sent) if body.keys is None else body.keys
         self.limits.check_items(len(keys))
-        if keys.count(None) != len(files):
-            raise InvalidArgumentError(f"keys has {keys.count(None)} nulls for {len(files)} files")
-        remaining = iter(files)
+        if keys.count(None) != len(sent):
+            raise InvalidArgumentError(f"keys has {keys.count(None)} nulls for {len(sent)} files")
+        remaining = iter(sent)
         picked = [next(remaining) if key is None else Key.parse(key) for key in keys]
         sources = [self._source_of(p) if isinstance(p, Upload) else p for p in picked]
-        return Selected(body, list(sources), [getattr(p, "name", None) for p in picked])
+        return sources, [p.name if isinstance(p, Upload) else None for p in picked]
 
     async def _vet(self, paths: list[str]) -> list[Source]:
         root = self._root
         if root is None:
             raise ForbiddenPathError("paths need a server that was started with --root")
         return await asyncio.to_thread(lambda: list[Source](map(root.vet, paths)))
-
-
-def _is_description(part: Upload) -> bool:
-    """No image starts with a brace, so a bare body needs no content type to be known for JSON."""
-    if part.field is None:
-        return bool(part.pieces) and part.pieces[0].lstrip()[:1] == b"{"
-    return part.field == wire.REQUEST_FIELD and part.name is None
-
-
-def _files_among(parts: list[Upload]) -> list[Upload]:
-    """Plain fields beside files are not images. Without any file, they are all there is to try."""
-    return [part for part in parts if part.name is not None] or parts

@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import signal
-from ipaddress import ip_address
 from typing import Any
 
 import uvicorn
@@ -14,6 +13,7 @@ from warmpix.engine.engine import Engine
 from warmpix.service import logs
 from warmpix.service.app import create_app
 from warmpix.service.connections import watched_connections
+from warmpix.service.origins import is_loopback
 from warmpix.service.sockets import BACKLOG, bind_port, listen_on_path
 from warmpix.settings import EngineSettings, ServiceSettings
 
@@ -26,16 +26,9 @@ def announce(settings: ServiceSettings, address: str | tuple[Any, ...]) -> None:
         log.info("listening on unix://%s", os.path.abspath(address))
         return
     host, port = address[:2]
-    if not settings.api_key and not _is_loopback(host):
+    if not settings.api_key and not is_loopback(host):
         log.warning("whoever can reach this address can use the service; set WARMPIX_API_KEY")
     log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def configure_uvicorn(app: FastAPI, settings: ServiceSettings) -> uvicorn.Config:

@@ -3,6 +3,10 @@
 A client connects to a Unix socket and is given a session. Its HTTP requests name the session, and
 their results are copied into buffers of that session's own. The socket carries only the buffers'
 descriptors, and by closing tells that the client is gone.
+
+The first request that names a session proves it, by having passed the service's guards. Until then
+the connection may be anyone's: it ends after `stall_timeout`, or when its place is needed. A client
+that finds its session ended connects again.
 """
 
 import contextlib
@@ -12,7 +16,9 @@ import logging
 import os
 import secrets
 import socket
+import struct
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,8 +27,10 @@ from warmpix.device import Device
 from warmpix.device.shared import GRANULE, SharedMemory, shared_memory
 from warmpix.errors import OutOfMemoryError, SessionExpiredError, WarmpixError
 from warmpix.service.sockets import listen_on_path
+from warmpix.settings import ServiceSettings
 
 _MAX_SESSIONS = 256
+_CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid, gid
 
 log = logging.getLogger("warmpix")
 
@@ -99,70 +107,134 @@ class Session:
                 self._buffers.popitem()[1].close()
 
 
+class _Peer:
+    """One connection to the socket."""
+
+    thread: threading.Thread
+
+    def __init__(self, connection: socket.socket, session: Session) -> None:
+        self.connection, self.session = connection, session
+        self.token, self.proven = secrets.token_hex(16), False
+        credentials = connection.getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+        )
+        _, self.user, _ = _CREDENTIALS.unpack(credentials)
+
+    def disconnect(self) -> None:
+        """Blocks until its thread has ended."""
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+        self.thread.join()
+
+
 class Sharing:
-    def __init__(self, device: Device, path: str, limit: int) -> None:
+    def __init__(self, device: Device, path: str, settings: ServiceSettings) -> None:
         self.path = os.path.abspath(path)
-        self._device, self._limit = device, limit
-        self._sessions: dict[str, Session] = {}
-        self._peers: dict[socket.socket, threading.Thread] = {}
+        self._device, self._settings = device, settings
+        self._lock = threading.Lock()
+        self._peers: dict[str, _Peer] = {}  # by token, oldest first
         self._closing = threading.Event()
         self._cleanup = contextlib.ExitStack()
-        self._listener = self._cleanup.enter_context(listen_on_path(path, socket.SOCK_SEQPACKET))
-        os.chmod(path, 0o666)  # a session is of no use without access to the routes
+        self._listener = self._cleanup.enter_context(
+            listen_on_path(path, socket.SOCK_SEQPACKET, int(settings.share_mode, 8))
+        )
         self._acceptor = threading.Thread(target=self._accept, name="sharing", daemon=True)
         self._acceptor.start()
 
     def session(self, token: str) -> Session:
-        session = self._sessions.get(token)
-        if session is None:
-            raise _expired()
-        return session
+        """For a request that has passed the guards, and so proves the session."""
+        with self._lock:
+            peer = self._peers.get(token)
+            if peer is None:
+                raise _expired()
+            peer.proven = True
+        return peer.session
 
     def stats(self) -> dict[str, int]:
-        sessions = list(self._sessions.values())
+        sessions = [peer.session for peer in list(self._peers.values())]
         return {"sharing_clients": len(sessions), "shared_bytes": sum(s.size for s in sessions)}
 
     def _accept(self) -> None:
         while True:
             try:
-                peer, _ = self._listener.accept()
+                connection, _ = self._listener.accept()
             except OSError:  # closing, or out of descriptors for the moment
                 if self._closing.wait(0.1):
                     return
                 continue
-            if len(self._peers) >= _MAX_SESSIONS:
-                peer.close()
-                continue
-            thread = self._peers[peer] = threading.Thread(
-                target=self._serve, args=[peer], daemon=True
-            )
-            thread.start()
+            if len(self._peers) < _MAX_SESSIONS or self._make_room():
+                self._admit(connection)
+            else:
+                connection.close()
 
-    def _serve(self, peer: socket.socket) -> None:
-        token = secrets.token_hex(16)
-        session = self._sessions[token] = Session(self._device, self._limit)
+    def _make_room(self) -> bool:
+        """Drops the oldest unproven connection of the user who has the most."""
+        with self._lock:
+            unproven = [peer for peer in self._peers.values() if not peer.proven]
+            if not unproven:
+                return False
+            counts = Counter(peer.user for peer in unproven)
+            dropped = max(unproven, key=lambda peer: counts[peer.user])
+            del self._peers[dropped.token]
+        dropped.disconnect()
+        return True
+
+    def _admit(self, connection: socket.socket) -> None:
+        peer = _Peer(connection, Session(self._device, self._settings.max_shared_size))
+        peer.thread = threading.Thread(target=self._serve, args=[peer], daemon=True)
+        with self._lock:
+            self._peers[peer.token] = peer
         try:
-            peer.send(json.dumps({"session": token, "device": self._device.bus_id}).encode())
-            while asked := peer.recv(8):
-                descriptor = session.export(int.from_bytes(asked))
+            peer.thread.start()
+        except RuntimeError as error:  # out of threads for the moment
+            log.warning("a sharing client was refused: %r", error)
+            self._forget(peer)
+
+    def _first_message(self, peer: _Peer) -> bytes:
+        """Empty if the peer has left, or has not been proven in time."""
+        peer.connection.settimeout(self._settings.stall_timeout)
+        try:
+            return peer.connection.recv(8)
+        except TimeoutError:
+            with self._lock:
+                if not peer.proven:
+                    self._peers.pop(peer.token, None)
+                    return b""
+        finally:
+            peer.connection.settimeout(None)
+        return peer.connection.recv(8)
+
+    def _serve(self, peer: _Peer) -> None:
+        connection = peer.connection
+        try:
+            connection.send(
+                json.dumps({"session": peer.token, "device": self._device.bus_id}).encode()
+            )
+            asked = self._first_message(peer)
+            while asked:
+                descriptor = peer.session.export(int.from_bytes(asked))
                 try:
-                    socket.send_fds(peer, [asked], [descriptor])
+                    socket.send_fds(connection, [asked], [descriptor])
                 finally:
                     os.close(descriptor)
+                asked = connection.recv(8)
         except (OSError, KeyError, WarmpixError) as error:
-            log.info("a sharing client was dropped: %r", error)
+            level = logging.INFO if peer.proven else logging.DEBUG
+            log.log(level, "a sharing client was dropped: %r", error)
         finally:
-            peer.close()
             with contextlib.suppress(WarmpixError):  # after a fault there is nothing left to free
-                session.close()
-            del self._sessions[token], self._peers[peer]
+                peer.session.close()
+            self._forget(peer)
+
+    def _forget(self, peer: _Peer) -> None:
+        peer.connection.close()
+        with self._lock:
+            self._peers.pop(peer.token, None)
 
     def close(self) -> None:
         self._closing.set()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
-        for peer, thread in list(self._peers.items()):
-            with contextlib.suppress(OSError):
-                peer.shutdown(socket.SHUT_RDWR)
-            thread.join()
+        for peer in list(self._peers.values()):
+            peer.disconnect()
         self._cleanup.close()

@@ -29,7 +29,9 @@ def bind_port(host: str, port: int, shared: bool = False) -> socket.socket:
 
 
 @contextlib.contextmanager
-def listen_on_path(path: str, kind: int = socket.SOCK_STREAM) -> Iterator[socket.socket]:
+def listen_on_path(
+    path: str, kind: int = socket.SOCK_STREAM, mode: int | None = None
+) -> Iterator[socket.socket]:
     """Replaces a socket that a killed server left, but neither a live one nor any other file."""
     with (
         socket.socket(socket.AF_UNIX, kind) as probe,
@@ -47,6 +49,8 @@ def listen_on_path(path: str, kind: int = socket.SOCK_STREAM) -> Iterator[socket
                 f"cannot listen on {path}: {error.strerror or error}"
             ) from None
         try:
+            if mode is not None:  # before anyone can connect
+                os.chmod(path, mode)
             listener.listen(BACKLOG)
             yield listener
         finally:

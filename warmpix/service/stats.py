@@ -13,10 +13,17 @@ def _level(description: str) -> Any:
     return Field(None, description=description)
 
 
+def _leave_only_schema(schema: dict[str, Any]) -> None:
+    """A field that does not apply is absent, never null. The other marks are for the metrics."""
+    for field in schema["properties"].values():
+        for mark in ("default", "counter", "label"):
+            field.pop(mark, None)
+
+
 class Stats(BaseModel):
     """A counter only rises while its process lives."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", json_schema_extra=_leave_only_schema)
 
     device: str = _level("cpu or cuda:N")
     decoder: str = _level("the decoder that is tried first")
@@ -28,6 +35,7 @@ class Stats(BaseModel):
     decodes_by_decoder: dict[str, int] = _counter("images decoded, by decoder", "decoder")
     failures: int = _counter("sources that gave an error")
     fallbacks: dict[str, int] = _counter("files that the first decoder left to Pillow", "reason")
+    lossy_conversions: dict[str, int] = _counter("images that lost data on the way to RGB", "kind")
     evictions: int = _counter("entries pushed out")
     rejections: int = _counter("images that were not stored")
     entries: int = _level("images in the cache")

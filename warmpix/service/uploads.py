@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import json
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,22 +17,34 @@ from warmpix.errors import InvalidArgumentError, StalledError, TooLargeError
 from warmpix.service.load import BODY_IS_HERE, PROGRESS_BYTES, ticket_of
 from warmpix.service.metrics import timed
 
+_START = 4096  # bytes by which a part's kind is judged
+_CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
+_SPARE_PARTS = 64  # for a form's fields
+
 
 @dataclass(frozen=True)
 class BodyLimits:
     file_size: int
     request_size: int
+    json_size: int
     items: int
 
     @property
-    def json_size(self) -> int:
-        """Room for a long path for each item. JSON is parsed on the event loop."""
+    def description_size(self) -> int:
+        """For all JSON but `images`: room for a long path for each item."""
         return 4096 + 1024 * self.items
+
+    def check_description(self, size: int) -> None:
+        if size > self.description_size:
+            raise TooLargeError(
+                f"the JSON is larger than max_items allows, {self.description_size:,} bytes"
+            )
 
     def check_json(self, size: int) -> None:
         if size > self.json_size:
             raise TooLargeError(
-                f"the JSON is larger than max_items allows, {self.json_size:,} bytes"
+                f"the JSON is larger than max_json_size, {self.json_size:,} bytes; "
+                "send fewer images at once, or send them as multipart files"
             )
 
     def check_items(self, count: int) -> None:
@@ -38,12 +52,38 @@ class BodyLimits:
             raise TooLargeError(f"the request has more items than max_items, {self.items:,}")
 
 
+def _is_json_type(media_type: str) -> bool:
+    return media_type.partition(";")[0].strip().endswith(("/json", "+json"))
+
+
 @dataclass
 class Upload:
     field: str | None = None  # None for a body that is not multipart
     name: str | None = None
+    media_type: str = ""  # as declared, in lower case
     pieces: list[bytes] = dataclasses.field(default_factory=list)
     size: int = 0  # goes on counting when the file is too large to keep
+    dropped: bool = False  # it was too large to keep
+    holds_images: bool = False  # JSON that is kept whole, though larger than a file may be
+
+    def text(self, size: int = _START) -> str:
+        """Its first `size` bytes, as the JSON library would read them."""
+        start = bytearray()
+        for piece in self.pieces:
+            if len(start) == size:
+                break
+            start += piece[: size - len(start)]
+        return start.decode(json.detect_encoding(start), "replace")
+
+    def is_binary(self) -> bool:
+        """Every image's header has control characters. A dropped part counts as a file, too."""
+        return self.dropped or _CONTROL.search(self.text()) is not None
+
+    def is_json(self) -> bool:
+        """Clients send JSON under any content type, and images under JSON's."""
+        if not self.dropped and self.text().lstrip().startswith("{"):
+            return True
+        return _is_json_type(self.media_type) and not self.is_binary()
 
     def take(self) -> bytes:
         data, self.pieces = b"".join(self.pieces), []
@@ -85,16 +125,18 @@ async def _read(
 
 
 async def read_parts(
-    request: Request, limits: BodyLimits, check: Callable[[Upload], None]
+    request: Request, limits: BodyLimits, check: Callable[[Upload], None], may_be_json: bool = False
 ) -> list[Upload]:
     """The parts of a multipart body. Any other body is one part. `check` sees each as it grows."""
     header = request.headers.get("content-type", "")
-    options = (
-        parse_options_header(header)[1] if header[:19].lower() == "multipart/form-data" else {}
-    )
+    whole = Upload(media_type=header.lower())
+    is_form = whole.media_type.startswith("multipart/form-data")
+    options = parse_options_header(header)[1] if is_form else {}
     if not options.get(b"boundary"):
-        limit = min((limits.file_size, "max_file_size"), (limits.request_size, "max_request_size"))
-        whole = Upload()
+        limit = limits.file_size, "max_file_size"
+        if may_be_json and _is_json_type(whole.media_type):
+            limit = max(limit, (limits.json_size, "max_json_size"))
+        limit = min(limit, (limits.request_size, "max_request_size"))
 
         def add(chunk: bytes) -> None:
             whole.pieces.append(chunk)
@@ -138,7 +180,7 @@ class _Form:
 
     def _begin(self) -> None:
         self.parts.append(Upload(""))
-        self._limits.check_items(len(self.parts) - 1)  # one may be the JSON
+        self._limits.check_items(len(self.parts) - _SPARE_PARTS)
 
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":
@@ -148,17 +190,19 @@ class _Form:
                 texts.get(b"name", ""),
                 texts.get(b"filename"),
             )
+        elif self._header.lower() == b"content-type":
+            self.parts[-1].media_type = self._value.decode("latin-1").lower()
         self._header.clear()
         self._value.clear()
 
     def _add(self, data: bytes, start: int, end: int) -> None:
         part = self.parts[-1]
         part.size += end - start
+        part.pieces.append(data[start:end])
         self._check(part)
-        if part.size > self._limits.file_size:
+        if part.size > self._limits.file_size and not part.holds_images:
             part.pieces.clear()
-        else:
-            part.pieces.append(data[start:end])
+            part.dropped = True
 
     def _end(self) -> None:
         self.ended = True

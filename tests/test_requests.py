@@ -1,0 +1,343 @@
+"""What clients really send: forms, JSON in any encoding, base64, and conditional requests."""
+
+import base64
+import http.client
+import json
+
+import numpy as np
+import pytest
+from openapi_spec_validator import validate
+from PIL import Image
+
+from tests.conftest import CLUSTERS, GPU
+from tests.support.images import assert_same, assert_same_bytes, jpeg, picture, reference, save
+from tests.support.pipeline import expected_batch, transformed
+from tests.support.server import Cluster, Server, pixels, post_head, problem
+from warmpix import Key, Transform
+
+FILES = [jpeg(seed, 64 + seed, 48) for seed in range(3)]
+KEYS = [Key.of(data) for data in FILES]
+PNG = save(picture(0, 9, 7), "PNG")
+JSON = {"content-type": "application/json"}
+CROP = Transform(crop=8)
+SECRET = "hunter2-and-more-of-a-password"
+
+
+@pytest.fixture(scope="module", params=["cpu", GPU, *CLUSTERS])
+def server(request, tmp_path_factory):
+    device, _, clustered = request.param.partition(" ")
+    root = tmp_path_factory.mktemp("root")
+    (root / "notes.txt").write_text(SECRET)
+    (root / "é.jpg").write_bytes(FILES[0])
+    flags = ["--device", device, "--cache-size", "16MiB", "--root", root, "--max-items", 16]
+    flags += ["--max-file-size", "1MiB", "--max-json-size", "4MiB", "--max-pixels", 500_000]
+    with (Cluster if clustered else Server)(*flags, "--max-output-size", "2MiB") as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+@pytest.fixture
+def post(server):
+    """With FILES in the cache."""
+    server.http.post("/v1/images", files=[("f", ("a", data)) for data in FILES]).raise_for_status()
+    return server.http.post
+
+
+def rows(response):
+    """Each image's key, or its error's code."""
+    assert response.status_code == 200, response.text
+    return [image.get("key") or image["error"]["code"] for image in response.json()["images"]]
+
+
+def text_of(data):
+    return base64.b64encode(data).decode()
+
+
+def fields(**values):
+    return [(name, (None, value)) for name, value in values.items()]
+
+
+def test_a_file_needs_no_filename(post):
+    parts = [("a", ("a.jpg", FILES[0])), ("b", (None, FILES[1])), ("b", (None, b"junk"))]
+    parts += [("c", (None, b"", "image/jpeg")), ("d", (None, bytes(2 << 20))), ("e", (None, PNG))]
+    answer = post("/v1/images", files=parts)
+    assert rows(answer) == [*KEYS[:2], "not_an_image", "empty", "too_large", Key.of(PNG)]
+    assert "x-ignored-fields" not in answer.headers
+    numbered = fields(image0=FILES[0], image1=b"<html>Not found", image2=b"", image10=FILES[1])
+    assert rows(post("/v1/images", files=numbered)) == [KEYS[0], "not_an_image", "empty", KEYS[1]]
+    assert rows(post("/v1/images", files=fields(a=b"junk"))) == ["not_an_image"]
+    assert "got 2" in problem(post("/v1/decode", files=parts[:2]), 400, "invalid_argument")
+
+
+@pytest.mark.parametrize("field", ["request", "format", "transform"])
+@pytest.mark.parametrize("filename", [None, "a.jpg"])
+def test_an_image_is_an_image_under_any_fields_name(post, field, filename):
+    part = [(field, (filename, FILES[0], "application/json"))]
+    assert_same(pixels(post("/v1/batch", files=part))[0], reference(FILES[0]))
+    assert_same(pixels(post("/v1/decode", files=part)), reference(FILES[0]))
+
+
+def test_form_fields_act(post):
+    file = [("file", ("a.jpg", FILES[0]))]
+    form = fields(resize="32", crop="20,24\r\n", filter="bicubic", format="raw", store_size="")
+    answer = post("/v1/decode", files=file + form)
+    spec = Transform(resize=32, crop=(20, 24), filter="bicubic")
+    assert_same_bytes(answer.content, transformed(FILES[0], spec).tobytes())
+    assert "x-ignored-fields" not in answer.headers
+    stored = post("/v1/images", files=fields(store_size="20", exif="false") + file)
+    assert rows(stored) == [Key.of(FILES[0], store_size=20, exif=False)]
+    for bad in (fields(resize="big"), fields(format="bmp"), fields(crop="1") * 2):
+        assert bad[0][0] in problem(post("/v1/decode", files=file + bad), 400, "invalid_argument")
+
+
+def test_a_batchs_form_fields_act(post):
+    extras = {"boxes": [[1, 2, 30, 20], None, None], "flips": [True, False, False]}
+    form = fields(on_error="skip", format="raw", **{n: json.dumps(v) for n, v in extras.items()})
+    form += [("transform", ("blob", '{"crop": 8}', "application/json"))]
+    files = [("f", ("a", data)) for data in (*FILES[:2], b"junk")]
+    answer = post("/v1/batch", files=form + files)
+    expected = expected_batch(FILES[:2], CROP, **{n: v[:2] for n, v in extras.items()})
+    assert_same_bytes(answer.content, expected.tobytes())
+    assert answer.headers["x-skipped"] == "2"
+    refused = post("/v1/batch", files=files + fields(transform="{crop: 8}"))
+    assert "'transform' is not valid JSON" in problem(refused, 400, "invalid_argument")
+
+
+def test_fields_do_not_count_as_items(post):
+    files = [("f", ("a", FILES[0]))] * 16
+    assert rows(post("/v1/images", files=fields(a="1", b="2", exif="1") + files)) == KEYS[:1] * 16
+
+
+def test_ignored_fields_are_named(post):
+    file = [("file", ("a.jpg", FILES[0]))]
+    form = fields(label="cat", crop="4", **{"é, <b>": "x", "note": "café".encode("latin-1")})
+    answer = post("/v1/decode?crop=8", files=file + form)
+    assert_same(pixels(answer), transformed(FILES[0], CROP))
+    assert answer.headers["x-ignored-fields"] == "crop,label,%C3%A9%2C%20%3Cb%3E,note"
+    two_sizes = [("f", ("a", data)) for data in FILES]
+    refused = post("/v1/batch", files=two_sizes + fields(resize="8,8"))
+    assert (refused.status_code, refused.headers["x-ignored-fields"]) == (400, "resize")
+    by_key = post("/v1/images", files=fields(request=json.dumps({"keys": KEYS}), note="x"))
+    assert (rows(by_key), by_key.headers["x-ignored-fields"]) == (KEYS, "note")
+    many = post("/v1/decode", files=file + fields(**{f"{n}{'x' * 200}": "" for n in range(60)}))
+    assert len(many.headers["x-ignored-fields"]) < 2200
+    assert many.headers["x-ignored-fields"].endswith(",...")
+
+
+@pytest.mark.parametrize(
+    ("filename", "kind"),
+    [(None, None), ("blob", "application/json"), ("blob", "application/octet-stream")],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_request_as_a_field_a_blob_or_a_file(post, filename, kind, encoding):
+    body = json.dumps({"keys": [KEYS[0], None], "transform": {"crop": 8}}).encode(encoding)
+    parts = [("f", ("a.jpg", FILES[1])), ("request", (filename, body, kind))]
+    assert_same(pixels(post("/v1/batch", files=parts)), expected_batch(FILES[:2], CROP))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("kind", ["application/json; charset=x", "text/plain"])
+def test_json_in_any_encoding(post, encoding, kind):
+    def send(path, body):
+        data = ("\r\n\n" + json.dumps(body, ensure_ascii=False)).encode(encoding)
+        return post(path, content=iter([data[:1], data[1:]]), headers={"content-type": kind})
+
+    assert rows(send("/v1/images", {"paths": ["é.jpg"]})) == KEYS[:1]
+    assert rows(send("/v1/images", {"images": [text_of(FILES[1] + bytes(50_000))]})) == [
+        Key.of(FILES[1] + bytes(50_000))
+    ]
+    batch = send("/v1/batch", {"keys": KEYS, "transform": {"crop": 8}})
+    assert_same(pixels(batch), expected_batch(FILES, CROP))
+    assert send("/v1/images/missing", {"keys": KEYS}).json() == {"missing": []}
+
+
+def test_what_is_declared_as_json_is_json_unless_it_is_an_image(post):
+    padded = "\n" * 10_000 + json.dumps({"keys": KEYS})
+    assert rows(post("/v1/images", content=padded, headers=JSON)) == KEYS
+    for body in (b"", b"[]", b"keys=1", b'{"keys": [', b'{"paths": ["\xe9"]}', b"[" * 9000):
+        assert "JSON" in problem(
+            post("/v1/images", content=body, headers=JSON), 400, "invalid_argument"
+        )
+    problem(post("/v1/images", content=rb'{"paths": ["\ud800"]}'), 400, "invalid_argument")
+    for kind in ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP"):
+        data = save(picture(1, 9, 7), kind)
+        assert rows(post("/v1/images", content=data, headers=JSON)) == [Key.of(data)]
+    too_large = post("/v1/images", content=FILES[0] + bytes(2 << 20), headers=JSON)
+    assert "max_file_size" in problem(too_large, 413, "too_large")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *[{"transform": {name: True}} for name in ("resize", "crop")],
+        {"transform": {"resize": [8, True]}},
+        {"transform": {"dtype": "float32", "mean": False}},
+        {"transform": {"dtype": "float32", "std": [1, True, 1]}},
+        {"boxes": [[False, 0, 8, 8]]},
+        {"boxes": {"seeds": [True]}},
+        {"boxes": {"seeds": [1], "scale": [0.5, True]}},
+    ],
+)
+def test_a_boolean_is_not_a_number(post, body):
+    refused = post("/v1/batch", json={"keys": KEYS[:1], **body})
+    assert "not numbers" in problem(refused, 400, "invalid_argument")
+
+
+def test_numbers_as_other_programs_write_them(post):
+    body = {"keys": KEYS[:1], "transform": {"resize": 16.0, "crop": "8"}, "flips": [1]}
+    expected = expected_batch(FILES[:1], Transform(resize=16, crop=8), flips=[True])
+    assert_same(pixels(post("/v1/batch", json=body)), expected)
+
+
+def test_images_as_base64(post):
+    texts = [text_of(FILES[0]), f"data:image/jpeg;base64,{text_of(FILES[1])}"]
+    texts += ["not base64!", None, "", base64.encodebytes(FILES[2]).decode()]
+    assert rows(post("/v1/images", json={"images": texts})) == [
+        *(*KEYS[:2], "not_an_image", "empty", "empty", KEYS[2])
+    ]
+    body = {"images": texts, "transform": {"crop": 8}}
+    assert post("/v1/batch", json=body).json()["index"] == 2
+    skipped = post("/v1/batch", json=body | {"on_error": "skip"})
+    assert_same(pixels(skipped), expected_batch(FILES, CROP))
+    assert skipped.headers["x-skipped"] == "2,3,4"
+    mixed = post("/v1/images", json={"keys": [KEYS[2], None], "images": texts[:1]})
+    assert rows(mixed) == [KEYS[2], KEYS[0]]
+    for bad in ({"images": texts[0]}, {"images": [1]}, {"images": [], "paths": []}):
+        assert "images" in problem(post("/v1/images", json=bad), 400, "invalid_argument")
+    both = [("f", ("a", FILES[0])), *fields(request=json.dumps({"images": texts}))]
+    assert "mixed" in problem(post("/v1/images", files=both), 400, "invalid_argument")
+
+
+def test_limits_on_base64(post):
+    large, too_large = (FILES[0] + bytes(size) for size in (1_000_000, 1 << 20))
+    body = {"images": [text_of(large), text_of(too_large)]}
+    as_part = fields(request=json.dumps(body))
+    for answer in (post("/v1/images", json=body), post("/v1/images", files=as_part)):
+        assert rows(answer) == [Key.of(large), "too_large"]
+    for body, limit in (
+        ({"images": [text_of(large)] * 4}, "max_json_size"),
+        ({"images": [""] * 17}, "max_items"),
+        ({"images": [], "boxes": [[]] * 100_000}, "max_items"),
+        ({"images": None, "paths": ["x" * 100_000]}, "max_items"),
+    ):
+        assert limit in problem(post("/v1/batch", json=body), 413, "too_large")
+        assert limit in problem(
+            post("/v1/batch", files=fields(request=json.dumps(body))), 413, "too_large"
+        )
+
+
+def test_background_and_allow_truncated(post):
+    clear = save(Image.new("RGBA", (4, 3), (9, 9, 9, 0)), "PNG")
+    expected = np.full((3, 4, 3), (255, 128, 0), np.uint8)
+    assert_same(pixels(post("/v1/decode?background=255,128,0", content=clear)), expected)
+    form = fields(background="255, 128, 0", file=clear)
+    assert_same(pixels(post("/v1/batch", files=form))[0], expected)
+    for bad in ("white", "1,2", "0,0,256"):
+        problem(post(f"/v1/decode?background={bad}", content=clear), 400, "invalid_argument")
+    cut = FILES[0][:-200]
+    assert rows(post("/v1/images", content=cut)) == ["truncated"]
+    allowed = post("/v1/images?allow_truncated=true", content=cut)
+    assert rows(allowed) == [Key.of(cut, allow_truncated=True)]
+
+
+def test_lossy_conversions_are_counted(server):
+    before = server.stats()["lossy_conversions"].get("alpha_dropped", 0)
+    server.http.post("/v1/decode", content=save(Image.new("RGBA", (5, 3), (1, 2, 3, 4)), "PNG"))
+    assert server.stats()["lossy_conversions"]["alpha_dropped"] == before + 1
+    assert (
+        'warmpix_lossy_conversions_total{kind="alpha_dropped"' in server.http.get("/metrics").text
+    )
+
+
+def test_errors_show_nothing_of_a_files_content(post):
+    for path in ("/v1/images", "/v1/batch"):
+        text = post(path, json={"paths": ["notes.txt"]}).text
+        assert "not_an_image" in text
+        assert SECRET[:4] not in text
+        assert SECRET[:4].encode().hex() not in text.replace(" ", "")
+
+
+def test_a_crop_is_within_max_pixels(post):
+    assert pixels(post("/v1/decode?crop=700", content=FILES[0])).shape == (700, 700, 3)
+    assert "max_pixels" in problem(post("/v1/decode?crop=800", content=FILES[0]), 413, "too_large")
+    refused = post("/v1/batch", json={"keys": KEYS[:1], "transform": {"crop": 800}})
+    assert "max_pixels" in problem(refused, 413, "too_large")
+
+
+@pytest.mark.parametrize("transform", [{"resize": 500}, {"resize": [500, 500]}])
+def test_skip_does_not_hide_max_output_size(post, transform):
+    body = {"keys": KEYS[:1] * 4, "transform": transform, "on_error": "skip"}
+    assert "max_output_size" in problem(post("/v1/batch", json=body), 413, "too_large")
+
+
+@pytest.mark.parametrize("view", ["", "resize=25", "resize=9,7", "resize=30&crop=70,5&format=png"])
+def test_a_304_and_head_describe_the_view(server, post, view):
+    url = f"/v1/images/{KEYS[1]}?{view}"
+    got = server.http.get(url)
+    unchanged = server.http.get(url, headers={"if-none-match": f'"x", W/{got.headers["etag"]}'})
+    assert unchanged.status_code == 304
+    for answer in (unchanged, server.http.head(url)):
+        for name in ("etag", "content-type", "x-image-shape", "x-image-key", "x-decoder"):
+            assert answer.headers[name] == got.headers[name]
+
+
+def test_if_match(server, post):
+    def status(method, url, tags):
+        return server.http.request(method, url, headers={"if-match": tags}).status_code
+
+    url = f"/v1/images/{KEYS[0]}"
+    etag = server.http.head(url).headers["etag"]
+    for method in ("GET", "HEAD"):
+        tags = [etag, "*", f'"x", {etag}', '"x"', f"W/{etag}"]
+        assert [status(method, url, tag) for tag in tags] == [200, 200, 200, 412, 412]
+        assert status(method, f"{url}?resize=8", etag) == 412
+        assert [status(method, "/v1/stats", tag) for tag in ("*", etag)] == [200, 412]
+    both = {"if-match": '"x"', "if-none-match": etag}
+    problem(server.http.get(url, headers=both), 412, "precondition_failed")
+    assert [status("PUT", f"{url}/pin", '"x"'), status("DELETE", url, '"x"')] == [412, 412]
+    assert [status("DELETE", url, etag), status("GET", url, '"x"')] == [204, 404]
+
+
+def test_every_get_route_takes_head(server, post):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    for path in [*(path for path in paths if "get" in paths[path]), "/openapi.json", "/"]:
+        url = path.format(key=KEYS[0])
+        head, got = server.http.head(url), server.http.get(url)
+        assert head.status_code == got.status_code == (400 if path == "/v1/sharing" else 200)
+        assert head.headers["content-type"] == got.headers["content-type"]
+
+
+def expecting(path, length):
+    return post_head(path, length)[:-2] + b"Expect: 100-continue\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "length", "status"),
+    [("/v1/decode", 2 << 20, 413), ("/v1/images?exif=x", 9, 400), ("/nowhere", 9, 404)],
+)
+def test_refusing_to_continue_closes_the_connection(server, path, length, status):
+    with server.connect() as peer:
+        peer.sendall(expecting(path, length))
+        answer = http.client.HTTPResponse(peer)
+        answer.begin()
+        assert (answer.status, answer.getheader("connection")) == (status, "close")
+        answer.read()
+        assert peer.recv(1) == b""
+
+
+def test_continuing_keeps_the_connection(server):
+    with server.connect() as peer:
+        for data, status in ((b"junk", 415), (FILES[0], 200)):
+            peer.sendall(expecting("/v1/decode", len(data)))
+            assert peer.recv(100).startswith(b"HTTP/1.1 100")
+            peer.sendall(data)
+            answer = http.client.HTTPResponse(peer)
+            answer.begin()
+            assert (answer.status, answer.getheader("connection")) == (status, None)
+            answer.read()
+
+
+def test_the_schema_is_valid(server):
+    schema = server.http.get("/openapi.json").json()
+    validate(schema)
+    assert "images" in schema["components"]["schemas"]["BatchBody"]["properties"]
