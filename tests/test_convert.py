@@ -68,7 +68,7 @@ def test_a_tree_is_mirrored_and_bad_files_are_named(device, capsys):
 def test_formats_and_transforms(capsysbinary):
     odd = os.fsdecode(b"\xff.jpg")
     make({"a.jpg": TURNED, odd: TURNED})
-    assert decode("a.jpg", "--resize=20", "--crop=12,16", "--filter=bicubic", "-o=x/b.png") == 0
+    assert decode("a.jpg", "--resize=20", "--crop=12,16", "--filter=BICUBIC ", "-o=x/b.png") == 0
     spec = warmpix.Transform(resize=20, crop=(12, 16), filter="bicubic")
     assert_same(np.asarray(Image.open("x/b.png")), transformed(TURNED, spec))
     assert decode(odd, "--format", "raw", "--no-exif") == 0

@@ -233,6 +233,18 @@ def test_real_photos(server):
         assert_same(pixels(response), reference(row["data"]))
 
 
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_the_whole_corpus(device):
+    rows = [row for folder in ("conformance", "photos", "large", "web") for row in corpus(folder)]
+    readable = [row for row in rows if row.get("pillow_result", "ok") == "ok"]
+    with Server("--device", device, "--cache-size", "256MiB") as server:
+        for row in readable:
+            response = server.http.post("/v1/decode", content=row["data"])
+            assert_same(pixels(response), reference(row["data"]), row["file"])
+        on_gpu = server.stats()["decodes_by_decoder"].get("cuda", 0)
+    assert (on_gpu > len(readable) / 2) == (device != "cpu")
+
+
 def test_auto_says_what_it_chose_and_stops_cleanly():
     with Server(env={"WARMPIX_CACHE_SIZE": "1MiB"}) as server:
         assert server.stats()["capacity_bytes"] == 1 << 20

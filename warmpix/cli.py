@@ -95,9 +95,13 @@ def _doctor(args: argparse.Namespace) -> int:
     return doctor(_read_flags(args, EngineSettings), args.arch)
 
 
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
 def _sides(text: str) -> int | tuple[int, int]:
     try:
-        return parse_size(text)
+        return parse_size(_word(text))
     except InvalidArgumentError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -106,11 +110,11 @@ def _add_decode_flags(decode: argparse.ArgumentParser) -> None:
     add = decode.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="a file, or a folder to search")
     add("-o", "--output", type=Path, default=".", help="a folder, or one file's name [.]")
-    add("--format", choices=("npy", "png", "jpeg", "jpg", "raw"), help="[npy]")
+    add("--format", type=_word, choices=("npy", "png", "jpeg", "jpg", "raw"), help="[npy]")
     add("--quality", type=int, choices=range(1, 101), default=95, metavar="N", help="of JPEG [95]")
     add("--resize", type=_sides, help="the shorter side, or HEIGHT,WIDTH")
     add("--crop", type=_sides, help="a centre crop: a side, or HEIGHT,WIDTH")
-    add("--filter", choices=get_args(Filter), default="bilinear", help="[bilinear]")
+    add("--filter", type=_word, choices=get_args(Filter), default="bilinear", help="[bilinear]")
     _add_option_flags(decode)
     _add_flags(decode, EngineSettings)
 
@@ -138,10 +142,8 @@ def _parser() -> argparse.ArgumentParser:
     cluster.set_defaults(run=_cluster)
     warm = commands.add_parser("warm", help="fill a running service from a folder")
     warm.add_argument("folder", metavar="DIR")
-    url = (
-        os.environ.get("WARMPIX_URL")
-        or f"http://127.0.0.1:{os.environ.get('WARMPIX_PORT') or 8000}"
-    )
+    url, port = (os.environ.get(f"WARMPIX_{name}", "").strip() for name in ("URL", "PORT"))
+    url = url or f"http://127.0.0.1:{port or 8000}"
     warm.add_argument("--url", default=url, help=f"http://HOST:PORT or unix:///PATH [{url}]")
     warm.add_argument("--store-size", type=int, help="scale images down to this shorter side")
     _add_option_flags(warm)

@@ -152,9 +152,10 @@ class LocalBackend(Backend):
         return Health(status="ok", device=self.engine.device, decoder=self.engine.decoder)
 
     async def readiness(self) -> Health:
+        health = await self.health()
         if self.unfit:
             raise NotReadyError(self.unfit)
-        return await self.health()
+        return health
 
     def close(self) -> None:
         """Nobody waits for answers any more."""
