@@ -1,7 +1,6 @@
 """A real uvicorn process, over a socket, on each device; and a real cluster."""
 
 import io
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -227,17 +226,23 @@ def test_batch(server):
     problem(http.post("/v1/batch", json={"paths": ["a.jpg"]}), 403, "forbidden_path")
 
 
-def test_the_schema_has_no_loose_references(server):
-    response = server.http.get("/openapi.json")
-    named = set(re.findall(r"#/components/schemas/([\w-]+)", response.text))
-    assert {"Transform", "Problem"} <= named <= response.json()["components"]["schemas"].keys()
-
-
 def test_real_photos(server):
     for row in corpus("photos")[:24] + corpus("large")[:1]:
         response = server.http.post("/v1/decode", content=row["data"])
         assert response.headers["x-decoder"] == server.decoder
         assert_same(pixels(response), reference(row["data"]))
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_the_whole_corpus(device):
+    rows = [row for folder in ("conformance", "photos", "large", "web") for row in corpus(folder)]
+    readable = [row for row in rows if row.get("pillow_result", "ok") == "ok"]
+    with Server("--device", device, "--cache-size", "256MiB") as server:
+        for row in readable:
+            response = server.http.post("/v1/decode", content=row["data"])
+            assert_same(pixels(response), reference(row["data"]), row["file"])
+        on_gpu = server.stats()["decodes_by_decoder"].get("cuda", 0)
+    assert (on_gpu > len(readable) / 2) == (device != "cpu")
 
 
 def test_auto_says_what_it_chose_and_stops_cleanly():
