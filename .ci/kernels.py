@@ -5,8 +5,8 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import warmpix
-from warmpix.device import compiler
 from warmpix.cli.doctor import PROGRAMS
+from warmpix.device import compiler
 
 assert warmpix.__file__.startswith(sys.prefix), f"{warmpix.__file__} is not the installed one"
 if find_spec("cupy"):

@@ -1,10 +1,7 @@
-"""Hit rates by policy, occupancy under churn, and cost per operation: python -m benchmarks.cache
+"""Hit rates by policy, and occupancy under churn: python -m benchmarks.cache
 
 Needs no GPU: this is all host bookkeeping.
 """
-
-import statistics
-import time
 
 import numpy as np
 
@@ -52,26 +49,6 @@ def occupancy():
             print(f"{policy}, batch {batch}: mean {np.mean(seen):.1%}, lowest {min(seen):.1%} live")
 
 
-def cost(operations=100_000):
-    for policy in POLICIES[:2]:
-        for count in (10_000, 100_000, 1_000_000):
-            rng = np.random.default_rng(2)
-            sizes = mixed_sizes(rng, count + operations, giants=0)
-            replay = Replay(policy, sum(sizes[:count]))
-            for at in range(0, count, 1000):
-                replay.access(range(at, at + 1000), sizes)
-            hit_times, miss_times = [], []
-            for at in range(count, count + operations, 2000):
-                present = rng.choice(replay.cache.listing()[-count // 2 :], 2000).tolist()
-                for keys, times in ((present, hit_times), (range(at, at + 2000), miss_times)):
-                    start = time.perf_counter()
-                    replay.hit_rate(keys, sizes)
-                    times.append((time.perf_counter() - start) / 2000 * 1e6)
-            hit, miss = statistics.mean(hit_times), statistics.mean(miss_times)
-            print(f"{policy}, {count:,} entries: hit {hit:.1f} us, evicting miss {miss:.1f} us")
-
-
 if __name__ == "__main__":
     hit_rates()
     occupancy()
-    cost()

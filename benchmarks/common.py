@@ -12,8 +12,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from warmpix.decoder.limits import Limits
 from warmpix.decoder.jpeg.outline import SIGNATURE, outline
+from warmpix.decoder.limits import Limits
 from warmpix.errors import WarmpixError
 from warmpix.sources.folders import Search
 

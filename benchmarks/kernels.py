@@ -3,13 +3,16 @@
 import statistics
 import sys
 from collections import defaultdict
+from contextlib import closing
 
 import cupy
+import numpy as np
 
 import warmpix
 from benchmarks.common import batch_size_for, fresh_batch, read_folder
 from warmpix.device import Scratch
 from warmpix.device.base import aligned
+from warmpix.sources.files import Files
 
 # Holds the stream back while the host queues, so that no interval includes a wait for the host.
 _DELAY = cupy.RawKernel(
@@ -35,16 +38,18 @@ def kernel_times(files, repeats=9):
         return launch
 
     with warmpix.Engine("cuda:0", 0, scratch_budget="16GiB") as engine:
-        decoder = engine._core.workshop.decoder
-        decoder.kernels = {name: timed(name, kernel) for name, kernel in decoder.kernels.items()}
-        everything = list(range(len(files)))
+        codec = engine._runtime.codec
+        codec.kernels = {name: timed(name, kernel) for name, kernel in codec.kernels.items()}
+        group = Files(files, list(map(len, files)), None, engine._runtime.paths)
         for _ in range(repeats):
-            with decoder.open(files, digests=True, exif=True, eager=True) as batch:
-                (work,), declined = batch.plan(everything)
-                sizes = [aligned(height * width * 3) for height, width, _ in work.shapes]
-                with Scratch(decoder.device, sizes, batch.stream) as targets:
-                    batch.decode(work, targets)
-                    if declined or batch.verdicts(work, batch.stream.record()):
+            with closing(codec.inspect(group, exif=True)) as inspection:
+                inspection.send(may_start_early=True)
+                (work,), rejected = inspection.plan(np.arange(len(files)))
+                sizes = list(map(aligned, (3 * work.sides.prod(axis=1)).tolist()))
+                with Scratch(codec.device, sizes, inspection.stream) as targets:
+                    inspection.begin(work)
+                    inspection.decode(work, np.array(targets))
+                    if rejected or inspection.verdicts(work, inspection.stream.record()):
                         raise SystemExit("the kernels declined a file")
     elapsed = cupy.cuda.get_elapsed_time
     return {name: statistics.median(elapsed(*e) for e in pairs) for name, pairs in events.items()}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from warmpix.cache import Cache, make_policy
+from warmpix.cache.cache import HIT, Cache
 from warmpix.device import Completions
 from warmpix.device.base import ALIGNMENT
 from warmpix.device.host import HostDevice
@@ -19,26 +19,33 @@ class _Imaginary(HostDevice):
         pass
 
 
+def rows_of(keys):
+    return np.array([(key, 0, 0, 1) for key in keys], np.int64)
+
+
 class Replay:
     def __init__(self, policy, capacity, threshold=0):
         device = _Imaginary()
         completions = Completions(device)
         completions.close()  # host fences are done at once
         self.stream = device.new_stream()
-        policy = make_policy(policy, capacity, ALIGNMENT, threshold)
-        self.cache = Cache(device, completions, capacity, policy)
+        self.cache = Cache(device, completions, capacity, policy, threshold)
 
     def access(self, keys, sizes):
-        """One batch. `sizes` maps each key to its bytes. Returns the number of hits."""
+        """One batch of whole numbers. `sizes` maps each to its bytes. Returns how many are hits."""
         cache, keys = self.cache, list(dict.fromkeys(keys))
-        found = cache.acquire(keys)
-        hits = [entry for entry in found if entry]
-        cache.release(hits, ())
-        if missed := [key for key, entry in zip(keys, found, strict=True) if not entry]:
-            entries = cache.reserve(missed, [(sizes[key], 1, 1) for key in missed], "", self.stream)
-            cache.publish(entries, self.stream.record())
-            cache.release(entries, ())
-        return len(hits)
+        slots, statuses = cache.claim(rows_of(keys))
+        missed = np.ones(len(keys), bool) if statuses is None else statuses != HIT
+        cache.release(slots[~missed], ())
+        if missed.any():
+            sides = np.array([(1, sizes[keys[place]] // 3) for place in np.flatnonzero(missed)])
+            with cache.writing(slots[missed], sides, "cuda", self.stream):
+                pass
+            cache.publish(slots[missed], self.stream.record(), release=True)
+        return len(keys) - int(missed.sum())
+
+    def stored(self):
+        return sorted(self.cache.listing()[:, 0].tolist())
 
     def hit_rate(self, keys, sizes):
         return sum(self.access([key], sizes) for key in keys) / len(keys)

@@ -17,7 +17,6 @@ from tests.support.pipeline import expected_batch, transformed
 from tests.support.rigs import open_rig
 from tests.support.workers import before_each_decode
 from warmpix import RandomBoxes, Transform
-from warmpix.transform import table
 from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
 FILTERS = ["nearest", "bilinear", "bicubic"]
@@ -109,45 +108,11 @@ def test_corpus_equals_torchvision(open_engine, filter):
 def test_hits_take_three_launches(open_engine):
     engine = open_engine("emulated")
     keys = [result.key for result in engine.add(FILES)]
-    kernels, launched = engine._core.context.resampler.kernels, []
+    kernels, launched = engine._runtime.resampler.kernels, []
     for name, kernel in list(kernels.items()):
         kernels[name] = lambda *args, kernel=kernel: (launched.append(kernel), kernel(*args))
     engine.batch(keys * 20, SMALL)
     assert len(launched) == 3
-
-
-def test_shapes_are_planned_once_for_each_geometry(open_engine, kernel_device, monkeypatch):
-    engine, plans = open_engine(kernel_device), []
-    engine.add(FILES)
-    rows_of = table.rows_of
-    monkeypatch.setattr(table, "rows_of", lambda *args: plans.append(1) or rows_of(*args))
-    rng = np.random.default_rng(0)
-    specs = [
-        Transform(resize=30, crop=20),
-        Transform(resize=31, crop=20),
-        Transform(resize=30, crop=(20, 21)),
-        Transform(resize=30, crop=20, filter="bicubic"),
-        Transform(resize=30, crop=20, dtype="float16", layout="NCHW"),
-    ]
-    for spec in specs * 2:
-        files = [FILES[i] for i in rng.permutation(len(FILES))]
-        flips = rng.random(len(files)) < 0.5
-        got = engine.batch(files, spec, flips=flips).numpy()
-        assert np.array_equal(got, expected_batch(files, spec, flips=flips))
-    assert len(plans) == 4
-    boxes = [(0, 0, 1, 1)] * len(FILES)
-    for given in (boxes, None):  # a box neither uses what is remembered, nor replaces it
-        got = engine.batch(FILES, specs[0], boxes=given).numpy()
-        assert_same(got, expected_batch(FILES, specs[0], boxes=given))
-
-
-def test_the_remembered_shapes_are_bounded(open_engine, monkeypatch):
-    monkeypatch.setattr("warmpix.transform.cuda._REMEMBERED_SHAPES", 5)
-    engine = open_engine("emulated")
-    for count in (3, 4, 6, 2):
-        files = [jpeg(count, 20 + count, 20 + row) for row in range(count)]
-        assert_same(engine.batch(files, SMALL).numpy(), expected_batch(files, SMALL))
-        assert 0 < len(engine._core.context.resampler._memo(SMALL)) <= 5
 
 
 def test_a_batch_larger_than_the_cache_and_the_scratch_budget(open_engine, device):

@@ -4,8 +4,8 @@ import time
 
 from tests.support.images import jpeg
 from tests.support.workers import before_each_decode
-from warmpix.engine.notifying import Payload, Want
 from warmpix.api.keys import Options
+from warmpix.engine.answers import Payload, Want
 from warmpix.service.batcher import Batcher
 
 NOTHING = Want(Payload.NOTHING)

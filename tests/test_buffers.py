@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import warmpix
 from tests.support.images import assert_same, assert_same_bytes, jpeg, picture, reference, save
 from tests.support.queued import QueuedDevice
-from warmpix.device import Completions, HostBuffer, Sizing, packing
+from warmpix.device import Completions, HostBuffer, Sizing
 from warmpix.device.base import address_of
+from warmpix.device.native import REFERENCES
 from warmpix.device.staging import Slot, StagingPool
 
 DEFAULT = Sizing(1.1, 0.9)
@@ -127,7 +128,7 @@ def test_transfers_larger_than_the_pinned_budget(open_engine, device):
 )
 def test_packing(native, layout, first, last):
     kind = (
-        pytest.importorskip("warmpix.device._native").Packing if native else packing.PackingInPython
+        pytest.importorskip("warmpix.device._native").Packing if native else REFERENCES["Packing"]
     )
     rng = np.random.default_rng(0)
     whole, offsets, parts = b"", [], []
@@ -151,7 +152,7 @@ def test_packing(native, layout, first, last):
 @pytest.mark.parametrize("lent_share", [0, 0.5])
 def test_answer_memory_is_reused_only_once_its_views_are_gone(open_engine, monkeypatch, lent_share):
     monkeypatch.setattr("warmpix.device.transfers._LENT_SHARE", lent_share)
-    transfers = open_engine("cpu")._core.transfers
+    transfers = open_engine("cpu")._runtime.transfers
     stream = transfers.device.stream(None)
 
     def fetch(value):
@@ -185,17 +186,17 @@ def test_the_native_launch_passes_what_the_driver_expects():
 
 
 def test_downloads_stay_in_slots_only_while_some_can_be_spared(engine):
-    transfers, stream = engine._core.transfers, engine._core.answer_stream
+    transfers, stream = engine._runtime.transfers, engine._runtime.answer_stream
     pool, data = transfers.pools[1], [jpeg(seed, 300, 200) for seed in range(2)]
     leases = [engine.get(file, stream=stream) for file in data]
     held = []
     for turn in range(pool.slot_count):
         parts = [(leases[turn % 2]._address, leases[turn % 2].nbytes)]
-        with engine._core.device.active():
+        with engine._runtime.device.active():
             held += transfers.download_many(parts, 8, stream)
     assert 0 < pool.in_use < pool.slot_count // 2
     assert all(view[8:] == reference(data[n % 2]).tobytes() for n, view in enumerate(held))
     held.clear()
-    with engine._core.device.active():
+    with engine._runtime.device.active():
         pool.reclaim()
     assert pool.in_use == 0

@@ -3,6 +3,7 @@
 import ctypes
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -19,6 +20,8 @@ from tests.support.images import assert_same_bytes, jpeg, picture, reference, sa
 from tests.support.mutations import GUARDS, without
 from tests.support.queued import QueuedDevice, open_engine_on
 from tests.support.rigs import download_as_the_service_does
+from warmpix.api.keys import keys_of
+from warmpix.cache.columns import ADDRESS, PARKED
 from warmpix.device import Scratch, switch_stream
 
 UNIT = 16 * 16 * 3
@@ -142,15 +145,20 @@ class CacheMachine(RuleBasedStateMachine):
 
     @invariant()
     def settled_entries_hold_their_pixels(self):
-        for key, entry in self.engine._core.cache._space.entries.items():
-            if entry.ready is None or entry.ready.done():
-                stored = ctypes.string_at(entry.address, entry.nbytes)
-                assert_same_bytes(stored, PIXELS[KEYS.index(key)])
+        cache = self.engine._runtime.cache
+        for slot in np.flatnonzero(cache.columns.states >= PARKED):
+            ready = cache._unready.get(slot)
+            if ready is None or ready.done():
+                expected = PIXELS[KEYS.index(*keys_of(cache.columns.keys[slot]))]
+                stored = ctypes.string_at(int(cache.columns.layouts[slot, ADDRESS]), len(expected))
+                assert_same_bytes(stored, expected)
 
     @invariant()
     def every_byte_of_the_blob_has_one_owner(self):
-        space = self.engine._core.cache._space
-        parts = [(entry.address, entry.size) for entry in {*space.entries.values(), *space.held}]
+        space = self.engine._runtime.cache._space
+        columns = space.columns
+        slots = np.union1d(np.flatnonzero(columns.states >= PARKED), space.held_in_blob())
+        parts = zip(columns.layouts[slots, ADDRESS], columns.sizes[slots], strict=True)
         parts = sorted([*parts, *space.regions.holes.items()])
         assert [start + size for start, size in parts[:-1]] == [start for start, _ in parts[1:]]
         assert sum(size for _, size in parts) == space.capacity

@@ -24,8 +24,7 @@ from tests.support.images import (
 )
 from tests.support.pipeline import transformed
 from tests.support.server import ROOT
-from warmpix.cli import convert
-from warmpix.cli import main
+from warmpix.cli import convert, main
 
 TURNED = jpeg(1, 50, 30, exif=exif_with(6))
 

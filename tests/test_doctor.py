@@ -13,8 +13,7 @@ import warmpix
 from tests.support.machines import Driver, install_driver, install_torch
 from tests.support.programs import PROGRAMS
 from tests.support.server import problem
-from warmpix.cli import doctor
-from warmpix.cli import main
+from warmpix.cli import doctor, main
 from warmpix.device import Program, extras
 from warmpix.service.app import create_app
 

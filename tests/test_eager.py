@@ -12,7 +12,7 @@ from tests.support.images import assert_same, jpeg, picture, reference, save
 from tests.support.jpeg_writer import write_jpeg
 from tests.support.rigs import open_rig
 from tests.test_hazards import KINDS
-from warmpix.decoder.jpeg.launches import guess_room, scratch_sizes
+from warmpix.decoder.jpeg.launches import guess_scratch, scratch_sizes
 
 PADDING = {"small": b"", "large": bytes(500_000)}  # hashed on the host, and on the GPU
 SIZES = pytest.mark.parametrize("padding", PADDING.values(), ids=PADDING)
@@ -22,8 +22,8 @@ def make_eager(engine):
     """Returns the files that it cached, and a count of the launches from then on."""
     known = [jpeg(1000 + seed) for seed in range(8)]
     engine.add(known)
-    assert engine._core.flights.expects_misses
-    kernels, launches = engine._core.workshop.decoder.kernels, Counter()
+    assert engine._runtime.codec.recent_misses >= 8
+    kernels, launches = engine._runtime.codec.kernels, Counter()
     for name, kernel in kernels.items():
 
         def counted(*args, name=name, kernel=kernel, **options):
@@ -89,7 +89,7 @@ def test_an_unexpected_hit_does_not_wait_for_the_work_that_it_started(kind):
     with closing(open_rig(kind, 1 << 20)) as rig:
         engine = rig.engine
         known, launches = make_eager(engine)
-        (lane,) = engine._core.workshop.decoder.idle
+        (lane,) = engine._runtime.codec.idle
         rig.stall(lane.stream, brief=True)
         assert engine.add(known[0])[0].cached
         assert launches["read_headers"] == 1
@@ -101,7 +101,7 @@ def test_a_guess_fails_no_image_that_memory_can_hold(open_engine, monkeypatch, m
     """The file needs 10.4 MiB. With less than 17, either the guess or its planes are refused."""
     engine = open_engine("emulated")
     make_eager(engine)
-    device = engine._core.device
+    device = engine._runtime.device
     allocate, refused = device.allocate, []
 
     def scarce(size, stream):
@@ -117,6 +117,6 @@ def test_a_guess_fails_no_image_that_memory_can_hold(open_engine, monkeypatch, m
 
 def test_a_guess_stays_within_the_budget():
     for files, size, budget in itertools.product((1, 300), (1 << 14, 1 << 25), (1 << 20, 1 << 29)):
-        if guess := guess_room(files, size, 128, budget):
-            assert sum(scratch_sizes(files, guess.room, planes=True)) <= budget
-    assert guess_room(300, 1 << 25, 128, 1 << 29).room.blocks > (1 << 25) // 12
+        if guess := guess_scratch(files, size, 128, budget):
+            assert sum(scratch_sizes(files, guess.counts)) <= budget
+    assert guess_scratch(300, 1 << 25, 128, 1 << 29).counts.blocks > (1 << 25) // 12

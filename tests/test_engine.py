@@ -154,14 +154,14 @@ def test_threads_share_an_engine(open_engine, device):
 
 def test_running_out_of_memory_fails_only_the_image_that_does_not_fit(open_engine, monkeypatch):
     engine = open_engine("emulated")
-    allocate = engine._core.device.allocate
+    allocate = engine._runtime.device.allocate
 
     def scarce(size, stream):
         if size > 1 << 20:
             raise MemoryError
         return allocate(size, stream)
 
-    monkeypatch.setattr(engine._core.device, "allocate", scarce)
+    monkeypatch.setattr(engine._runtime.device, "allocate", scarce)
     files = [jpeg(0), jpeg(1, 1000, 800), jpeg(2)]
     with pytest.raises(warmpix.OutOfMemoryError):
         engine.add(files)
@@ -177,7 +177,7 @@ def test_a_round_that_runs_out_of_memory_is_over_before_its_halves_begin(monkeyp
             if failures:
                 raise failures.pop()
 
-        monkeypatch.setattr(engine._core.context.resampler, "run", run)
+        monkeypatch.setattr(engine._runtime.resampler, "run", run)
         files = [jpeg(0, 300, 200), jpeg(1, 900, 700), jpeg(2, 200, 100), jpeg(3, 600, 900)]
         assert [result.decoder for result in engine.add(files, store_size=64)] == ["cuda"] * 4
 

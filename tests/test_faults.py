@@ -14,8 +14,8 @@ from tests.support.emulated import EmulatedDevice
 from tests.support.images import assert_same, jpeg, reference
 from tests.support.server import IDLE, Server, await_stats, pixels, post_head, problem
 from tests.support.workers import before_each_decode
-from warmpix.engine import selftest
 from warmpix.api.keys import Options
+from warmpix.engine import selftest
 from warmpix.service.app import create_app
 from warmpix.service.local import LocalBackend
 
@@ -51,7 +51,7 @@ def test_a_wrong_test_decode_keeps_the_service_unready(open_engine, kernel):
     with TestClient(create_app(engine)) as http:
         assert http.get("/readyz").json()["decoder"] == "cuda"
     engine = open_engine("emulated")
-    engine._core.workshop.decoder.kernels[kernel] = lambda *args: None
+    engine._runtime.codec.kernels[kernel] = lambda *args: None
     with TestClient(create_app(engine)) as http:
         assert "test decode" in problem(http.get("/readyz"), 503, "not_ready")
         assert http.get("/healthz").status_code == 200

@@ -11,8 +11,8 @@ from tests.support.images import assert_same, jpeg
 from tests.support.pipeline import expected_batch
 from tests.support.server import Server
 from warmpix.cli import main
-from warmpix.sources.folders import Search
 from warmpix.service.root import Root
+from warmpix.sources.folders import Search
 
 NAMES = ["a b.JPG", "deep/er/é 猫.jpeg", "z.Png"]
 

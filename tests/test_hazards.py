@@ -3,6 +3,7 @@
 import gc
 from contextlib import closing, suppress
 
+import numpy as np
 import pytest
 
 from tests.conftest import GPU
@@ -73,11 +74,11 @@ def large_answer_before_the_write_lands(rig):
     data = save(picture(4, 320, 240), "BMP")
     rig.engine.add(data)
     rig.finish()
-    pool = rig.engine._core.transfers.pools[1]
+    pool = rig.engine._runtime.transfers.pools[1]
     slot = pool.acquire(1 << 18)  # the next to be lent, which has held these very pixels
     slot.memory[:] = bytes(slot.size)
     pool.release(slot)
-    rig.stall(rig.engine._core.answer_stream, brief=True)
+    rig.stall(rig.engine._runtime.answer_stream, brief=True)
     assert_same_bytes(download_as_the_service_does(rig.engine, data), reference(data).tobytes())
 
 
@@ -86,8 +87,8 @@ def inbox_reused_after_an_unexpected_hit(rig):
     """The files are padded to one length, so that the stale work stays within its own memory."""
     *known, new = (jpeg(seed).ljust(8192, b"\0") for seed in range(9))
     rig.engine.add(known)
-    (lane,) = rig.engine._core.workshop.decoder.idle
-    kernels = rig.engine._core.workshop.decoder.kernels
+    (lane,) = rig.engine._runtime.codec.idle
+    kernels = rig.engine._runtime.codec.kernels
     flag_pages, seen = kernels["flag_pages"], []
 
     def watched_flag_pages(stream, *args):
@@ -105,7 +106,7 @@ def inbox_reused_after_an_unexpected_hit(rig):
 @hazard("verdict-wait")
 def publish_before_the_verdict(rig):
     rig.engine.add(jpeg(0))
-    decoder = rig.engine._core.workshop.decoder
+    decoder = rig.engine._runtime.codec
     prepare = decoder.kernels["prepare"]
 
     def stalled_prepare(stream, *args):
@@ -203,11 +204,14 @@ def overwrite_by_a_late_write(rig):
 def overwrite_the_rest_of_a_split_hole(rig):
     seen = read_behind_a_stall(rig, DOUBLE)
     # Reserved for another stream, so that the second write does not queue behind the first.
-    cache = rig.engine._core.cache
-    entries = cache.reserve(["first half"], [(48, 64, 3)], "", rig.b)
+    cache = rig.engine._runtime.cache
+    slots, _ = cache.claim(np.ones((1, 4), np.int64))
+    with cache.writing(slots, np.array([(48, 64)]), "cuda", rig.b):
+        pass
     assert rig.engine.add(B)[0].stored
     rig.finish()
-    cache.release(entries, ())
+    cache.unwrite(slots, ())
+    cache.fail(slots, None, release=True)
     assert_same(seen, reference(DOUBLE))
 
 

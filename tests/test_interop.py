@@ -120,7 +120,7 @@ def test_a_lease_in_a_cycle_with_its_stream_and_its_closed_engine(user):
     stream = type(user)().stream
     with warmpix.Engine("cuda:0", SIZE) as engine:
         cycle = [stream, engine, engine.get(A, stream=stream), engine.read(B, stream=stream)]
-        device = engine._core.device
+        device = engine._runtime.device
     cycle.append(cycle)
     syncs = device.host_syncs
     del cycle, engine, stream

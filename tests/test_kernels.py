@@ -232,7 +232,7 @@ def test_gpu_digests_equal_blake3(kernels):
 
 def test_a_batch_is_cut_to_the_scratch_budget(open_engine, kernel_device):
     engine = open_engine(kernel_device, scratch_budget="1MiB")
-    device, sizes = engine._core.device, []
+    device, sizes = engine._runtime.device, []
     allocate = device.allocate
     device.allocate = lambda size, stream: sizes.append(size) or allocate(size, stream)
     check(engine, [jpeg(seed, 160, 120) for seed in range(30)])
@@ -244,7 +244,7 @@ def test_a_batch_is_cut_to_the_scratch_budget(open_engine, kernel_device):
 @pytest.mark.parametrize("store_size", [None, 32])
 def test_pixels_outside_the_cache_are_within_the_budget_too(open_engine, store_size):
     engine = open_engine("emulated", "1MiB", scratch_budget="16MiB")
-    device, used = engine._core.device, []
+    device, used = engine._runtime.device, []
     allocate = device.allocate
 
     def watched(size, stream):

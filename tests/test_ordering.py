@@ -132,7 +132,7 @@ def test_close_wakes_a_call_that_waits_for_a_staging_slot(kind):
     with closing(open_rig(kind, 4 * SIZE, pinned_budget="1MiB")) as rig:
         keys = [result.key for result in rig.engine.add([A, B])]
         rig.finish()
-        pool = rig.engine._core.transfers.pools[0]
+        pool = rig.engine._runtime.transfers.pools[0]
         for _ in range(pool.slot_count):
             pool.acquire(1)
         with ThreadPoolExecutor(1) as thread:
@@ -152,7 +152,7 @@ def test_a_host_array_outlives_eviction_removal_and_close():
     assert not engine.add(B)[0].stored
     engine.remove(lease.key)
     engine.add(C)
-    device = engine._core.device
+    device = engine._runtime.device
     engine.close()
     del engine, lease
     gc.collect()
@@ -270,9 +270,9 @@ def test_a_release_that_was_cut_short_is_made_up_for(open_engine, monkeypatch):
 def test_an_engine_that_is_collected_in_the_middle_of_a_download(monkeypatch):
     engine = warmpix.Engine("cpu", SIZE)
     (copy,) = engine.read(A)
-    device, download = engine._core.device, engine._core.transfers.download
+    device, download = engine._runtime.device, engine._runtime.transfers.download
     monkeypatch.setattr(
-        engine._core.transfers, "download", lambda *args: (gc.collect(), download(*args))
+        engine._runtime.transfers, "download", lambda *args: (gc.collect(), download(*args))
     )
     engine.cycle = engine
     del engine

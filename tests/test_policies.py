@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import warmpix
-from benchmarks.replay import Replay, epochs, mixed_sizes, zipf
+from benchmarks.replay import Replay, epochs, mixed_sizes, rows_of, zipf
 from tests.support.images import assert_same, jpeg, reference
 
 EQUAL = [256] * 10_000
@@ -38,9 +38,9 @@ def test_reshuffled_epochs_over_twice_the_cache(policy, low, high):
 
 
 def test_threshold_admits_from_the_threshold_until_full():
-    replay = Replay("threshold", 2048, threshold=500)
-    replay.hit_rate(range(5), [499, 500, 1024, 1024, 512])
-    assert replay.cache.listing() == [1, 2, 4]
+    replay = Replay("threshold", 2048, threshold=501)
+    replay.hit_rate(range(5), [498, 501, 1024, 1024, 512])
+    assert replay.stored() == [1, 2, 4]
     assert replay.cache.stats()["evictions"] == 0
 
 
@@ -48,10 +48,10 @@ def test_largest_surveys_a_pass_and_then_keeps_the_largest_that_fit():
     sizes = [256 * units for units in (3, 9, 1, 40, 7, 2, 8)]
     replay = Replay("largest", 256 * 25)
     replay.hit_rate(range(7), sizes)
-    assert replay.cache.listing() == []
+    assert replay.stored() == []
     for _ in range(3):
         replay.hit_rate(range(7), sizes)
-        assert sorted(sizes[key] // 256 for key in replay.cache.listing()) == [1, 7, 8, 9]
+        assert sorted(sizes[key] // 256 for key in replay.stored()) == [1, 7, 8, 9]
 
 
 @pytest.mark.parametrize("policy", ["lru", "s3fifo"])
@@ -70,11 +70,39 @@ def test_nothing_is_evicted_for_an_image_that_cannot_fit_between_pins():
     replay = Replay("lru", 10 * 256)
     sizes = [*[256] * 10, 6 * 256, 5 * 256]
     replay.hit_rate(range(10), sizes)
-    replay.cache.set_pinned(4, True)
+    replay.cache.set_pinned(rows_of([4]), True)
     replay.access([10], sizes)
-    assert replay.cache.listing() == list(range(10))
+    assert replay.stored() == list(range(10))
     replay.access([11], sizes)
-    assert {4, 11} <= set(replay.cache.listing())
+    assert {4, 11} <= set(replay.stored())
+
+
+@pytest.mark.parametrize("policy", ["lru", "s3fifo"])
+@pytest.mark.parametrize("batch", [1, 101])
+@pytest.mark.parametrize("unpinned", [0, 12])
+def test_only_what_makes_room_is_evicted_between_pins(policy, batch, unpinned):
+    """Every second entry is pinned, but for the last few."""
+    count, replay = 4000, Replay(policy, 4000 * 768)
+    sizes = [*[768] * count, *[7680] * 100, 768]
+    for key in range(count):
+        replay.access([key], sizes)
+        if key % 2 and key < count - unpinned:
+            replay.cache.set_pinned(rows_of([key]), True)
+    for first in range(count, len(sizes), batch):
+        replay.access(range(first, first + batch), sizes)
+    large = [key for key in replay.stored() if sizes[key] > 768]
+    assert len(large) == (unpinned > 0)
+    assert len(set(range(count)) - set(replay.stored())) <= unpinned + 1
+
+
+def test_a_giant_among_scattered_victims_evicts_little_more_than_its_size():
+    count, replay = 4000, Replay("lru", 4000 * 768)
+    sizes = [*[768] * count, 20 * 768]
+    replay.access(range(count), sizes)
+    replay.access(np.random.default_rng(0).permutation(count).tolist(), sizes)
+    replay.access([count], sizes)
+    assert count in replay.stored()
+    assert replay.cache.stats()["evictions"] <= 40
 
 
 @pytest.mark.parametrize("policy", ["lru", "s3fifo"])

@@ -8,7 +8,7 @@ import pytest
 from tests.support.images import jpeg
 from tests.test_kernels import check
 from warmpix.decoder.jpeg import layout
-from warmpix.decoder.jpeg.codec import _SHORT_RUN_BYTES
+from warmpix.decoder.jpeg.launches import _SHORT_RUN_BYTES
 
 SLOTS = 16
 KNOWN = 1 << 31
@@ -20,7 +20,7 @@ def watch_notes(engine, data, use):
     begin, end = header + int.from_bytes(data[header : header + 2]), len(data) - 2
     runs = -(-end // _SHORT_RUN_BYTES) - begin // _SHORT_RUN_BYTES
     assert runs > 2 * layout.TILE_RUNS
-    kernels = engine._core.workshop.decoder.kernels
+    kernels = engine._runtime.codec.kernels
     scout = kernels["scout_runs"]
 
     def watched(stream, blocks, *args, shared):

@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
+from warmpix.api.keys import Key
+from warmpix.api.results import EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, Tensor
 from warmpix.errors import (
     ClosedError,
@@ -35,8 +37,6 @@ from warmpix.errors import (
     UsageError,
     WarmpixError,
 )
-from warmpix.api.keys import Key
-from warmpix.api.results import EntryInfo, Result
 from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import Transform
 

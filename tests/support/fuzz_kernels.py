@@ -16,18 +16,21 @@ import sys
 import time
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
-from blake3 import blake3
+import numpy as np
 
 from tests.support import damage
 from tests.support.emulated import BUILD, EmulatedDevice, sanitizer_environment
-from warmpix.decoder.jpeg.codec import CudaDecoder
+from warmpix.api.keys import digests_of
+from warmpix.decoder.jpeg.codec import JpegCodec
 from warmpix.decoder.jpeg.lane import INBOX_BYTES
 from warmpix.decoder.limits import Limits
+from warmpix.decoder.pillow.reading import jpeg_orientation
 from warmpix.device import Completions, Scratch, Sizing, Transfers
+from warmpix.sources.files import Files
 
 FAILURES = BUILD.with_name("fuzz")
 HANG_SECONDS = 120  # for one batch, which takes some tens of milliseconds
@@ -43,32 +46,31 @@ def open_decoder():
     completions = Completions(device)
     try:
         transfers = Transfers(device, completions, Sizing(1.1, 0), 64 << 20)
-        yield CudaDecoder(transfers, Limits(1 << 20, 1 << 20, 256), 1 << 30)
+        yield JpegCodec(transfers, Limits(1 << 20, 1 << 20, 256), 1 << 30, jpeg_orientation)
     finally:
         completions.close()
 
 
-def decode(decoder, files, digests, way):
-    """`way` is one of WAYS."""
-    eager, inbox = way
-    with mock.patch("warmpix.decoder.jpeg.codec.INBOX_BYTES", inbox):
-        return _decode(decoder, files, digests, eager)
-
-
-def _decode(decoder, files, digests, eager):
-    """How each file ends: `header: REASON`, `scan: REASON` or `decoded`."""
+def decode(codec, files, way):
+    """How each file ends: `header: REASON`, `scan: REASON` or `decoded`. `way` is one of WAYS."""
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-    with decoder.open(files, digests, True, eager) as batch:
-        if digests:
-            assert batch.digests() == [blake3(data).hexdigest() for data in files]
-        rounds, declined = batch.plan(list(range(len(files))))
-        ends = [f"header: {reason}" for reason in declined.values()]
+    early, inbox = way
+    codec.recent_misses = 100
+    with mock.patch("warmpix.decoder.jpeg.codec.INBOX_BYTES", inbox):
+        inspection = codec.inspect(Files(files, list(map(len, files)), None, None), True)
+    with closing(inspection):
+        inspection.send(early)
+        assert (inspection.digests() == digests_of(files)).all()
+        with nullcontext() if early else mock.patch.object(inspection, "_start_early"):
+            rounds, rejected = inspection.plan(np.arange(len(files)))
+        ends = [f"header: {reason}" for reason in rejected.values()]
         for work in rounds:
-            sizes = [3 * height * width for height, width, _ in work.shapes]
-            with Scratch(decoder.device, sizes, batch.stream) as targets:
-                batch.decode(work, targets)
-                doubts = batch.verdicts(work, batch.stream.record())
-            ends += [f"scan: {doubts[i]}" if i in doubts else "decoded" for i in range(len(sizes))]
+            sizes = (3 * work.sides.prod(axis=1)).tolist()
+            with Scratch(codec.device, sizes, inspection.stream) as targets:
+                inspection.begin(work)
+                inspection.decode(work, np.array(targets))
+                doubts = inspection.verdicts(work, inspection.stream.record())
+            ends += [f"scan: {doubts[p]}" if p in doubts else "decoded" for p in work.places]
     return ends
 
 
@@ -84,7 +86,7 @@ def work(count, seed):
         while left := count - outcomes.total():
             print(number, flush=True)
             files = batch_of(seed, number)[:left]
-            outcomes.update(decode(decoder, files, number % 17 == 0, WAYS[number % len(WAYS)]))
+            outcomes.update(decode(decoder, files, WAYS[number % len(WAYS)]))
             number += 1
     print(json.dumps(outcomes))
 
@@ -94,7 +96,7 @@ def replay(paths):
         for path in paths:
             print(path, end=": ", flush=True)
             for way in WAYS:
-                ends = decode(decoder, [Path(path).read_bytes()], True, way)
+                ends = decode(decoder, [Path(path).read_bytes()], way)
             print(*ends)
 
 

@@ -19,8 +19,8 @@ PACKAGE = Path(warmpix.__file__).parent
 REPLACEMENTS = {
     "staging-release": "self.release(*slots)",
     "split-keeps-fences": "self._link(start + size, rest, NO_FENCES)",
-    "batch-fenced": "cache.release(entries, ())",
-    "hold-keeps-memory": "if True:",
+    "batch-fenced": "chunk.release()",
+    "hold-keeps-memory": "if False:",
 }
 
 GUARDS = {

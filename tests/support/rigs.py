@@ -1,16 +1,15 @@
 """The means to force a race: on a GPU by a spinning kernel, elsewhere on the queued device."""
 
-import queue
 import time
 
 import numpy as np
 
 import warmpix
 from tests.support.queued import QueuedDevice, open_engine_on
+from warmpix.api.keys import Options
 from warmpix.device import open_device
 from warmpix.device.base import address_of
-from warmpix.engine.notifying import HEADROOM, Payload, Want
-from warmpix.api.keys import Options
+from warmpix.engine.answers import HEADROOM, Payload, Want
 
 _SOURCE = """
 extern "C" __global__ void spin(volatile unsigned char* go_on, long long cycles) {
@@ -31,7 +30,7 @@ class Rig:
         opener = open_engine_on if isinstance(device, QueuedDevice) else warmpix.Engine
         self.engine = opener(device, cache_size, pillow_threads=1, **settings)
         self.a, self.b = device.new_stream(), device.new_stream()
-        self.pillow_stream = self.engine._core.workshop.pillow.stream
+        self.pillow_stream = self.engine._runtime.fallback.stream
         self._stall_ends = []
 
     def host(self, size, value=0):
@@ -98,9 +97,9 @@ class GpuRig(Rig):
         self._spin, self._copier = (module.get_function(n).kernel for n in ("spin", "copy"))
         self._synchronize = cupy.cuda.runtime.deviceSynchronize
         # A fresh blob could hold the very pixels that an earlier test left there.
-        self.fill(self.engine._core.cache._blob, min(cache_size, 1 << 20), 0, self.a)
+        self.fill(self.engine._runtime.cache._blob, min(cache_size, 1 << 20), 0, self.a)
         # So could staging buffers; and pinning one during a stall may wait for it.
-        pool = self.engine._core.transfers.pools[0]
+        pool = self.engine._runtime.transfers.pools[0]
         for slot in [pool.acquire(pool.slot_size) for _ in range(min(pool.slot_count, 8))]:
             slot.memory[:] = bytes(slot.size)
             pool.release(slot)
@@ -138,6 +137,7 @@ def all_equal(seen, value):
 
 
 def download_as_the_service_does(engine, data):
-    outcomes = queue.SimpleQueue()
-    engine._submit([data], Options(), [Want(Payload.PIXELS)], outcomes.put)
-    return bytes(outcomes.get()[0][1][HEADROOM:])
+    outcomes = {}
+    if rest := engine._submit([data], Options(), [Want(Payload.PIXELS)], outcomes.update):
+        rest()
+    return bytes(outcomes[0][1][HEADROOM:])

@@ -13,13 +13,13 @@ from typing import Any, ClassVar, Protocol, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.device import Device, Fence, Scratch, Stream, Transfers
-from warmpix.device.base import Ints, View, address_of
-from warmpix.errors import ClosedError, DeviceError, InvalidArgumentError, WarmpixError
 from warmpix.api.gate import Gate
 from warmpix.api.interrupts import Deferred
 from warmpix.api.keys import Key
 from warmpix.api.results import Result
+from warmpix.device import Device, Fence, Scratch, Stream, Transfers
+from warmpix.device.base import Ints, View, address_of
+from warmpix.errors import ClosedError, DeviceError, InvalidArgumentError, WarmpixError
 
 UINT8 = np.dtype(np.uint8)
 _HOST = (1, 0)  # as DLPack names it
@@ -114,10 +114,12 @@ class Tensor:
     that were made from it are gone, and the work then queued on those streams is done.
     """
 
-    __slots__ = ("__weakref__", "_address", "_hold", "_exported", "dtype", "shape")
+    __slots__ = ("__weakref__", "_address", "_exported", "_hold", "dtype", "shape")
     _read_only = False
 
-    def __init__(self, hold: MemoryHold, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]):
+    def __init__(
+        self, hold: MemoryHold, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ):
         self._hold: MemoryHold | None = hold
         self._address = address
         self.shape = shape

@@ -8,9 +8,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from warmpix.errors import WarmpixError, error_from
 from warmpix.api.keys import Key
 from warmpix.api.results import Result
+from warmpix.errors import WarmpixError, error_from
 
 LINE_LENGTH = "X-Frame-Line"
 SESSION = "X-Share-Session"

@@ -328,7 +328,11 @@ class Cache:
             (slot,), found = self._find_stored(key)
             if not found:
                 return None
-            return columns.layouts[slot].tolist(), int(columns.reads[slot]), bool(columns.pinned[slot])
+            return (
+                columns.layouts[slot].tolist(),
+                int(columns.reads[slot]),
+                bool(columns.pinned[slot]),
+            )
 
     def _stored_slots(self) -> Ints:
         return (self.columns.states >= PARKED).nonzero()[0]

@@ -48,7 +48,13 @@ class _Probing:
 
 @leaf
 def index_find(
-    cells: NDArray[np.int32], keys: Ints, stride: int, words: int, seed: int, wanted: Ints, out: Ints
+    cells: NDArray[np.int32],
+    keys: Ints,
+    stride: int,
+    words: int,
+    seed: int,
+    wanted: Ints,
+    out: Ints,
 ) -> int:
     table = _Probing(cells, keys, stride, words, seed)
     out[:] = [cells[table.cell_of(key)] - 1 for key in wanted.reshape(-1, words).tolist()]

@@ -152,7 +152,7 @@ class Space:
     def held_in_blob(self) -> Ints:
         slots = self.columns.holds.nonzero()[0]
         layouts = self.columns.layouts.take(slots, 0)
-        return slots[(layouts[:, ADDRESS] != 0) & (layouts[:, SPILL] == 0)]
+        return slots.compress((layouts[:, ADDRESS] != 0) & (layouts[:, SPILL] == 0))
 
     def _stretches(self) -> _Stretches:
         held = self.held_in_blob()

@@ -6,6 +6,7 @@ its number. A record is dropped once its fences are done, so the table is as sho
 
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,7 @@ class Users:
         return numbers - done
 
     def _recorded(self, numbers: Ints) -> set[int]:
-        return self._records.keys() & numbers.tolist()
+        return self._records.keys() & cast(list[int], numbers.tolist())
 
     def add(self, column: Ints, slots: Ints, fences: Sequence[Fence]) -> None:
         own, before = merge_fences(NO_FENCES, fences), column[slots]

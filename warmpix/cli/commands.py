@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TypeVar, get_args
 
 import warmpix
-from warmpix.errors import InvalidArgumentError, WarmpixError
 from warmpix.api.interrupts import unwinding_on_termination
 from warmpix.api.keys import Options
+from warmpix.errors import InvalidArgumentError, WarmpixError
 from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings, Settings
 from warmpix.transform.spec import Filter, parse_size
 

@@ -13,10 +13,10 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from warmpix.api.keys import Options
 from warmpix.engine.engine import Engine
 from warmpix.errors import InvalidArgumentError, OutOfMemoryError, SourceError
 from warmpix.sources.folders import EXTENSIONS, Search
-from warmpix.api.keys import Options
 from warmpix.transform.spec import Transform
 
 # A step's images wait in the cache until they are written.

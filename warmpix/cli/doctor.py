@@ -11,13 +11,13 @@ from pathlib import Path
 import PIL
 
 import warmpix
-from warmpix.engine import selftest
 from warmpix.decoder.jpeg import layout
 from warmpix.device import Program, compiler, extras, native
 from warmpix.device.transfers import GATHER
+from warmpix.engine import selftest
 from warmpix.errors import WarmpixError
 from warmpix.settings import EngineSettings, MiB
-from warmpix.transform import cuda as resampler
+from warmpix.transform import views as resampler
 
 PROGRAMS = {"decoder": layout.PROGRAM, "gather": GATHER, "transform": resampler.PROGRAM}
 

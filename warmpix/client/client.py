@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Self, cast
 
-from warmpix.api.tensors import Batch, MemoryHold, Lease, Tensor, check_output, view_of_output
+from warmpix.api.gate import Gate
+from warmpix.api.keys import Colour, Key, Options, looks_like_key, parse_keys
+from warmpix.api.results import EntryInfo, Result
+from warmpix.api.tensors import Batch, Lease, MemoryHold, Tensor, check_output, view_of_output
 from warmpix.client.connection import Connection
 from warmpix.client.receiver import Received, Receiver
 from warmpix.client.uploader import File, Uploader
 from warmpix.device import Stream, switch_stream
 from warmpix.errors import NotCachedError, SourceError, TooLargeError
-from warmpix.api.gate import Gate
-from warmpix.api.keys import Colour, Key, Options, looks_like_key, parse_keys
-from warmpix.api.results import EntryInfo, Result
 from warmpix.sources.kinds import Source, as_list
 from warmpix.transform.items import Boxes, Flips, Items
 from warmpix.transform.spec import OnError, Transform, check_call

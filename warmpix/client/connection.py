@@ -13,6 +13,7 @@ import httpx
 import numpy as np
 
 from warmpix.api import wire
+from warmpix.api.results import Result
 from warmpix.device.base import Bytes
 from warmpix.errors import (
     InvalidArgumentError,
@@ -21,7 +22,6 @@ from warmpix.errors import (
     UnauthorizedError,
     error_from,
 )
-from warmpix.api.results import Result
 from warmpix.settings import Credentials
 
 

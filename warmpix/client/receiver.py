@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmpix.client.runtime import ClientRuntime
+from warmpix.api.gate import Gate
+from warmpix.api.results import Result
 from warmpix.api.tensors import MemoryHold, Tensor
 from warmpix.client.connection import Connection
+from warmpix.client.runtime import ClientRuntime
 from warmpix.client.session import Session
 from warmpix.device import Device, Scratch
 from warmpix.device.base import address_of
 from warmpix.device.host import HostDevice
 from warmpix.errors import OutOfMemoryError, SessionExpiredError, SourceError, UsageError
-from warmpix.api.gate import Gate
-from warmpix.api.results import Result
 
 
 class Received(NamedTuple):
@@ -47,7 +47,9 @@ class Receiver:
     def receive(self, stream: object, *request: Any, **options: Any) -> Received:
         if not self._share:
             results, fields, payload = self._connection.frame(*request, **options)
-            hold = MemoryHold(ClientRuntime(self.device, self._gate, None), self.device.stream(None), payload)
+            hold = MemoryHold(
+                ClientRuntime(self.device, self._gate, None), self.device.stream(None), payload
+            )
             return _received(hold, address_of(payload), fields, results)
         try:
             return self._receive_shared(stream, *request, **options)

@@ -10,13 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 from warmpix.api import wire
-from warmpix.client.runtime import ClientRuntime
+from warmpix.api.gate import Gate
 from warmpix.api.tensors import MemoryHold
+from warmpix.client.runtime import ClientRuntime
 from warmpix.device import Device, Fence, Stream
 from warmpix.device.select import open_shared_device
 from warmpix.device.shared import SharedMemory, shared_memory
 from warmpix.errors import DeviceError, ServerError, SessionExpiredError
-from warmpix.api.gate import Gate
 
 _UNFINISHED_BUFFERS = 4  # beyond these, the host waits for the GPU rather than take more memory
 _TIMEOUT = 30
@@ -110,6 +110,8 @@ class Session:
         try:
             if int.from_bytes(answer) != number:  # an interrupted call left its answer unread
                 raise SessionExpiredError("the sharing socket is out of step")
-            return _Mapping(self.producer.device, shared_memory(self.producer.device, size, descriptor))
+            return _Mapping(
+                self.producer.device, shared_memory(self.producer.device, size, descriptor)
+            )
         finally:
             os.close(descriptor)

@@ -62,10 +62,12 @@ class Uploader:
         """Hashes the files whose keys are not known."""
         table = SourceTable(sources, options, self._paths, first_index)
         table.hash_on_host(table.unnamed)
-        resolved: list[Resolved] = [File(k, table, row) for row, k in enumerate(keys_of(table.keys))]
+        resolved: list[Resolved] = [
+            File(k, table, row) for row, k in enumerate(keys_of(table.keys))
+        ]
         for row in table.named.tolist():
             key = table.sources[row]
-            resolved[row] = key if looks_like_key(key) else NotCachedError.of(key)
+            resolved[row] = Key(key) if looks_like_key(key) else NotCachedError.of(key)
         for row, error in table.errors.items():
             resolved[row] = error
         return resolved

@@ -11,15 +11,14 @@ from typing import Any
 from fastapi import Response
 from prometheus_client import Metric
 
+from warmpix.api.keys import Key, Options, keys_of
+from warmpix.api.results import EntryInfo, Result
 from warmpix.cluster.batches import Gathered, part_of
 from warmpix.cluster.shard import Answer
 from warmpix.cluster.shards import Link, ShardLostError, Shards
-from warmpix.decoder.limits import Limits
 from warmpix.device import Sizing
-from warmpix.engine.requests import AdmitPeak
+from warmpix.engine.batching import AdmitPeak
 from warmpix.errors import NotCachedError, NotReadyError, SourceError, TooLargeError
-from warmpix.api.keys import Key, Options, keys_of
-from warmpix.api.results import EntryInfo, Result
 from warmpix.service.backend import Backend
 from warmpix.service.formats import Delivery, deliver_batch
 from warmpix.service.metrics import families_of, timed

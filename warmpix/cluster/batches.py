@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmpix.api import wire
-from warmpix.cluster.shard import Answer
-from warmpix.engine.batching import Part
-from warmpix.errors import InvalidArgumentError
 from warmpix.api.results import Result
+from warmpix.cluster.shard import Answer
+from warmpix.engine.batching import Share
+from warmpix.errors import InvalidArgumentError
 from warmpix.service.schemas import BatchBody
 from warmpix.transform.items import RandomBoxes
 
@@ -31,7 +31,7 @@ def part_of(body: BatchBody, places: list[int], count: int) -> BatchBody:
     part = BatchBody.model_construct(
         transform=body.transform, boxes=boxes, flips=picked(body.flips), on_error="skip"
     )
-    part._part = Part(places, count)
+    part._share = Share(places, count)
     return part
 
 

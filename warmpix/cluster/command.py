@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from warmpix.api.interrupts import Deferred
 from warmpix.cluster import embedded
 from warmpix.cluster.plan import Plan
 from warmpix.errors import InvalidArgumentError, NotReadyError, ServerError, WarmpixError
-from warmpix.api.interrupts import Deferred
 from warmpix.service import logs
 from warmpix.service.server import announce
 from warmpix.service.sockets import bind_port

@@ -48,8 +48,11 @@ class Context:
         check(library.cuDevicePrimaryCtxRetain(ctypes.byref(self._handle), device))
 
     def relax(self) -> ctypes.c_int:
-        """Lets this thread make any call while some thread captures a CUDA graph. By default, one
-        such as an event's query would fail, and break that capture. Returns what to `unrelax` to."""
+        """Lets this thread make any call while some thread captures a CUDA graph.
+
+        By default, one such as an event's query would fail, and break that capture. Returns the
+        mode to give to `unrelax`.
+        """
         mode = ctypes.c_int(_RELAXED)
         self._exchange_capture_mode(ctypes.byref(mode))
         return mode

@@ -1,6 +1,7 @@
 """A chunk's images as a service wants them: described, leased, or copied to the host."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,6 +34,7 @@ class Want(NamedTuple):
 
 
 Outcome: TypeAlias = tuple[Result, Lease | memoryview | None]
+Report: TypeAlias = Callable[[dict[int, Outcome]], None]  # by the sources' places
 
 
 def answers_of(
@@ -58,7 +60,10 @@ def answers_of(
         except WarmpixError as error:
             outcomes[row] = Result.failure(result.key, detached(error)), None
             continue
-        if payload is Payload.PIXELS and HEADROOM + aligned(size) <= runtime.transfers.largest_piece:
+        if (
+            payload is Payload.PIXELS
+            and HEADROOM + aligned(size) <= runtime.transfers.largest_piece
+        ):
             downloads[at] = layout[ADDRESS], size
         else:
             slot, home = chunk.slots[at : at + 1], runtime.device.stream(None)

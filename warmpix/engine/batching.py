@@ -61,7 +61,9 @@ class BatchSpec(NamedTuple):
 class BatchWriter:
     """Within `writing`: `write` each chunk, and then `take_batch`."""
 
-    def __init__(self, runtime: Runtime, spec: BatchSpec, outcomes: Outcomes, stream: Stream) -> None:
+    def __init__(
+        self, runtime: Runtime, spec: BatchSpec, outcomes: Outcomes, stream: Stream
+    ) -> None:
         self._runtime, self._spec, self._outcomes, self._stream = runtime, spec, outcomes, stream
         self._count = spec.items.count
         self._share = spec.share or Share(range(self._count), self._count)
@@ -124,7 +126,9 @@ class BatchWriter:
     def _within_limits(self, views: Views, rows: Ints) -> NDArray[np.bool_]:
         """Boxes and outputs count as images. Of a resized image, only the window is made."""
         limit = self._runtime.settings.max_pixels
-        sides = box, resized, window = [views["axes"][name] for name in ("box", "resized", "window")]
+        sides = box, resized, window = [
+            views["axes"][name] for name in ("box", "resized", "window")
+        ]
         small = np.maximum(window.prod(axis=1), box.prod(axis=1)) <= limit
         short = window.max(axis=1) <= _LONGEST_SIDE
         fits: NDArray[np.bool_] = small & short & (resized.max(axis=1) <= _LONGEST_RESIZED)

@@ -11,7 +11,8 @@ class Counters:
         self._lock = threading.Lock()
         self._totals = dict.fromkeys(("misses", "decodes", "failures", "coalesced"), 0)
         self._labelled = {
-            name: Counter[str]() for name in ("decodes_by_decoder", "fallbacks", "lossy_conversions")
+            name: Counter[str]()
+            for name in ("decodes_by_decoder", "fallbacks", "lossy_conversions")
         }
 
     def add(self, name: str, amount: int) -> None:

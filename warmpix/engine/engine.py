@@ -1,8 +1,9 @@
 """The library's face."""
 
+import itertools
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -13,10 +14,11 @@ from warmpix.api.results import EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, Tensor
 from warmpix.cache.columns import ADDRESS, DECODER, DECODERS, HEIGHT, WIDTH
 from warmpix.device import Device, Stream, open_device
+from warmpix.engine.answers import Report, Want, answers_of
 from warmpix.engine.batching import Admit, BatchSpec, BatchWriter
 from warmpix.engine.copies import copies_of, lease_of
 from warmpix.engine.outcomes import Outcomes
-from warmpix.engine.resolve import Resolution
+from warmpix.engine.resolve import Chunk, Resolution
 from warmpix.engine.runtime import Runtime
 from warmpix.errors import (
     DeviceFaultError,
@@ -84,8 +86,7 @@ class Engine:
     @property
     def description(self) -> str:
         """The device and decoder in words, with the reason if `auto` found no GPU."""
-        runtime = self._runtime
-        return f"decoder {runtime.decoder_name} on {runtime.device.name} ({runtime.device.description})"
+        return f"decoder {self.decoder} on {self.device} ({self._runtime.device.description})"
 
     @property
     def fault(self) -> DeviceFaultError | None:
@@ -188,7 +189,9 @@ class Engine:
         with self._call() as runtime, Resolution(runtime, table) as resolution:
             adopted = self._stream_for_work(stream)
             for chunk in resolution:
-                copies.update(zip(chunk.rows.tolist(), copies_of(runtime, chunk, adopted), strict=True))
+                copies.update(
+                    zip(chunk.rows.tolist(), copies_of(runtime, chunk, adopted), strict=True)
+                )
             resolution.outcomes.check(skip=False)
             return list(map(copies.__getitem__, range(len(table))))
 
@@ -242,6 +245,32 @@ class Engine:
             image = writer.take_batch()
             image.shape = image.shape[1:]
             return image
+
+    def _submit(
+        self, sources: Sequence[Source], options: Options, wants: list[Want], report: Report
+    ) -> Callable[[], None] | None:
+        """`add` for the service, which reports outcomes as they come.
+
+        It does not wait for other threads' decodes. If some are needed, it returns a function that
+        does, which must be called.
+        """
+        resolution = Resolution(self._runtime, self._table(sources, options))
+
+        def pull(chunks: Iterable[Chunk | None]) -> None:
+            with self._call() as runtime, ExitStack() as ending:
+                ending.enter_context(resolution)
+                for chunk in chunks:
+                    if outcomes := answers_of(runtime, resolution, chunk, wants):
+                        report(outcomes)
+                if resolution.waiting:
+                    ending.pop_all()
+
+        def finish() -> None:
+            with self._runtime.device.active(), resolution:  # also if the engine has closed
+                pull(resolution.rest())
+
+        pull(itertools.chain(resolution.prompt(), [None]))
+        return finish if resolution.waiting else None
 
     def __contains__(self, key: object) -> bool:
         with self._runtime.gate, Deferred():

@@ -18,7 +18,9 @@ def results_of(cache: Cache, keys: Ints, layouts: Ints, statuses: Ints | int) ->
     fields = zip(
         keys_of(keys),
         zip(columns[HEIGHT], columns[WIDTH], itertools.repeat(3)),
-        [statuses != CLAIMED] * count if isinstance(statuses, int) else (statuses != CLAIMED).tolist(),
+        [statuses != CLAIMED] * count
+        if isinstance(statuses, int)
+        else (statuses != CLAIMED).tolist(),
         map(DECODERS.__getitem__, columns[DECODER]),
         cache.contains(keys).tolist(),
         itertools.repeat(None),

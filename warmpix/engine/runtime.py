@@ -69,10 +69,8 @@ class Runtime:
         kind = {"cuda": JpegCodec, "nvjpeg": NvjpegCodec}.get(name)
         self.codec = kind(transfers, limits, budget, pillow.jpeg_orientation) if kind else Codec()
         teardown.callback(self.codec.close)
-        self.cache = Cache(
-            *(device, self.completions),
-            *(settings.cache_size, settings.cache_policy, settings.cache_threshold),
-        )
+        policy, threshold = settings.cache_policy, settings.cache_threshold
+        self.cache = Cache(device, self.completions, settings.cache_size, policy, threshold)
         teardown.callback(self.cache.close)
         self.resampler = CudaResampler(transfers, budget) if device.has_kernels else HostResampler()
         self.answer_stream = device.new_urgent_stream()

@@ -9,16 +9,16 @@ import PIL
 from PIL import Image, features
 from PIL.JpegImagePlugin import JpegImageFile
 
+from warmpix.api.keys import Options, digests_of
+from warmpix.decoder.jpeg.lane import INBOX_BYTES
 from warmpix.device import Scratch
 from warmpix.device.base import Bytes, aligned
-from warmpix.engine.runtime import Runtime
 from warmpix.engine.engine import Engine
+from warmpix.engine.runtime import Runtime
 from warmpix.errors import DeviceError
-from warmpix.api.keys import Options, digests_of
 from warmpix.sources.files import Files
-from warmpix.decoder.jpeg.lane import INBOX_BYTES
-from warmpix.transform.views import plan
 from warmpix.transform.spec import Filter, Transform
+from warmpix.transform.views import plan
 
 _TOLERANCE = {"nvjpeg": 8, "pynvjpeg": 8}  # their rounding is not Pillow's
 
@@ -110,8 +110,8 @@ def _check_decode(engine: Engine, runtime: Runtime) -> None:
         _decode(runtime, data + bytes(padding), pixels)
         if (worst := _difference(pixels, JpegImageFile(io.BytesIO(data)))) > tolerance:
             raise DeviceError(
-                f"the test decode failed: {engine.description} differs from Pillow by {worst} levels"
-                + (f". {'; '.join(problem)}, or use decoder 'pillow'" if problem else "")
+                f"the test decode failed: {engine.description} differs from Pillow by {worst} "
+                "levels" + (f". {'; '.join(problem)}, or use decoder 'pillow'" if problem else "")
             )
 
 

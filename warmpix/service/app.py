@@ -34,7 +34,7 @@ _WATCHING_PATHS = _OPEN_PATHS | {"/metrics", "/v1/stats"}  # answer under any lo
 def create_app(engine: Engine, settings: ServiceSettings | None = None) -> FastAPI:
     """The routes over `engine`, which the caller closes after the application has stopped."""
     settings = settings or ServiceSettings.load()
-    sharing = Sharing(engine._core.device, settings.share, settings) if settings.share else None
+    sharing = Sharing(engine._runtime.device, settings.share, settings) if settings.share else None
     return build_app(LocalBackend(engine), settings, sharing)
 
 

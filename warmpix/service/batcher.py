@@ -6,17 +6,20 @@ next batch takes all that is waiting. So a lone request starts at once, and batc
 
 import asyncio
 import contextlib
+import functools
 import queue
 import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from warmpix.engine.engine import Engine
-from warmpix.engine.notifying import Outcome, Want
-from warmpix.errors import detached
+from warmpix.api.interrupts import stopping_when
 from warmpix.api.keys import Options
+from warmpix.engine.answers import Outcome, Want
+from warmpix.engine.engine import Engine
+from warmpix.errors import detached
 from warmpix.service.metrics import BATCH_SIZES, STAGES
 from warmpix.sources.kinds import Source
 
@@ -24,6 +27,8 @@ from warmpix.sources.kinds import Source
 # as often. The second worker is there to pass a batch that has become slow.
 _WORKERS = 2
 _SLOW_SECONDS = 0.03
+
+UNBOUNDED = 1 << 20  # threads that are started on need; max_requests_in_flight bounds that
 
 
 class _Job:
@@ -63,6 +68,8 @@ class Batcher:
         self._next_in_line = threading.Lock()
         self._turn, self._turn_is_slow_at = threading.Lock(), 0.0
         self._counts = Counter(batches=0, batched_images=0)
+        self._waiters = ThreadPoolExecutor(UNBOUNDED, "waiter")  # for Pillow, in workers' stead
+        self._closing = False
         self._workers = [
             threading.Thread(target=self._work, name="batcher", daemon=True)
             for _ in range(_WORKERS)
@@ -136,12 +143,28 @@ class Batcher:
 
         sources = [job.sources[index] for job, index in places]
         wants = [job.want for job, _ in places]
-        try:
-            self._engine._submit(sources, options, wants, lambda got: on_loop(_settle, places, got))
-        except Exception as error:
-            on_loop(_fail, jobs, error)
+
+        def given_up() -> bool:
+            return self._closing or all(job.future.done() for job in jobs)
+
+        def attempt(step: Callable[[], Callable[[], None] | None]) -> None:
+            try:
+                with stopping_when(given_up):
+                    rest = step()
+            except Exception as error:
+                on_loop(_fail, jobs, error)
+                return
+            if rest is not None:
+                with contextlib.suppress(RuntimeError):  # it is queued, though no thread started
+                    self._waiters.submit(attempt, rest)
+
+        report = functools.partial(on_loop, _settle, places)
+        attempt(lambda: self._engine._submit(sources, options, wants, report))
 
     def close(self) -> None:
+        """Gives up what is still running."""
+        self._closing = True
         self._waiting.put(None)
         for worker in self._workers:
             worker.join()
+        self._waiters.shutdown()

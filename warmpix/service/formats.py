@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from warmpix.api import wire
-from warmpix.api.tensors import Tensor
-from warmpix.engine.notifying import HEADROOM
-from warmpix.engine.requests import Admit, admit_all
-from warmpix.errors import InvalidArgumentError
 from warmpix.api.results import Result
+from warmpix.api.tensors import Tensor
+from warmpix.engine.answers import HEADROOM
+from warmpix.engine.batching import Admit, admit_all
+from warmpix.errors import InvalidArgumentError
 from warmpix.service.schemas import ImageResult
 from warmpix.service.sharing import Session
 

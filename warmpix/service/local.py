@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -9,11 +10,14 @@ from typing import Any, TypeVar
 from fastapi import Response
 from prometheus_client import Metric
 
-from warmpix.engine import selftest
+from warmpix.api.interrupts import stopping_when
+from warmpix.api.keys import Key, Options
+from warmpix.api.results import EntryInfo, Result
 from warmpix.api.tensors import Lease, Tensor
-from warmpix.engine.batching import Order
+from warmpix.engine import selftest
+from warmpix.engine.answers import Payload, Want
+from warmpix.engine.batching import BatchSpec
 from warmpix.engine.engine import Engine
-from warmpix.engine.notifying import Payload, Want
 from warmpix.errors import (
     DeviceError,
     NotReadyError,
@@ -22,10 +26,8 @@ from warmpix.errors import (
     detached,
     own_trouble,
 )
-from warmpix.keys import Key, Options
-from warmpix.results import EntryInfo, Result
 from warmpix.service.backend import Backend
-from warmpix.service.batcher import Batcher
+from warmpix.service.batcher import UNBOUNDED, Batcher
 from warmpix.service.formats import Delivery, deliver, deliver_batch, describe, image_headers, wrap
 from warmpix.service.metrics import families_of, timed
 from warmpix.service.schemas import BatchBody, Health
@@ -58,7 +60,9 @@ class LocalBackend(Backend):
             log.error("not ready: %s", error)
         self._batcher = Batcher(engine)
         self._threads = ThreadPoolExecutor(8, "responder")
-        self._batch_threads = ThreadPoolExecutor(8, "batch")  # apart, as they may wait for Pillow
+        # One for each batch, as it may wait for Pillow, and one of hits must not wait behind it.
+        self._batch_threads = ThreadPoolExecutor(UNBOUNDED, "batch")
+        self._closing = False
 
     async def _call(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
@@ -108,15 +112,22 @@ class LocalBackend(Backend):
     async def batch(
         self, sources: Sequence[Source], body: BatchBody, options: Options, delivery: Delivery
     ) -> Response:
+        given_up = threading.Event()
+
         def run() -> Response:
             items = Items(len(sources), body.boxes, body.flips)
-            order = Order(body.transform, items, admit=delivery.admit, part=body._part)
-            with timed("batch"):
-                batch = self.engine._batch(sources, order, options, body.on_error)
+            spec = BatchSpec(body.transform, items, admit=delivery.admit, share=body._share)
+            with timed("batch"), stopping_when(lambda: given_up.is_set() or self._closing):
+                batch = self.engine._batch(
+                    self.engine._table(sources, options), spec, body.on_error
+                )
             with timed("render"):
                 return deliver_batch(batch, batch.results, delivery)
 
-        return await asyncio.get_running_loop().run_in_executor(self._batch_threads, run)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._batch_threads, run)
+        finally:
+            given_up.set()
 
     async def missing(self, keys: Sequence[Key]) -> list[Key]:
         return self.engine.missing(keys)
@@ -159,7 +170,7 @@ class LocalBackend(Backend):
 
     def close(self) -> None:
         """Nobody waits for answers any more."""
-        with self.engine._core.workshop.pillow.refusing():
-            self._batcher.close()
-            self._threads.shutdown(cancel_futures=True)
-            self._batch_threads.shutdown(cancel_futures=True)
+        self._closing = True
+        self._batcher.close()
+        self._threads.shutdown(cancel_futures=True)
+        self._batch_threads.shutdown(cancel_futures=True)

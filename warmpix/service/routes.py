@@ -8,10 +8,10 @@ import numpy as np
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 
-from warmpix import wire
+from warmpix.api import wire
+from warmpix.api.keys import Key
+from warmpix.api.results import Result
 from warmpix.errors import InvalidArgumentError, NotCachedError, PreconditionFailedError
-from warmpix.keys import Key
-from warmpix.results import Result
 from warmpix.service import openapi
 from warmpix.service.backend import Backend
 from warmpix.service.conditions import etag_of, fails_if_match, has_current_copy, refuse_if_match
@@ -31,8 +31,8 @@ from warmpix.service.schemas import (
 )
 from warmpix.service.selection import Selector
 from warmpix.service.sharing import Sharing
-from warmpix.transform.plan import make_plan
 from warmpix.transform.spec import Transform
+from warmpix.transform.views import plan
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
@@ -40,8 +40,8 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 def _shape_of_view(shape: tuple[int, int, int], spec: Transform | None) -> tuple[int, int, int]:
     if spec is None:
         return shape
-    whole = np.array([[0, 0, *shape[:2]]])
-    height, width = make_plan(spec, whole[:, 2:], whole, np.zeros(1, bool)).window[0].tolist()
+    (view,), _ = plan(np.array([shape[:2]]), None, spec)
+    height, width = view["axes"]["window"].tolist()
     return height, width, 3
 
 

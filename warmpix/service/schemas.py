@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from warmpix.engine.batching import Part
 from warmpix.api.results import Result
+from warmpix.engine.batching import Share
 from warmpix.service.problems import Problem
 from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import OnError, Transform
@@ -58,7 +58,7 @@ class BatchBody(Selection):
     )
     flips: list[bool] | None = None
     on_error: OnError = "raise"
-    _part: Part | None = None  # set by a cluster
+    _share: Share | None = None  # set by a cluster
 
     @field_validator("transform", "boxes", mode="before")
     @classmethod

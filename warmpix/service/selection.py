@@ -5,7 +5,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastapi import Request
 
-from warmpix import inline, wire
+from warmpix.api import wire
+from warmpix.api.keys import Key
 from warmpix.decoder.limits import Limits
 from warmpix.errors import (
     EmptyImageError,
@@ -15,7 +16,6 @@ from warmpix.errors import (
     TooLargeError,
     detached,
 )
-from warmpix.keys import Key
 from warmpix.service import documents
 from warmpix.service.forms import Form, report_ignored, sort_parts
 from warmpix.service.load import ticket_of
@@ -23,6 +23,7 @@ from warmpix.service.parameters import Parameters
 from warmpix.service.root import Root
 from warmpix.service.schemas import Selection
 from warmpix.service.uploads import BodyLimits, Upload, read_parts
+from warmpix.sources import inline
 from warmpix.sources.kinds import Refused, Source
 
 Body = TypeVar("Body", bound=Selection)

@@ -44,6 +44,7 @@ class Stats(BaseModel):
     used_bytes: int = _level("live pixels in the blob")
     free_bytes: int = _level("room in the blob")
     capacity_bytes: int = _level("size of the blob")
+    host_index_bytes: int = _level("host memory that describes the images, and the paths seen")
     scratch_bytes: int = _level("device memory held besides the blob")
     scratch_used_bytes: int = _level("the part of it that is in use")
     scratch_peak_bytes: int = _level("the most of it ever held, on a GPU")

@@ -4,18 +4,13 @@ import io
 import math
 import numbers
 import os
-import stat
-import threading
-import time
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 
-from warmpix.sources import inline
-from warmpix.device import HostBuffer, Sizing
+from warmpix.api.keys import Key, looks_like_key
 from warmpix.errors import (
     InvalidArgumentError,
     NoSourceError,
@@ -23,7 +18,7 @@ from warmpix.errors import (
     UnreadablePathError,
     own_trouble,
 )
-from warmpix.api.keys import Key, digest_of, looks_like_key
+from warmpix.sources import inline
 
 
 class Vetted(NamedTuple):

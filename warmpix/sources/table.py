@@ -7,7 +7,7 @@ import errno
 import os
 import time
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class SourceTable:
 
     def __init__(self, sources: Any, options: Options, paths: Paths, first_index: int = 0) -> None:
         """`first_index` numbers the first row in messages."""
-        self.sources: list[Any] = as_list(sources)  # then only Keys, bytes, and paths as str
+        self.sources = cast(list[Any], as_list(sources))  # to be Keys, bytes, and paths as str
         self.options, self._paths = options, paths
         self.hinted = isinstance(sources, Hinted)
         count = len(self.sources)
@@ -58,7 +58,7 @@ class SourceTable:
         self._statuses: Statuses | None = None
         self._stamped_at = 0
         kinds = set(map(type, self.sources))
-        if len(kinds) == 1 and issubclass(*kinds, os.PathLike):
+        if len(kinds) == 1 and isinstance(self.sources[0], os.PathLike):
             self.sources, kinds = list(map(os.fsdecode, self.sources)), {str}
         if kinds == {Key}:
             self.named, self.unnamed = self.unnamed, NO_ROWS
@@ -174,7 +174,7 @@ class SourceTable:
             self.name(np.delete(rows[places], failed), np.delete(digests, failed, 0))
 
     def read(self, row: int) -> bytes:
-        """One row's file. Raises a SourceError if it cannot be read, or is not as it was stamped."""
+        """One row's file. Raises a SourceError if it cannot be read, or has changed."""
         source, rows = self.sources[row], np.array([row])
         if isinstance(source, bytes):
             return source

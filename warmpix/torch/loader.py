@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from warmpix.api.interrupts import stopping_when
+from warmpix.api.keys import Colour, Options
 from warmpix.api.tensors import Batch
+from warmpix.cache.columns import KEY_WORDS
 from warmpix.errors import InvalidArgumentError, WarmpixError
 from warmpix.sources.folders import Search
-from warmpix.api.keys import Colour, Options
-from warmpix.api.interrupts import stopping_when
-from warmpix.cache.columns import KEY_WORDS
 from warmpix.sources.table import Hinted
 from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD, OnError, Transform, check_call

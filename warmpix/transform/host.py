@@ -50,7 +50,9 @@ def _content(view: np.void, filter: Filter) -> tuple[Bytes, Ints]:
 
 def work_bytes(views: Views) -> int:
     """Of the largest image that is made on the way to any one view."""
-    box, resized, window = (views["axes"][name].prod(axis=1) for name in ("box", "resized", "window"))
+    box, resized, window = (
+        views["axes"][name].prod(axis=1) for name in ("box", "resized", "window")
+    )
     return 3 * int(max(np.minimum(resized, 2 * window + _MOST_WASTED).max(), box.max()))
 
 

@@ -26,7 +26,13 @@ def _uniform(seeds: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
 
 @leaf
 def draw_boxes(
-    out: Ints, sizes: Ints, seeds: NDArray[np.uint64], least: float, most: float, narrowest: float, widest: float
+    out: Ints,
+    sizes: Ints,
+    seeds: NDArray[np.uint64],
+    least: float,
+    most: float,
+    narrowest: float,
+    widest: float,
 ) -> None:
     draws = _uniform(seeds, 2 * _TRIES + 2)
     area = sizes.prod(axis=1, keepdims=True) * (least + (most - least) * draws[:, :_TRIES])

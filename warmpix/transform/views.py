@@ -1,6 +1,6 @@
-"""The view table: a row for each output, as `View` in kernels/view.cuh, with torchvision's rounding.
+"""The view table: a row for each output, as `View` in kernels/view.cuh.
 
-Pairs are (height, width).
+The rounding is torchvision's. Pairs are (height, width).
 """
 
 import functools

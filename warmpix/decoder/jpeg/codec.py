@@ -171,7 +171,8 @@ class JpegInspection(Inspection):
         if one_round and self._pass and all(map(operator.le, self._whole, self._pass.counts)):
             self._early = True
         theirs = summaries if len(wanted) == self._count else summaries.take(wanted, 0)
-        work, rejected = Round("cuda", wanted, theirs[:, _SIDES].astype(np.int64)), {}
+        work = Round("cuda", wanted, theirs[:, _SIDES].astype(np.int64))
+        rejected: Rejected = {}
         unusual = (theirs[:, _VERDICT] != 0) | (theirs[:, _ORIENTATION] == 0)
         if np.count_nonzero(unusual):
             work, rejected = self._settle_unusual(work, unusual.nonzero()[0], summaries)
@@ -209,7 +210,9 @@ class JpegInspection(Inspection):
         assert headers is not None
         lane.summaries[place, _ORIENTATION] = orientation
         word = lane.summaries_at + place * layout.SUMMARY.itemsize + 4 * _ORIENTATION
-        self._codec.device.copy(headers.frames + place * layout.FRAME.itemsize, word, 4, self.stream)
+        self._codec.device.copy(
+            headers.frames + place * layout.FRAME.itemsize, word, 4, self.stream
+        )
         self._busy = True
 
     def _within_budget(self, work: Round, summaries: np.ndarray) -> list[Round]:

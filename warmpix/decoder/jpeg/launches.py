@@ -32,7 +32,12 @@ class HeaderPass:
     """
 
     def __init__(
-        self, device: Device, kernels: Mapping[str, Kernel], lane: Lane, sizes: list[int], small: bool
+        self,
+        device: Device,
+        kernels: Mapping[str, Kernel],
+        lane: Lane,
+        sizes: list[int],
+        small: bool,
     ) -> None:
         self.device, self.kernels, self.lane, self.small = device, kernels, lane, small
         self.count = count = len(sizes)
@@ -46,7 +51,14 @@ class HeaderPass:
         self._pages = -(-(self.files_end + len(self.table)) // layout.PAGE_BYTES)
         self.upload_bytes = self._pages * layout.PAGE_BYTES + _READ_AHEAD
         nodes = self.files_end // CHUNK_BYTES * BYTES["Hash"]
-        arrays = self.upload_bytes, self._pages, count * layout.FRAME.itemsize, nodes, count, 8 * count
+        arrays = (
+            self.upload_bytes,
+            self._pages,
+            count * layout.FRAME.itemsize,
+            nodes,
+            count,
+            8 * count,
+        )
         self.scratch = Scratch(device, arrays, lane.stream)
         self.upload, self._flags, self.frames, self._nodes, self.wanted, self.targets = (
             self.scratch.addresses
@@ -57,7 +69,9 @@ class HeaderPass:
         """Fills the lane's summaries. A small group is fetched from the lane's inbox on the way."""
         lane, blocks = self.lane, -(-self._pages // layout.PAGES_PER_BLOCK)
         source = lane.inbox_at if self.small else self.upload
-        self.kernels["flag_pages"](lane.stream, blocks, source, self.upload, self._pages, self._flags)
+        self.kernels["flag_pages"](
+            lane.stream, blocks, source, self.upload, self._pages, self._flags
+        )
         self.kernels["read_headers"](
             *(lane.stream, self.count, self.upload, self.files, self._flags, int(exif)),
             *(self.run_bytes, max_pixels, max_tables, self.frames, lane.summaries_at),
@@ -70,7 +84,9 @@ class HeaderPass:
         self.kernels["hash_chunks"](
             lane.stream, blocks, self.upload, self.files, self.count, chunks, self._nodes
         )
-        self.kernels["hash_trees"](lane.stream, self.count, self.files, self._nodes, lane.digests_at)
+        self.kernels["hash_trees"](
+            lane.stream, self.count, self.files, self._nodes, lane.digests_at
+        )
 
 
 class Arrays(NamedTuple):
@@ -145,7 +161,9 @@ class RoundPass:
 
     def __init__(self, headers: HeaderPass, counts: ScratchCounts, sizes: Arrays) -> None:
         self.counts, self._headers, self._stream = counts, headers, headers.lane.stream
-        self._scratch = [Scratch(headers.device, sizes if sizes.planes else sizes[:-1], self._stream)]
+        self._scratch = [
+            Scratch(headers.device, sizes if sizes.planes else sizes[:-1], self._stream)
+        ]
         self._at = Arrays(*self._scratch[0].addresses, *[0] * (not sizes.planes))
 
     def decode_entropy(self, wanted: int) -> None:

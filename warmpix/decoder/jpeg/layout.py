@@ -31,8 +31,10 @@ TILE_SHARED_BYTES = 39 * 1024  # decode_entropy's static shared memory, rounded 
 SUMMARY, FRAME = PROGRAM.struct("Summary"), PROGRAM.struct("Frame")
 BYTES = {
     name: PROGRAM.struct(name).itemsize
-    for name in ("Amounts", "Codebook", "File", "Hash", "Lookup", "Memo", "Record", "Tickets")
-    + ("Notice", "Walls")
+    for name in (
+        *("Amounts", "Codebook", "Hash", "Lookup", "Memo"),
+        *("Notice", "Record", "Tickets", "Walls"),
+    )
 }
 WORD = {name: SUMMARY.fields[name][1] // 4 for name in SUMMARY.names or ()}  # type: ignore[index]
 REASONS = ["", *map(str.lower, PROGRAM.enum("Verdict")[1:])]  # why a file is left to Pillow

@@ -4,14 +4,14 @@ import threading
 
 from PIL import Image
 
-from warmpix.decoder.limits import Limits
-from warmpix.decoder.jpeg.outline import SIGNATURE, outline
 from warmpix.api.keys import Options
 from warmpix.decoder.codec import AskOrientation
+from warmpix.decoder.jpeg.outline import SIGNATURE, outline
+from warmpix.decoder.limits import Limits
 from warmpix.decoder.pillow.reading import upright
 from warmpix.decoder.pillow.worker import Decoded
-from warmpix.transform.host import reduced
 from warmpix.errors import DeviceUnavailableError
+from warmpix.transform.host import reduced
 
 _lock = threading.Lock()  # the package has one decoder for the whole process
 
@@ -37,9 +37,7 @@ class PynvjpegDecoder:
         found = outline(data, self._limits)
         usual = found.process in (0, 2) and found.is_usual_ycbcr()
         orientation = (
-            self._ask_orientation(data)
-            if usual and found.ended and found.has_every_scan()
-            else 0
+            self._ask_orientation(data) if usual and found.ended and found.has_every_scan() else 0
         )
         if not orientation:
             return None

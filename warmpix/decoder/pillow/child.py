@@ -22,10 +22,10 @@ from typing import NoReturn
 
 from PIL import Image
 
+from warmpix.api.keys import Options
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.pillow import reading
 from warmpix.errors import WarmpixError, own_trouble
-from warmpix.api.keys import Options
 from warmpix.transform.host import reduced
 
 _PR_SET_PDEATHSIG = 1

@@ -6,7 +6,6 @@ No message here repeats any of a file: a request may name files that its sender 
 import re
 import struct
 
-from warmpix.sources import inline
 from warmpix.errors import (
     CorruptImageError,
     NotAnImageError,
@@ -14,6 +13,7 @@ from warmpix.errors import (
     TruncatedImageError,
     UnsupportedImageError,
 )
+from warmpix.sources import inline
 
 # Not all that Pillow opens: some of its readers run other programs, and few see hostile input.
 _READ = {

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
-from warmpix.decoder.limits import Limits
+from warmpix.api.keys import Options
 from warmpix.decoder.jpeg.outline import Outline, outline
+from warmpix.decoder.limits import Limits
 from warmpix.decoder.pillow.formats import format_of, is_cut
 from warmpix.errors import (
     CorruptImageError,
@@ -22,7 +23,6 @@ from warmpix.errors import (
     WarmpixError,
     own_trouble,
 )
-from warmpix.api.keys import Options
 
 _END_MARKER = b"\xff\xd9"
 _FILLER = hashlib.shake_128().digest(256).replace(b"\xff", b"\x7f")

@@ -12,9 +12,9 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from warmpix.api.keys import Options
 from warmpix.decoder.limits import Limits
 from warmpix.errors import CorruptImageError, ResourceError, TooLargeError, own_trouble
-from warmpix.api.keys import Options
 
 _KEPT_BYTES = 32 << 20  # of an idle worker's memory file
 _START_SECONDS = 120
