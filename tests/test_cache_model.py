@@ -21,7 +21,7 @@ from tests.support.mutations import GUARDS, without
 from tests.support.queued import QueuedDevice, open_engine_on
 from tests.support.rigs import download_as_the_service_does
 from warmpix.api.keys import keys_of
-from warmpix.cache.columns import ADDRESS, PARKED
+from warmpix.cache.columns import ADDRESS, FIRST, LAST, PARKED
 from warmpix.device import Scratch, switch_stream
 
 UNIT = 16 * 16 * 3
@@ -158,10 +158,11 @@ class CacheMachine(RuleBasedStateMachine):
         space = self.engine._runtime.cache._space
         columns = space.columns
         slots = np.union1d(np.flatnonzero(columns.states >= PARKED), space.held_in_blob())
-        parts = zip(columns.layouts[slots, ADDRESS], columns.sizes[slots], strict=True)
-        parts = sorted([*parts, *space.regions.holes.items()])
-        assert [start + size for start, size in parts[:-1]] == [start for start, _ in parts[1:]]
-        assert sum(size for _, size in parts) == space.capacity
+        slots = slots[columns.layouts[slots, ADDRESS].argsort()]
+        starts = columns.layouts[[FIRST, *slots, LAST], ADDRESS]
+        holes = starts[1:] - starts[:-1] - columns.sizes[[FIRST, *slots]]
+        assert holes.min() >= 0
+        assert holes.sum() == space.regions.free_bytes
 
     def teardown(self):
         if self.engine is None:

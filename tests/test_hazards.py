@@ -200,7 +200,7 @@ def overwrite_by_a_late_write(rig):
     assert_same(rig.engine.get(later.key).numpy(), reference(jpeg(1)))
 
 
-@hazard("split-keeps-fences", images=2)
+@hazard("holes-keep-users", images=2)
 def overwrite_the_rest_of_a_split_hole(rig):
     seen = read_behind_a_stall(rig, DOUBLE)
     # Reserved for another stream, so that the second write does not queue behind the first.
@@ -215,7 +215,7 @@ def overwrite_the_rest_of_a_split_hole(rig):
     assert_same(seen, reference(DOUBLE))
 
 
-@hazard("join-keeps-fences", images=2)
+@hazard("holes-keep-users", images=2)
 def overwrite_a_joined_hole(rig):
     first, second = (rig.engine.add(data)[0].key for data in (A, B))
     seen = read_behind_a_stall(rig, A)

@@ -18,7 +18,6 @@ PACKAGE = Path(warmpix.__file__).parent
 # What stands in a guard's place, where that is not `pass`.
 REPLACEMENTS = {
     "staging-release": "self.release(*slots)",
-    "split-keeps-fences": "self._link(start + size, rest, NO_FENCES)",
     "batch-fenced": "chunk.release()",
     "hold-keeps-memory": "if False:",
 }

@@ -83,7 +83,6 @@ class Cache:
 
     def _hold(self, slots: Ints) -> None:
         np.add.at(self.columns.holds, slots, ONE)
-        self._space.holds += len(slots)
 
     def _count_hits(self, slots: Ints) -> None:
         np.add.at(self.columns.reads, slots, 1)
@@ -105,9 +104,7 @@ class Cache:
         CLAIMED. However many callers miss a key at once, one claims it and the others join."""
         columns = self.columns
         with self as space:
-            length, new = len(columns), columns.take_free(len(keys))
-            if len(columns) > length:
-                self._policy.grow()
+            new = space.take_free(len(keys))
             columns.keys[new] = keys
             columns.states[new] = DECODING
             columns.reads[new] = columns.users[new] = 0
@@ -163,7 +160,7 @@ class Cache:
                 stream.follow(self.stream)  # guard: write-after-cache-stream
             yield columns.layouts[slots, ADDRESS]
         except BaseException:
-            self.unwrite(slots, [*former_users.values(), stream.record()])
+            self.unwrite(slots, [stream.record()])
             raise
 
     def unwrite(self, slots: Ints, fences: Sequence[Fence]) -> None:
@@ -300,7 +297,6 @@ class Cache:
     def _end_holds(self, slots: Ints, fences: Sequence[Fence]) -> None:
         columns, space = self.columns, self._space
         np.subtract.at(columns.holds, slots, ONE)
-        space.holds -= len(slots)
         if fences:
             space.users.add(columns.users, slots, fences)  # guard: release-records
         states = columns.states[slots]

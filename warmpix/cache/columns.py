@@ -18,6 +18,7 @@ from warmpix.device.base import Ints
 T = TypeVar("T", bound=np.generic)
 
 KEY_WORDS = 4
+FIRST, LAST, _MARKERS = range(3)  # two slots mark the ends of the blob, and are never given out
 
 FREE = 0
 DECODING = 1  # claimed. Others who want its key take a hold, and wait.
@@ -48,15 +49,15 @@ def grown(array: NDArray[T], length: int, fill: int = 0) -> NDArray[T]:
 
 class Columns:
     def __init__(self) -> None:
-        self.keys = np.zeros((0, KEY_WORDS), np.int64)
-        self.layouts = np.zeros((0, LAYOUT_WORDS), np.int64)
-        self.sizes = np.zeros(0, np.int64)  # of their memory, aligned
-        self.states = np.zeros(0, np.int8)
-        self.holds = np.zeros(0, np.int32)  # a pin is one of them
-        self.pinned = np.zeros(0, np.bool_)
-        self.reads = np.zeros(0, np.int64)
-        self.users = np.zeros(0, np.int64)  # a number from `Users`
-        self._free = np.zeros(0, np.int32)  # a stack
+        self.keys = np.zeros((_MARKERS, KEY_WORDS), np.int64)
+        self.layouts = np.zeros((_MARKERS, LAYOUT_WORDS), np.int64)
+        self.sizes = np.zeros(_MARKERS, np.int64)  # of their memory, aligned
+        self.states = np.zeros(_MARKERS, np.int8)
+        self.holds = np.zeros(_MARKERS, np.int32)  # a pin is one of them
+        self.pinned = np.zeros(_MARKERS, np.bool_)
+        self.reads = np.zeros(_MARKERS, np.int64)
+        self.users = np.zeros(_MARKERS, np.int64)  # a number from `Users`
+        self._free = np.zeros(_MARKERS, np.int32)  # a stack
         self._free_count = 0
 
     def _arrays(self) -> dict[str, NDArray[Any]]:

@@ -43,8 +43,8 @@ class Policy:
     def remove(self, slots: Ints) -> None:
         """They leave, whether or not they were named as victims."""
 
-    def victims(self, wanted: int) -> Ints:
-        """Names the next to evict, up to about `wanted` bytes, and forgets them."""
+    def victims(self, wanted: int, most: int) -> Ints:
+        """Names the next to evict, up to about `wanted` bytes or `most` slots, and forgets them."""
         return NO_ROWS
 
     def reset(self) -> None:
@@ -75,8 +75,8 @@ class Lru(Policy):
     def remove(self, slots: Ints) -> None:
         self._queues.discard(slots)
 
-    def victims(self, wanted: int) -> Ints:
-        return self._queues.pop(self._columns.sizes, wanted)
+    def victims(self, wanted: int, most: int) -> Ints:
+        return self._queues.pop(self._columns.sizes, wanted, most)
 
 
 class S3Fifo(Policy):
@@ -134,15 +134,15 @@ class S3Fifo(Policy):
         self._is_small[slots] = False
         self._small_bytes -= int(self._columns.sizes[slots].sum())
 
-    def victims(self, wanted: int) -> Ints:
+    def victims(self, wanted: int, most: int) -> Ints:
         queues, sizes = self._queues, self._columns.sizes
         while True:
             excess = self._small_bytes - self._capacity // 10
             if small := excess > 0 or queues.is_empty(self._MAIN):
-                oldest = queues.pop(sizes, min(wanted, excess) if excess > 0 else wanted)
+                oldest = queues.pop(sizes, min(wanted, excess) if excess > 0 else wanted, most)
                 self._leave_small(oldest)
             else:
-                oldest = queues.pop(sizes, wanted, self._MAIN)
+                oldest = queues.pop(sizes, wanted, most, self._MAIN)
             was_hit = self._hits[oldest] > 0
             spared, victims = oldest[was_hit], oldest[~was_hit]
             self._hits[spared] = 0 if small else self._hits[spared] - 1

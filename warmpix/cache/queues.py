@@ -66,6 +66,7 @@ class Queues:
     def discard(self, slots: Ints) -> None:
         queue_move(self._nodes, slots, _NOWHERE)
 
-    def pop(self, sizes: Ints, wanted: int, queue: int = 0) -> Ints:
-        """Takes slots from the front until their `sizes` reach `wanted`, or some thousands."""
-        return self._popped[: queue_pop(self._nodes, queue, sizes, wanted, self._popped)].copy()
+    def pop(self, sizes: Ints, wanted: int, most: int, queue: int = 0) -> Ints:
+        """Takes slots from the front until their `sizes` reach `wanted`, and `most` at most."""
+        out = self._popped[:most]
+        return out[: queue_pop(self._nodes, queue, sizes, wanted, out)].copy()

@@ -17,9 +17,9 @@ from warmpix.device.transfers import GATHER
 from warmpix.engine import selftest
 from warmpix.errors import WarmpixError
 from warmpix.settings import EngineSettings, MiB
-from warmpix.transform import views as resampler
+from warmpix.transform import views
 
-PROGRAMS = {"decoder": layout.PROGRAM, "gather": GATHER, "transform": resampler.PROGRAM}
+PROGRAMS = {"decoder": layout.PROGRAM, "gather": GATHER, "transform": views.PROGRAM}
 
 Row = tuple[str, Callable[[], str], bool]  # a check's name, the check, and whether it must pass
 
