@@ -18,6 +18,7 @@ from warmpix import Key, Transform
 FILES = [jpeg(seed, 64 + seed, 48) for seed in range(3)]
 KEYS = [Key.of(data) for data in FILES]
 PNG = save(picture(0, 9, 7), "PNG")
+PGM = b"P2\n2 1\n255\n0 200\n"
 JSON = {"content-type": "application/json"}
 CROP = Transform(crop=8)
 SECRET = "hunter2-and-more-of-a-password"
@@ -66,7 +67,165 @@ def test_a_file_needs_no_filename(post):
     numbered = fields(image0=FILES[0], image1=b"<html>Not found", image2=b"", image10=FILES[1])
     assert rows(post("/v1/images", files=numbered)) == [KEYS[0], "not_an_image", "empty", KEYS[1]]
     assert rows(post("/v1/images", files=fields(a=b"junk"))) == ["not_an_image"]
-    assert "got 2" in problem(post("/v1/decode", files=parts[:2]), 400, "invalid_argument")
+    two = fields(a=FILES[0], b=FILES[1])
+    assert "got 2" in problem(post("/v1/decode", files=two), 400, "invalid_argument")
+
+
+@pytest.mark.parametrize(
+    ("dog", "row"), [(b"", "empty"), (b"<html>404</html>", "not_an_image"), (PGM, Key.of(PGM))]
+)
+def test_without_filenames_every_unknown_part_is_a_row(post, dog, row):
+    form = fields(cat=FILES[0], dog=dog, exif="true", fox=FILES[1])
+    assert rows(post("/v1/images", files=form)) == [KEYS[0], row, KEYS[1]]
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        [("2", "a caption")],
+        [("0", "a caption")],
+        [("log", "\x1b[1mbold\x1b[0m \x1f")],
+        [("paths", "a/b.jpg"), ("paths", "a/c.jpg")],
+        [("paths", '["a/b.jpg"]'), ("keys", "cat"), ("images", '["b.jpg"]')],
+        [("images", "2")],
+    ],
+)
+def test_notes_beside_files_are_no_images(post, notes):
+    files = [(str(number), ("a.jpg", FILES[number])) for number in range(2)]
+    form = [(name, (None, text)) for name, text in notes]
+    many, one = post("/v1/images", files=files + form), post("/v1/decode", files=files[:1] + form)
+    assert rows(many) == KEYS[:2]
+    assert_same(pixels(one), reference(FILES[0]))
+    for answer in (many, one):
+        assert answer.headers["x-ignored-fields"].split(",") == list(dict(notes))
+
+
+def test_decode_takes_the_part_with_a_filename(post):
+    answer = post("/v1/decode", files=[*fields(thumbnail=FILES[1]), ("f", ("a.jpg", FILES[0]))])
+    assert_same(pixels(answer), reference(FILES[0]))
+    assert answer.headers["x-ignored-fields"] == "thumbnail"
+
+
+def test_an_unfilled_file_input_is_no_image(post):
+    def send(path, *files):
+        head = b'--b\r\nContent-Disposition: form-data; name="f"; filename="%s"\r\n'
+        head += b"Content-Type: application/octet-stream\r\n\r\n"
+        body = b"".join(head % name + data + b"\r\n" for name, data in files) + b"--b--\r\n"
+        return post(path, content=body, headers={"content-type": "multipart/form-data; boundary=b"})
+
+    unfilled, real = (b"", b""), (b"a.jpg", FILES[0])
+    assert rows(send("/v1/images", unfilled, real, (b"b.jpg", b""))) == [KEYS[0], "empty"]
+    assert_same(pixels(send("/v1/decode", real, unfilled)), reference(FILES[0]))
+    assert rows(send("/v1/images", unfilled, (b"", FILES[0]))) == ["empty", KEYS[0]]
+    problem(send("/v1/decode", unfilled), 400, "empty")
+
+
+def test_base64_in_a_form(post):
+    large = FILES[2] + bytes(1_000_000)
+    texts = [f"data:image/jpeg;base64,{text_of(FILES[0])}", "not base64!", text_of(large)]
+    form, expected = [("images", (None, text)) for text in texts], [KEYS[0], "not_an_image"]
+    assert rows(post("/v1/images", files=form)) == [*expected, Key.of(large)]
+    assert rows(post("/v1/images", files=fields(images=json.dumps(texts[:2])))) == expected
+    files = [("images", ("a.jpg", FILES[1])), ("images", ("a.pgm", PGM))]
+    assert rows(post("/v1/images", files=form[:2] + files)) == [*expected, KEYS[1], Key.of(PGM)]
+    assert_same(pixels(post("/v1/decode", files=form[:1])), reference(FILES[0]))
+
+
+@pytest.mark.parametrize("kind", ["text/plain", "application/octet-stream"])
+def test_a_field_as_a_blob_is_that_field(post, kind):
+    form = [("f", ("a.jpg", FILES[0])), ("crop", ("blob", b"8", kind))]
+    assert_same(pixels(post("/v1/decode", files=form)), transformed(FILES[0], CROP))
+    form += [("f", ("b.jpg", b"junk")), ("on_error", ("choice.txt", b"skip\n", kind))]
+    assert_same(pixels(post("/v1/batch", files=form)), expected_batch(FILES[:1], CROP))
+    damaged = [("background", ("sky.jpg", b"<html>404</html>", kind))]
+    assert rows(post("/v1/images", files=damaged)) == ["not_an_image"]
+
+
+def test_a_batch_takes_resize_crop_and_filter_as_fields(post):
+    files = [("f", ("a", data)) for data in FILES]
+    form = fields(resize="20", crop="8, 12", filter="bicubic", transform='{"layout": "NCHW"}')
+    spec = Transform(resize=20, crop=(8, 12), filter="bicubic", layout="NCHW")
+    assert_same(pixels(post("/v1/batch", files=files + form)), expected_batch(FILES, spec))
+    beaten = post("/v1/batch", files=files + fields(request='{"transform": {"crop": 8}}', crop="4"))
+    assert_same(pixels(beaten), expected_batch(FILES, CROP))
+    assert beaten.headers["x-ignored-fields"] == "crop"
+
+
+def test_decode_takes_a_transform_or_says_why_not(post):
+    def send(query, **transform):
+        form = [("f", ("a", FILES[0])), *fields(transform=json.dumps(transform))]
+        return post(f"/v1/decode?{query}", files=form)
+
+    spec = Transform(resize=(20, 30), crop=8, filter="nearest")
+    answer = send("crop=8", resize=[20, 30], filter="nearest", dtype="uint8")
+    assert_same(pixels(answer), transformed(FILES[0], spec))
+    for other in ({"dtype": "float16"}, {"layout": "NCHW"}, {"channels": "BGR"}):
+        assert "/v1/batch" in problem(send("", **other), 400, "invalid_argument")
+    assert "crop has one value" in problem(send("crop=8", crop=9), 400, "invalid_argument")
+
+
+def test_a_repeated_parameter_is_named(server, post):
+    answers = [post("/v1/decode?crop=4&crop=8", content=FILES[0]) for _ in range(2)]
+    for answer in (*answers, server.http.get(f"/v1/images/{KEYS[0]}?crop=4&crop=8")):
+        assert_same(pixels(answer), transformed(FILES[0], CROP))
+        assert answer.headers["x-ignored-fields"] == "crop"
+    both = post("/v1/decode?crop=4&crop=8", files=[("f", ("a", FILES[0])), *fields(label="cat")])
+    assert both.headers["x-ignored-fields"] == "crop,label"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("format=jpg", "format=jpeg"),
+        ("format=PNG&filter=Nearest&resize=9", "format=png&filter=nearest&resize=9"),
+        *[(f"resize={sides}", "resize=64,96") for sides in ("64, 96", "64 X 96", "(64, 96)")],
+        ("resize=&crop=%20&format=", ""),
+    ],
+)
+def test_parameters_as_typed(server, post, typed, meant):
+    first, second = (server.http.get(f"/v1/images/{KEYS[0]}?{query}") for query in (typed, meant))
+    assert first.headers["etag"] == second.headers["etag"]
+    assert_same_bytes(first.content, second.content)
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "words"),
+    [
+        ("batch", {"background": [0, 0, 0]}, "belongs in the URL"),
+        ("batch", {"transform": {"exif": 0}}, "belongs in the URL"),
+        ("batch", {"resize": 8}, 'belongs inside "transform"'),
+        ("batch?crop=8", {}, 'belongs inside "transform"'),
+        ("batch?on_error=skip", {}, "belongs at the top of the JSON body"),
+        ("images", {"on_error": "skip"}, "of /v1/batch"),
+        ("images?background=white", {}, "background: expected red,green,blue, not 'white'"),
+        ("decode?resize=64 96", {}, "resize: expected a side, or height,width, not '64 96'"),
+    ],
+)
+def test_a_refused_option_is_explained(post, target, body, words):
+    refused = post(f"/v1/{target}", json={"keys": KEYS[:1], **body})
+    assert words in problem(refused, 400, "invalid_argument")
+
+
+def test_a_body_of_the_wrong_kind_gets_a_hint(post):
+    text = text_of(FILES[0])
+    assert "/v1/images" in problem(post("/v1/decode", json={"images": [text]}), 415, "not_an_image")
+    for path in ("/v1/decode", "/v1/batch"):
+        assert "urlencoded" in problem(post(path, data={"images": text}), 415, "not_an_image")
+    (image,) = post("/v1/images", data={"paths": "a.jpg"}).json()["images"]
+    assert "urlencoded" in image["error"]["detail"]
+
+
+def test_head_is_refused_as_get_is(server, post):
+    sliver = post("/v1/decode", content=save(picture(0, 900, 1), "PNG")).headers["x-image-key"]
+    for target, status in (
+        (f"{KEYS[0]}?crop=20000", 413),
+        (f"{KEYS[0]}?resize=700", 413),
+        (f"{sliver}?resize=20000&crop=1", 413),
+        (f"{sliver}?resize=1,65535&format=jpeg", 400),
+        (f"{sliver}?resize=1,65535", 200),
+    ):
+        answers = [server.http.request(m, f"/v1/images/{target}") for m in ("GET", "HEAD")]
+        assert [answer.status_code for answer in answers] == [status] * 2, target
 
 
 @pytest.mark.parametrize("field", ["request", "format", "transform"])
@@ -115,8 +274,8 @@ def test_ignored_fields_are_named(post):
     assert_same(pixels(answer), transformed(FILES[0], CROP))
     assert answer.headers["x-ignored-fields"] == "crop,label,%C3%A9%2C%20%3Cb%3E,note"
     two_sizes = [("f", ("a", data)) for data in FILES]
-    refused = post("/v1/batch", files=two_sizes + fields(resize="8,8"))
-    assert (refused.status_code, refused.headers["x-ignored-fields"]) == (400, "resize")
+    refused = post("/v1/batch", files=two_sizes + fields(size="8,8"))
+    assert (refused.status_code, refused.headers["x-ignored-fields"]) == (400, "size")
     by_key = post("/v1/images", files=fields(request=json.dumps({"keys": KEYS}), note="x"))
     assert (rows(by_key), by_key.headers["x-ignored-fields"]) == (KEYS, "note")
     many = post("/v1/decode", files=file + fields(**{f"{n}{'x' * 200}": "" for n in range(60)}))

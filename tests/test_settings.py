@@ -5,7 +5,13 @@ import pytest
 from tests.support.server import ROOT, Server
 from warmpix import Client, Engine, InvalidArgumentError
 from warmpix.cli import main
-from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings, usable_cores
+from warmpix.settings import (
+    ClusterSettings,
+    EngineSettings,
+    ServiceSettings,
+    likely_mistakes,
+    usable_cores,
+)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +106,7 @@ def from_flag_and_variable(name, text, monkeypatch):
         ("share_mode", "0o600", "600"),
         ("shard_gpus", "0", 0),
         *[("share", word, None) for word in ("false", "False", "0", "no", "OFF", "none")],
+        *[("share", word, None) for word in ("disabled", "Disable", "n", "F")],
         *[(name, "false", None) for name in ("uds", "root", "address", "allowed_hosts")],
         ("share", "./false", "./false"),
         ("uds", "~/socket", os.path.expanduser("~/socket")),
@@ -150,6 +157,35 @@ def test_an_engine_takes_arguments_as_typed():
     with Engine("CPU", "1,048,576", "LRU") as engine:
         stats = engine.stats()
     assert [stats[n] for n in ("device", "capacity_bytes", "cache_policy")] == ["cpu", 2**20, "lru"]
+
+
+def test_a_root_may_be_named_like_a_switch(tmp_path, monkeypatch):
+    (tmp_path / "n").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert str(ServiceSettings.load(root="n").root) == "n"
+
+
+def test_a_bad_name_is_explained_in_words():
+    with pytest.raises(InvalidArgumentError, match=r"expected up to 64 letters"):
+        ClusterSettings.load(name="a b")
+
+
+def test_only_likely_mistakes_are_warned_of(monkeypatch):
+    for name in ("URL", "CORPUS", "SERVICE_HOST", "PORT_8000_TCP", "SHARDS", "KEY", "CACHESIZE"):
+        monkeypatch.setenv(f"WARMPIX_{name}", "1")
+    for size in (0, "1MiB"):
+        warnings = likely_mistakes(EngineSettings.load(cache_size=size))
+        assert [text.split()[-1] for text in warnings] == [
+            "WARMPIX_CACHE_SIZE?",
+            "WARMPIX_API_KEY?",
+        ]
+
+
+def test_the_server_warns_at_its_start():
+    with Server("--device", "cpu", "--cache-size", 512, env={"WARMPIX_APIKEY": "hush"}) as server:
+        assert "WARMPIX_APIKEY names no setting; did you mean WARMPIX_API_KEY?" in server.log
+        assert "cache_size is only 512 bytes" in server.log
+        assert "hush" not in server.log
 
 
 def test_share_as_a_switch():

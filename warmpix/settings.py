@@ -62,7 +62,8 @@ class Settings(BaseSettings):
                 continue
             text = values[name] = spelling.trimmed(value)
             is_number = field.annotation == float | None and text == "0"
-            if not text or (field.default is None and spelling.means_off(text) and not is_number):
+            is_meant = is_number or (name == "root" and os.path.isdir(text))
+            if not text or (field.default is None and spelling.means_off(text) and not is_meant):
                 del values[name]
             elif get_origin(field.annotation) is Literal:
                 values[name] = text.lower()
@@ -208,9 +209,7 @@ class ClusterSettings(Settings):
     shards: int = Field(1, ge=1, le=4096, description="engines, each with a cache of cache_size")
     replicas: int = Field(2, ge=1, le=4096, description="processes that serve HTTP")
     address: str | None = Field(None, description="join this Ray cluster, and start none")
-    name: str = Field(
-        "warmpix", pattern=r"^[\w-]{1,64}$", description="of the application within Ray"
-    )
+    name: str = Field("warmpix", description="of the application within Ray")
     shard_gpus: float | None = Field(
         None, ge=0, le=1, description="each shard's share of a GPU; 0 for host memory"
     )
@@ -221,3 +220,26 @@ class ClusterSettings(Settings):
     shard_timeout: float = Field(
         10, gt=0, le=86400, description="seconds after which a silent shard counts as lost"
     )
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, value: str) -> str:
+        if not re.fullmatch(r"[\w-]{1,64}", value):
+            raise ValueError("expected up to 64 letters, digits, hyphens and underscores")
+        return value
+
+
+def likely_mistakes(engine: EngineSettings) -> list[str]:
+    """Warnings about what is valid, but hardly meant. They show no variable's value."""
+    kinds = EngineSettings, ServiceSettings, ClusterSettings
+    names = [name for kind in kinds for name in kind.model_fields]
+    warnings = []
+    for variable in sorted(os.environ):
+        prefix, _, word = variable.lower().partition("_")
+        if prefix == "warmpix" and word not in names and (name := spelling.nearest(word, names)):
+            warnings.append(f"{variable} names no setting; did you mean WARMPIX_{name.upper()}?")
+    if 0 < engine.cache_size < MiB:
+        warnings.append(
+            f"cache_size is only {engine.cache_size:,} bytes; give it a unit, as in 512MiB or 4GiB"
+        )
+    return warnings

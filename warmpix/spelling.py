@@ -1,10 +1,14 @@
 """How people write settings' values. A value that could be read in two ways is refused."""
 
+import difflib
 import re
+from collections.abc import Collection
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 _BYTE_SIZE = TypeAdapter(ByteSize)
+_OFF = {"0", "false", "f", "no", "n", "off", "none", "null", "nil", "disable", "disabled", "unset"}
+_ON = {"1", "true", "t", "yes", "y", "on", "enable", "enabled"}
 _HOST = re.compile(r"(?:[a-z][a-z0-9+.-]*://)?((?:[\w*.-]+|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?)/?")
 
 
@@ -14,11 +18,17 @@ def trimmed(text: str) -> str:
 
 
 def means_off(text: str) -> bool:
-    return text.lower() in ("0", "false", "no", "off", "none", "null")
+    return text.lower() in _OFF
 
 
 def means_on(text: str) -> bool:
-    return text.lower() in ("1", "true", "yes", "on")
+    return text.lower() in _ON
+
+
+def nearest(word: str, names: Collection[str]) -> str | None:
+    """The name that `word` may be a slip for, or the end of."""
+    close = difflib.get_close_matches(word, names, 1, 0.8)
+    return next(iter(close or [name for name in names if name.endswith(f"_{word}")]), None)
 
 
 def ungrouped(text: str) -> str:

@@ -20,6 +20,7 @@ from warmpix.errors import InvalidArgumentError, NotReadyError, ServerError, War
 from warmpix.service import logs
 from warmpix.service.server import announce
 from warmpix.service.sockets import bind_port
+from warmpix.settings import likely_mistakes
 
 log = logging.getLogger("warmpix")
 
@@ -161,6 +162,8 @@ def run(plan: Plan, detach: bool) -> None:
             "--detach needs --address: an embedded Ray ends with this process"
         )
     logs.configure(plan.service)
+    for warning in likely_mistakes(plan.engine):
+        log.warning("%s", warning)
     with (
         suppress(*() if detach else [KeyboardInterrupt]),
         _with_port(plan) as plan,

@@ -3,11 +3,11 @@
 import json
 from typing import Any, TypeVar
 
-from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
 from warmpix.errors import InvalidArgumentError
 from warmpix.service.uploads import BodyLimits
+from warmpix.service.validation import refusal_of
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -49,6 +49,4 @@ def validate(model: type[Model], document: dict[str, Any], limits: BodyLimits) -
     except RecursionError:
         raise InvalidArgumentError("the JSON is nested too deeply") from None
     except ValidationError as error:
-        raise RequestValidationError(
-            [{**e, "loc": ("body", *e["loc"])} for e in error.errors()]
-        ) from None
+        raise refusal_of(error, "body") from None

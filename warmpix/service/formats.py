@@ -30,7 +30,7 @@ MEDIA_TYPES: dict[Format, str] = {
     "frame": "application/x-warmpix-frame",
 }
 
-_LARGEST_JPEG_SIDE = 65500
+LARGEST_JPEG_SIDE = 65500
 
 
 class Array(Protocol):
@@ -126,8 +126,8 @@ def _after(header: bytes, tensor: Array) -> memoryview:
 
 
 def _picture(tensor: Array, format: Format) -> memoryview:
-    if format == "jpeg" and max(tensor.shape) > _LARGEST_JPEG_SIDE:
-        raise InvalidArgumentError(f"a JPEG's sides are at most {_LARGEST_JPEG_SIDE:,}; use png")
+    if format == "jpeg" and max(tensor.shape) > LARGEST_JPEG_SIDE:
+        raise InvalidArgumentError(f"a JPEG's sides are at most {LARGEST_JPEG_SIDE:,}; use png")
     file = io.BytesIO()
     options = {"compress_level": 1} if format == "png" else {"quality": 95}
     Image.fromarray(tensor.numpy()).save(file, format, **options)

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmpix.errors import ClosedError
 from warmpix.service.access import route_path
+from warmpix.service.ignored import ignored_header
 from warmpix.service.logs import request_id
 from warmpix.service.metrics import REQUEST_SECONDS, REQUESTS
 from warmpix.service.problems import CODE, problem_of
@@ -22,7 +23,6 @@ from warmpix.service.problems import CODE, problem_of
 log = logging.getLogger("warmpix.requests")
 
 CANCELS_ON_LEAVING = "warmpix.cancels"  # in a scope: its server cancels it when the client leaves
-MORE_HEADERS = "warmpix.headers"  # in a scope: for its answer, whichever that is
 
 _METHODS = frozenset(HTTPMethod)
 _HEADER = b"x-request-id"
@@ -61,7 +61,7 @@ class Observing:
             nonlocal status, headers
             if message["type"] == "http.response.start":
                 status = message["status"]
-                more = scope.get(MORE_HEADERS, ())
+                more = ignored_header(scope)
                 headers = message["headers"] = [*message["headers"], (_HEADER, identity), *more]
             await send(message)
 

@@ -9,7 +9,14 @@ from pydantic.json_schema import models_json_schema
 
 from warmpix.api import wire
 from warmpix.service.formats import MEDIA_TYPES, Format
-from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, Parameters, Viewing
+from warmpix.service.parameters import (
+    AddQuery,
+    BatchQuery,
+    DecodeQuery,
+    Parameters,
+    Resizing,
+    Viewing,
+)
 from warmpix.service.problems import MEDIA_TYPE, Problem
 from warmpix.service.schemas import BatchBody, ImageResult, ImageResults, Keys, Selection
 from warmpix.service.stats import Stats
@@ -26,7 +33,7 @@ _HEADERS = {
     "X-Batch-Shape": "the tensor's sides, with commas",
     "X-Skipped": "the places of skipped items, with commas",
     "ETag": "for If-None-Match and If-Match",
-    "X-Ignored-Fields": "form fields that did nothing, percent-encoded, with commas",
+    "X-Ignored-Fields": "fields and repeated parameters that did nothing, with commas",
     "Retry-After": "seconds to wait",
 }
 
@@ -40,11 +47,10 @@ def _form(query: type[Parameters], **fields: Any) -> dict[str, Any]:
     return {"multipart/form-data": {"schema": {"type": "object", "properties": fields}}}
 
 
-def _selection(model: type, query: type[Parameters]) -> dict[str, Any]:
+def _selection(model: type, query: type[Parameters], **fields: Any) -> dict[str, Any]:
     described = {"type": "string", "description": "the JSON body; a null key stands for a file"}
-    form = _form(
-        query, files={"type": "array", "items": _BINARY}, **{wire.REQUEST_FIELD: described}
-    )
+    fields |= {"files": {"type": "array", "items": _BINARY}, wire.REQUEST_FIELD: described}
+    form = _form(query, **fields)
     return _takes({"application/json": _reference(model), **form}, query)
 
 
@@ -94,7 +100,7 @@ ADD = _gives("json", "frame", json=ImageResults, headers=(_IGNORED,)) | _selecti
 )
 BATCH = _gives(
     "npy", "raw", "frame", headers=("X-Batch-Shape", "X-Skipped", _IGNORED)
-) | _selection(BatchBody, BatchQuery)
+) | _selection(BatchBody, BatchQuery, **Resizing.model_json_schema()["properties"])
 MISSING = _takes({"application/json": _reference(Keys)})
 STATS = _gives("json", json=Stats)
 METRICS: dict[str, Any] = {"response_class": PlainTextResponse}

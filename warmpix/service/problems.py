@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 from fastapi import APIRouter, FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
@@ -16,7 +15,7 @@ from warmpix.errors import WarmpixError, own_trouble
 
 MEDIA_TYPE = "application/problem+json"
 CODE = "warmpix.code"  # in a request's scope: the problem that it was answered with
-EXPECTED = (WarmpixError, RequestValidationError, HTTPException, ClientDisconnect)
+EXPECTED = (WarmpixError, HTTPException, ClientDisconnect)
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -62,9 +61,6 @@ def problem_of(error: Exception) -> Problem:
         if error.status >= 500:
             log.error("request failed: %r", str(error), exc_info=error.__cause__)
         return Problem.of(error)
-    if isinstance(error, RequestValidationError):
-        faults = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:8]]
-        return Problem.new(400, "invalid_argument", "; ".join(faults))
     if isinstance(error, HTTPException):
         code = HTTPStatus(error.status_code).name.lower()
         return Problem.new(error.status_code, code, str(error.detail))

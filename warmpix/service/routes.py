@@ -15,7 +15,14 @@ from warmpix.errors import InvalidArgumentError, NotCachedError, PreconditionFai
 from warmpix.service import openapi
 from warmpix.service.backend import Backend
 from warmpix.service.conditions import etag_of, fails_if_match, has_current_copy, refuse_if_match
-from warmpix.service.formats import MEDIA_TYPES, Delivery, Format, frame, image_headers
+from warmpix.service.formats import (
+    LARGEST_JPEG_SIDE,
+    MEDIA_TYPES,
+    Delivery,
+    Format,
+    frame,
+    image_headers,
+)
 from warmpix.service.load import Load, ticket_of
 from warmpix.service.metrics import collect_own, exposition, families_of
 from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
@@ -31,18 +38,23 @@ from warmpix.service.schemas import (
 )
 from warmpix.service.selection import Selector
 from warmpix.service.sharing import Sharing
+from warmpix.settings import EngineSettings
 from warmpix.transform.spec import Transform
 from warmpix.transform.views import plan
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
-def _shape_of_view(shape: tuple[int, int, int], spec: Transform | None) -> tuple[int, int, int]:
+def _measure_view(
+    shape: tuple[int, int, int], spec: Transform | None, settings: EngineSettings
+) -> tuple[tuple[int, int, int], bool]:
+    """Its shape, and whether it is so large that GET might refuse it."""
     if spec is None:
-        return shape
-    (view,), _ = plan(np.array([shape[:2]]), None, spec)
+        return shape, max(shape) > LARGEST_JPEG_SIDE
+    (view,), longest = plan(np.array([shape[:2]]), None, spec)
     height, width = view["axes"]["window"].tolist()
-    return height, width, 3
+    most_pixels = min(settings.max_pixels, settings.max_output_size // 3)
+    return (height, width, 3), height * width > most_pixels or longest > LARGEST_JPEG_SIDE
 
 
 def build_router(
@@ -85,11 +97,11 @@ def build_router(
     async def decode(request: Request) -> Response:
         """Decode one image, sent raw or as a multipart file, and return its pixels."""
         in_url = DecodeQuery.of(request)
-        wanted = in_url.options(), in_url.transform(), delivery_for(request, in_url.format)
-        query, data = await selector.one_file(request, in_url)
+        options, delivery = in_url.options(), delivery_for(request, in_url.format)
+        query, spec, data = await selector.one_file(request, in_url)
         if query is not in_url:
-            wanted = query.options(), query.transform(), delivery_for(request, query.format)
-        return await backend.decode(data, *wanted)
+            options, delivery = query.options(), delivery._replace(format=query.format)
+        return await backend.decode(data, options, spec, delivery)
 
     @router.post("/v1/images", **openapi.ADD)
     async def add_images(request: Request) -> Response:
@@ -138,7 +150,9 @@ def build_router(
         unchanged = has_current_copy(request, etag)
         if unchanged or request.method == "HEAD":  # a cache adopts these headers for its copy
             info = await backend.info(Key(key))
-            shape = _shape_of_view(info.shape, spec)
+            shape, doubtful = _measure_view(info.shape, spec, backend.settings)
+            if doubtful:
+                await backend.fetch(Key(key), spec, delivery_for(request, query.format))
             headers = image_headers(Result(info.key, shape, True, info.decoder, True))
             headers |= {"X-Reads": str(info.reads), "X-Pinned": str(info.pinned).lower()}
             response = Response(None, 304 if unchanged else 200, headers, MEDIA_TYPES[query.format])

@@ -1,6 +1,7 @@
 """What a request asks for, and of which images: uploads, base64, keys, or paths under the root."""
 
 import asyncio
+import re
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastapi import Request
@@ -12,25 +13,29 @@ from warmpix.errors import (
     EmptyImageError,
     ForbiddenPathError,
     InvalidArgumentError,
+    NotAnImageError,
     SourceError,
     TooLargeError,
     detached,
 )
 from warmpix.service import documents
-from warmpix.service.forms import Form, report_ignored, sort_parts
+from warmpix.service.forms import Form, is_inline
+from warmpix.service.ignored import note_ignored
 from warmpix.service.load import ticket_of
-from warmpix.service.parameters import Parameters
+from warmpix.service.parameters import DecodeQuery, Parameters, Resizing
 from warmpix.service.root import Root
-from warmpix.service.schemas import Selection
+from warmpix.service.schemas import BatchBody, Selection
 from warmpix.service.uploads import BodyLimits, Upload, read_parts
 from warmpix.sources import inline
 from warmpix.sources.kinds import Refused, Source
+from warmpix.transform.spec import Transform
 
 Body = TypeVar("Body", bound=Selection)
 Query = TypeVar("Query", bound=Parameters)
 
 _QUICK_JSON = 512 << 10  # parsing more would hold the event loop up
 _JSON_COPIES = 2  # besides the body: its text and its strings, or those and their files
+_URLENCODED = re.compile(r"[\w.%+\[\]-]{1,64}=")
 
 
 class Selected(NamedTuple, Generic[Query, Body]):
@@ -40,6 +45,22 @@ class Selected(NamedTuple, Generic[Query, Body]):
     names: list[str | None]
 
 
+def _refusal_of_text(body: Upload) -> NotAnImageError | None:
+    """For a body that was meant as a form, or as JSON, where an image belongs."""
+    start = "" if body.is_binary() else body.text().lstrip()
+    if start.startswith("{"):
+        return NotAnImageError(
+            "the body is JSON, and /v1/decode takes the image's own bytes; "
+            '{"images": [base64]}, keys and paths go to /v1/images or /v1/batch'
+        )
+    if _URLENCODED.match(start):
+        return NotAnImageError(
+            "the body is a urlencoded form, which no route takes; "
+            "send the image's own bytes, or multipart/form-data (curl -F, not -d)"
+        )
+    return None
+
+
 class Selector:
     """Where two places give one value, the URL and `request` beat a form's other fields."""
 
@@ -47,7 +68,11 @@ class Selector:
         self.limits, self._file_limits, self._root = limits, file_limits, root
 
     def _source_of(self, upload: Upload) -> bytes | Refused:
+        if is_inline(upload):
+            return self._source_of_text(upload.take().decode(errors="replace"))
         refusal = self._file_limits.refusal_of_size(upload.size)
+        if refusal is None and upload.field is None:
+            refusal = _refusal_of_text(upload)
         return Refused(refusal) if refusal else upload.take()
 
     def _source_of_text(self, text: str | None) -> bytes | Refused:
@@ -57,14 +82,15 @@ class Selector:
             data = inline.bytes_of(text)
         except SourceError as error:
             return Refused(detached(error))
-        return self._source_of(Upload(pieces=[data], size=len(data)))
+        refusal = self._file_limits.refusal_of_size(len(data))
+        return Refused(refusal) if refusal else data
 
     def _check_file(self, part: Upload) -> None:
         if part.size > (limit := self.limits.file_size):
             raise TooLargeError(f"the file is larger than max_file_size, {limit:,} bytes")
 
     def _check_part(self, part: Upload) -> None:
-        """Only JSON that has come to its `images` may outgrow a description, or a file."""
+        """Only base64, and JSON that has come to its `images`, may outgrow a description."""
         limits = self.limits
         if part.size <= min(limits.description_size, limits.file_size, limits.json_size):
             return
@@ -72,6 +98,7 @@ class Selector:
             part.holds_images = '"images"' in part.text(limits.description_size)
             if not part.holds_images:
                 limits.check_description(part.size)
+        part.holds_images = part.holds_images or is_inline(part)
         if part.holds_images:
             limits.check_json(part.size)
         elif part.field is None:
@@ -81,7 +108,7 @@ class Selector:
         """Under any content type."""
         limits = self.limits
         parts = await read_parts(request, limits, lambda part: limits.check_description(part.size))
-        report_ignored(request, parts[1:])
+        note_ignored(request.scope, [str(part.field) for part in parts[1:]])
         document = documents.load_object(parts[0].take() if parts else b"", limits)
         return documents.validate(model, document, limits)
 
@@ -97,13 +124,36 @@ class Selector:
         given = {name: self._take_text(form.fields.pop(name)) for name in names}
         return query.with_fields(given) if given else query
 
-    async def one_file(self, request: Request, query: Query) -> tuple[Query, bytes]:
+    def _take_json(self, form: Form, name: str) -> Any:
+        text = self._take_text(form.fields.pop(name))
+        if text.strip().isalpha() and text.strip() != b"null":  # as in on_error=skip
+            return text.strip().decode()
+        return documents.load(text, self.limits, f"the field {name!r}")
+
+    def _take_view(self, form: Form, query: Resizing) -> Transform | None:
+        """The transform of one image."""
+        given = self._take_json(form, "transform") if "transform" in form.fields else None
+        if given is None:
+            return query.transform()
+        document = {"transform": query.added_to(given)}
+        spec = documents.validate(BatchBody, document, self.limits).transform
+        if spec != Transform(resize=spec.resize, crop=spec.crop, filter=spec.filter):
+            raise InvalidArgumentError(
+                "/v1/decode gives RGB bytes, height by width by 3, so its transform takes only "
+                "resize, crop and filter; /v1/batch takes the other members"
+            )
+        return spec if spec.resize or spec.crop else None
+
+    async def one_file(
+        self, request: Request, query: DecodeQuery
+    ) -> tuple[DecodeQuery, Transform | None, bytes]:
+        spec = query.transform()
         files = await read_parts(request, self.limits, self._check_file)
         if not files or files[0].field is not None:
-            form = sort_parts(files, type(query).model_fields)
+            form = Form(files, {*DecodeQuery.model_fields, "transform"})
             query = self._with_fields(query, form)
-            files = form.files or form.others  # without any file, text is all there is to try
-            report_ignored(request, [*form.fields.values(), *(form.others if form.files else ())])
+            spec, files = self._take_view(form, query), form.likeliest()
+            note_ignored(request.scope, form.ignored(files))
         if len(files) != 1:
             raise InvalidArgumentError(
                 f"expected one image, got {len(files)}; /v1/images takes several"
@@ -111,55 +161,64 @@ class Selector:
         source = self._source_of(files[0])
         if isinstance(source, Refused):
             raise detached(source.error)
-        return query, source
+        return query, spec, source
 
     async def select(
         self, request: Request, query: Query, model: type[Body]
     ) -> Selected[Query, Body]:
         parts = await read_parts(request, self.limits, self._check_part, may_be_json=True)
-        if parts and parts[0].field is None:
-            is_json = parts[0].is_json()
-            form = Form([], {wire.REQUEST_FIELD: parts[0]}, []) if is_json else Form(parts, {}, [])
+        if parts and parts[0].field is None and parts[0].is_json():
+            form = Form([], ())
+            form.fields[wire.REQUEST_FIELD] = parts[0]
         else:
             names = {wire.REQUEST_FIELD, *type(query).model_fields, *model.model_fields}
-            form = sort_parts(parts, names - {"images"})
+            form = Form(parts, {*names, *Resizing.model_fields} if model is BatchBody else names)
         query = self._with_fields(query, form)
-        if (size := sum(part.size for part in form.fields.values())) > _QUICK_JSON:
+        texts = [*form.fields.values(), *filter(is_inline, form.rows())]
+        if (size := sum(part.size for part in texts)) > _QUICK_JSON:
             ticket_of(request).take_body(_JSON_COPIES * size)
-            body, images = await asyncio.to_thread(self._describe, form, model)
+            selected = await asyncio.to_thread(self._select, request, query, form, model)
         else:
-            body, images = self._describe(form, model)
-        files, others = form.files, form.others
+            selected = self._select(request, query, form, model)
+        if (paths := selected.body.paths) is None:
+            return selected
+        return selected._replace(sources=await self._vet(paths), names=list(paths))
+
+    def _select(
+        self, request: Request, query: Query, form: Form, model: type[Body]
+    ) -> Selected[Query, Body]:
+        """All but the paths' sources."""
+        body, images = self._describe(form, model)
         wants_files = images is None and body.paths is None and None in (body.keys or [None])
-        if wants_files and not files:  # then text is all there is to try
-            files, others = others, []
-        report_ignored(request, [*form.fields.values(), *others])
-        return Selected(query, body, *await self._sources(body, files, images))
+        files = form.rows() if wants_files else form.files()
+        note_ignored(request.scope, form.ignored(files))
+        return Selected(query, body, *self._sources(body, files, images))
 
     def _describe(self, form: Form, model: type[Body]) -> tuple[Body, list[Source] | None]:
         """The body, and its `images`. Takes the fields that it uses out of `form`."""
         document: dict[str, Any] = {}
         if described := form.fields.pop(wire.REQUEST_FIELD, None):
             document = documents.load_object(self._take_text(described), self.limits)
+        given = document.get("transform")
+        names = Resizing.model_fields.keys() - (given if isinstance(given, dict) else ())
         for name in (form.fields.keys() & model.model_fields) - document.keys():
-            text = self._take_text(form.fields.pop(name))
-            if text.strip().isalpha() and text.strip() != b"null":  # as in on_error=skip
-                document[name] = text.strip().decode()
-            else:
-                document[name] = documents.load(text, self.limits, f"the field {name!r}")
+            document[name] = self._take_json(form, name)
+        if steps := {n: self._take_text(form.fields.pop(n)) for n in names & form.fields.keys()}:
+            resizing = Resizing.model_validate({}).with_fields(steps)
+            document["transform"] = resizing.added_to(document.get("transform", {}))
         texts = documents.take_images(document, self.limits)
         body = documents.validate(model, document, self.limits)
         return body, None if texts is None else list(map(self._source_of_text, texts))
 
-    async def _sources(
+    def _sources(
         self, body: Selection, files: list[Upload], images: list[Source] | None
     ) -> tuple[list[Source], list[str | None]]:
-        """With their names."""
+        """With their names. None for paths."""
         if body.paths is not None:
             if files or images is not None or body.keys is not None:
                 raise InvalidArgumentError("paths cannot be mixed with keys, images or uploads")
             self.limits.check_items(len(body.paths))
-            return await self._vet(body.paths), list(body.paths)
+            return [], []
         if files and images is not None:
             raise InvalidArgumentError("images cannot be mixed with uploads")
         if body.keys is None and images is None and not files:

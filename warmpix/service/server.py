@@ -15,7 +15,7 @@ from warmpix.service.app import create_app
 from warmpix.service.connections import watched_connections
 from warmpix.service.origins import is_loopback
 from warmpix.service.sockets import BACKLOG, bind_port, listen_on_path
-from warmpix.settings import EngineSettings, ServiceSettings
+from warmpix.settings import EngineSettings, ServiceSettings, likely_mistakes
 
 log = logging.getLogger("warmpix")
 
@@ -54,6 +54,8 @@ def calm_collector() -> None:
 def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
     """Returns after SIGINT or SIGTERM, once requests have drained and the engine has closed."""
     logs.configure(settings)
+    for warning in likely_mistakes(engine_settings):
+        log.warning("%s", warning)
     bound = (
         listen_on_path(settings.uds) if settings.uds else bind_port(settings.host, settings.port)
     )

@@ -19,6 +19,7 @@ from warmpix.service.metrics import timed
 
 _START = 4096  # bytes by which a part's kind is judged
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
+_JPEG_START = b"\xff\xd8"
 _SPARE_PARTS = 64  # for a form's fields
 
 
@@ -56,7 +57,7 @@ def _is_json_type(media_type: str) -> bool:
     return media_type.partition(";")[0].strip().endswith(("/json", "+json"))
 
 
-@dataclass
+@dataclass(eq=False)
 class Upload:
     field: str | None = None  # None for a body that is not multipart
     name: str | None = None
@@ -64,7 +65,7 @@ class Upload:
     pieces: list[bytes] = dataclasses.field(default_factory=list)
     size: int = 0  # goes on counting when the file is too large to keep
     dropped: bool = False  # it was too large to keep
-    holds_images: bool = False  # JSON that is kept whole, though larger than a file may be
+    holds_images: bool = False  # text that is kept whole, though larger than a file may be
 
     def text(self, size: int = _START) -> str:
         """Its first `size` bytes, as the JSON library would read them."""
@@ -76,8 +77,11 @@ class Upload:
         return start.decode(json.detect_encoding(start), "replace")
 
     def is_binary(self) -> bool:
-        """Every image's header has control characters. A dropped part counts as a file, too."""
-        return self.dropped or _CONTROL.search(self.text()) is not None
+        """Text has no NUL, and other control characters only if it is well encoded."""
+        if self.dropped or (self.pieces and self.pieces[0].startswith(_JPEG_START)):
+            return True
+        text = self.text()
+        return "\0" in text or ("\ufffd" in text and _CONTROL.search(text) is not None)
 
     def is_json(self) -> bool:
         """Clients send JSON under any content type, and images under JSON's."""

@@ -1,0 +1,32 @@
+"""pydantic's complaints as one error, which says where a misplaced option belongs."""
+
+from pydantic import ValidationError
+
+from warmpix.errors import InvalidArgumentError
+
+_MOST_SHOWN = 8
+_UNKNOWN_NAME = ("extra_forbidden", "unexpected_keyword_argument")
+_IN_TRANSFORM = 'inside "transform" in the JSON body of /v1/batch'
+_PLACES = {
+    name: place
+    for names, place in {
+        "exif store_size allow_truncated background": "in the URL of the POST that decodes",
+        "format": "in the URL",
+        "resize crop filter": f"{_IN_TRANSFORM}, or in the URL for one image's pixels",
+        "channels mean std dtype layout": _IN_TRANSFORM,
+        "transform boxes flips on_error": "at the top of the JSON body of /v1/batch",
+        "keys paths images": "at the top of the JSON body of /v1/images or /v1/batch",
+    }.items()
+    for name in names.split()
+}
+
+
+def refusal_of(error: ValidationError, *within: str) -> InvalidArgumentError:
+    """`within` goes before each field's name."""
+    faults = []
+    for fault in error.errors()[:_MOST_SHOWN]:
+        path, reason = [*within, *map(str, fault["loc"])], fault["msg"]
+        if fault["type"] in _UNKNOWN_NAME and path[-1] in _PLACES:
+            reason = f"not taken here; it belongs {_PLACES[path[-1]]}"
+        faults.append(f"{'.'.join(path)}: {reason.removeprefix('Value error, ')}")
+    return InvalidArgumentError("; ".join(faults))
