@@ -1,9 +1,11 @@
 """Host buffers, the staging pool, and transfers through it."""
 
 import ctypes
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -88,6 +90,25 @@ def test_a_stalled_stream_does_not_keep_back_the_slots_of_others(staging):
     while pool.in_use > 1:
         threading.Event().wait(0.002)
     assert pool.in_use == 1
+
+
+def test_only_a_fatal_error_stops_the_completions(caplog):
+    device, seen = QueuedDevice(), queue.SimpleQueue()
+    with closing(Completions(device)) as completions:
+        completions.on_fault.append(seen.put)
+        flaky, steady = (device.new_stream().record() for _ in range(2))
+        flaky.done = mock.Mock(side_effect=[warmpix.DeviceError("for a moment")] * 3 + [True])
+        completions.watch(flaky, lambda: seen.put("flaky"))
+        completions.watch(steady, lambda: 1 / 0)
+        completions.watch(steady, lambda: seen.put("steady"))
+        device.advance()
+        assert {seen.get(timeout=30), seen.get(timeout=30)} == {"flaky", "steady"}
+        assert device.fault is None
+        assert "for a moment" in caplog.text
+        steady.done = mock.Mock(side_effect=warmpix.DeviceFaultError("for good"))
+        completions.watch(steady)
+        assert seen.get(timeout=30) is device.fault
+        assert "for good" in str(device.fault)
 
 
 def test_releasing_what_was_not_acquired_does_nothing(staging):

@@ -144,12 +144,14 @@ def test_the_options_that_decide_pixels():
     assert_same(np.load("out/cut.npy"), reference(jpeg(2)[:-300] + b"\xff\xd9"))
 
 
-def test_a_second_run_does_not_read_the_output_of_the_first():
+def test_a_second_run_does_not_read_the_output_of_the_first(capsys):
     make({"a.jpg": TURNED})
     for output in ("out", "out", os.path.abspath("out"), "d/../out/"):
         os.makedirs("d", exist_ok=True)
         assert decode(".", "-o", output, "--format", "png") == 0
         assert listing(".") == ["a.jpg", "out/a.png"]
+    assert "1 in the output folder" in capsys.readouterr().err
+    assert decode("a.jpg", "out", "-o", "out", "--format", "png") == 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])

@@ -66,7 +66,7 @@ def test_an_unchanged_path_is_not_read_again(engine, tmp_path, monkeypatch):
     time.sleep(0.05)  # a file that has only just changed is read again
     (first,) = engine.add([path])
     with monkeypatch.context() as patch:
-        patch.setattr("builtins.open", None)
+        patch.setattr("warmpix.sources.table.SourceTable.files", None)
         assert engine.add([path])[0].cached
     engine.remove(first.key)
     assert_same(engine.get(path).numpy(), reference(jpeg(0)))

@@ -126,6 +126,7 @@ def test_heic_with_its_extra(engine):
     assert_same(engine.get(data).numpy(), np.asarray(heif.open_heif(data)))
     results = engine.add([data[:-200], heic_header(b"mif1")])
     assert [result.error.code for result in results] == ["truncated", "unsupported"]
+    assert engine.add(data[:-200], allow_truncated=True)[0].error.code == "truncated"
 
 
 def test_large_text_chunks(cpu):

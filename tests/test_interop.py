@@ -159,3 +159,55 @@ assert engine.fault
 
 def test_a_real_fault_is_named_and_nothing_hangs():
     subprocess.run([sys.executable, "-c", FAULT], cwd=ROOT, check=True, timeout=60)
+
+
+GRAPHS = """
+import sys, torch, warmpix
+from tests.support.images import jpeg
+from tests.support.pipeline import expected_batch
+from warmpix.torch import IMAGENET, ImageLoader
+
+files = [jpeg(seed, 300, 200, progressive=seed % 9 == 0) for seed in range(64)]
+expected = torch.from_numpy(expected_batch(files, IMAGENET)).cuda()
+engine = warmpix.Engine("cuda:0", "2MiB")  # every batch has misses
+loader = ImageLoader([(files[n % 64], n % 64) for n in range(16 * 60)], engine, 16, prefetch=4)
+compiled = None
+for step, (images, labels) in enumerate(loader):
+    if sys.argv[1] == "compile":
+        compiled = compiled or torch.compile(lambda x: x * 2 + 1, mode="reduce-overhead")
+        got = compiled(images).clone()
+    else:
+        static, graph = images.clone(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            del images
+            for _ in range(200):  # long enough for the loader's threads to work meanwhile
+                got = static * 2 + 1
+        graph.replay()
+    assert torch.equal(got, expected[labels] * 2 + 1)
+assert step == 59 and engine.fault is None
+engine.close()
+"""
+
+
+@pytest.mark.parametrize("way", ["graph", "compile"])
+def test_graphs_are_captured_beside_a_loader(way):
+    pytest.importorskip("torch")
+    command = [sys.executable, "-c", GRAPHS, way]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert "a completion failed" not in done.stderr
+
+
+def test_a_stream_that_is_being_captured_gets_no_work_and_no_fence(open_engine):
+    torch, engine = pytest.importorskip("torch"), open_engine("cuda:0")
+    stream, graph, ones = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.ones(4, device="cuda")
+    lease = engine.get(A, stream=stream)
+    with torch.cuda.graph(graph, stream=stream):
+        twos = ones + 1
+        lease.release()
+        with pytest.raises(warmpix.InvalidArgumentError, match="captured"):
+            engine.batch(A)
+    graph.replay()
+    assert twos.tolist() == [2] * 4
+    assert_same(engine.read(A)[0].numpy(), reference(A))
+    assert engine.stats()["leased_entries"] == 0

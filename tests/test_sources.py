@@ -52,6 +52,7 @@ def test_each_kind_alone_and_in_a_list(store, path):
                 np.frombuffer(DATA, np.uint8).repeat(2)[::2],
             ),
             *({"bytes": DATA, "path": "elsewhere.jpg"}, {"bytes": None, "path": str(path)}),
+            {"bytes": b"", "path": path},
             f"data:image/jpeg;base64,{base64.b64encode(DATA).decode()}",
             f"data:;base64,{base64.urlsafe_b64encode(DATA).decode().rstrip('=')}",
             f"DATA:image/jpeg;name=a.jpg;BASE64,{base64.encodebytes(DATA).decode()}",
@@ -90,6 +91,15 @@ def test_files_that_give_no_bytes(store, path):
     with path.open("rb") as closed:
         pass
     assert "closed file" in str(store.add([closed, DATA])[0].error)
+
+
+def test_likely_mistakes_get_a_hint(store):
+    with pytest.raises(warmpix.InvalidArgumentError, match="decode=False"):
+        store.add([picture(0)])
+    spaced = "data:;base64," + base64.b64encode(DATA).decode().replace("+", " ")
+    url, text = store.add(["https://example.com/a.jpg", spaced])
+    assert "URLs are not fetched" in str(url.error)
+    assert "plus signs" in str(text.error)
 
 
 def test_a_lone_key_is_one_key(store):

@@ -8,7 +8,9 @@ import time
 
 import psutil
 import pytest
+from PIL import Image
 
+import warmpix
 from tests.support.images import assert_same, jpeg, picture, reference, save
 from tests.support.server import ROOT
 from warmpix.decoder.pillow.worker import Worker
@@ -67,6 +69,36 @@ def test_a_worker_that_crashes_or_hangs_costs_only_its_image(open_engine, device
     assert_same(batch.numpy(), engine.batch(FILES[::2]).numpy())
     assert_same(batch.numpy()[2], reference(FILES[4]))
     await_end(workers.processes[:4])
+
+
+def test_a_worker_that_is_killed_is_not_the_images_fault(open_engine, workers):
+    engine = open_engine("cpu", pillow_threads=1)
+    workers.signals = {FILES[1]: signal.SIGKILL}
+    with pytest.raises(warmpix.ResourceError, match="memory"):
+        engine.batch(FILES, on_error="skip")
+    assert engine.missing(map(warmpix.Key.of, FILES)) == [warmpix.Key.of(FILES[1])]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"progressive": True, "subsampling": 0}, {"format": "WEBP"}, {"format": "AVIF", "speed": 10}],
+)
+def test_a_worker_without_memory_is_not_the_images_fault(open_engine, workers, options):
+    engine, data = (
+        open_engine("cpu", pillow_threads=1),
+        save(Image.new("RGB", (3000, 3000)), **options),
+    )
+    engine.add(FILES[0])
+    (worker,) = workers.processes
+    for room in (20 << 20, 50 << 20):
+        worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + room, psutil.RLIM_INFINITY))
+        with pytest.raises(warmpix.ResourceError, match="memory"):
+            engine.batch(data, on_error="skip")
+
+
+def test_a_python_without_memfd_create(open_engine, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert_same(open_engine("cpu").get(FILES[0]).numpy(), reference(FILES[0]))
 
 
 @pytest.mark.parametrize("victim", ["worker", "launcher"])

@@ -14,10 +14,10 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+from warmpix.device.native import leaf
 from warmpix.errors import ClosedError
 
-_sigaction = ctypes.PyDLL(None).sigaction
-_native_action = ctypes.create_string_buffer(512)  # more than any system's struct sigaction
+_ACTION_BYTES = 512  # more than any system's struct sigaction
 _given_up: ContextVar[Callable[[], bool] | None] = ContextVar("given_up", default=None)
 _former: Any = None  # the handler that is being stood in for
 _pending = False
@@ -54,11 +54,14 @@ def stopping_when(given_up: Callable[[], bool]) -> Iterator[None]:
         _given_up.reset(token)
 
 
-def _set_handler(handler: Any) -> None:
-    """Python's own. It would also put its C function in the place of any native handler."""
-    _sigaction(_signal.SIGINT, None, _native_action)
-    _signal.signal(_signal.SIGINT, handler)
-    _sigaction(_signal.SIGINT, _native_action, None)
+@leaf
+def keeping_native_handler(number: int, install: Callable[[int, Any], Any], handler: Any) -> None:
+    """Sets Python's handler alone. `install` also puts Python's C function in the place of any
+    native handler, such as faulthandler's."""
+    sigaction, action = ctypes.PyDLL(None).sigaction, ctypes.create_string_buffer(_ACTION_BYTES)
+    sigaction(number, None, action)
+    install(number, handler)
+    sigaction(number, action, None)
 
 
 class Deferred:
@@ -72,13 +75,13 @@ class Deferred:
         self._installed = handler is not _note and callable(handler) and _on_main_thread()
         if self._installed:
             _former = handler
-            _set_handler(_note)
+            keeping_native_handler(_signal.SIGINT, _signal.signal, _note)
 
     def __exit__(self, *error: object) -> None:
         global _pending
         if self._installed:
             pending, _pending = _pending, False
-            _set_handler(_former)
+            keeping_native_handler(_signal.SIGINT, _signal.signal, _former)
             if pending or _pending:
                 _pending = False
                 _former(_signal.SIGINT, None)

@@ -4,7 +4,6 @@ import functools
 import numbers
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias, TypeGuard
 
@@ -53,7 +52,7 @@ def looks_like_key(text: object) -> TypeGuard[str]:
 
 
 def _as_rows(packed: bytes) -> Ints:
-    return np.frombuffer(packed, np.int64).reshape(-1, _KEY_BYTES // 8)
+    return np.ndarray((len(packed) // _KEY_BYTES, _KEY_BYTES // 8), np.int64, packed)
 
 
 def digests_of(files: Iterable[bytes | bytearray | memoryview]) -> Ints:
@@ -67,8 +66,11 @@ def keys_of(rows: Ints) -> list[Key]:
 
 def parse_keys(texts: Sequence[Any]) -> Ints:
     """Whatever is not a key becomes a row of zeros, under which nothing is ever cached."""
-    with suppress(TypeError, ValueError):
+    try:
         packed = bytes.fromhex(joined := "".join(texts))
+    except (TypeError, ValueError):
+        pass
+    else:
         if packed.hex() == joined and set(map(len, texts)) <= {2 * _KEY_BYTES}:
             return _as_rows(packed)
     blank = "00" * _KEY_BYTES

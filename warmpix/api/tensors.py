@@ -237,11 +237,17 @@ class Lease(Tensor):
     __slots__ = ("cached", "decoder", "key")
     _read_only = True
 
-    def __init__(self, hold: MemoryHold, address: int, result: Result) -> None:
-        super().__init__(hold, address, result.shape or (), UINT8)
-        self.key = Key(result.key)
-        self.decoder = str(result.decoder)
-        self.cached = result.cached
+    def __init__(
+        self,
+        hold: MemoryHold,
+        address: int,
+        shape: tuple[int, ...],
+        key: Key,
+        decoder: str,
+        cached: bool,
+    ) -> None:
+        super().__init__(hold, address, shape, UINT8)
+        self.key, self.decoder, self.cached = key, decoder, cached
 
     def release(self) -> None:
         """Ends the lease. Reads that are already queued stay safe. Does not block."""

@@ -27,11 +27,11 @@ from warmpix.cache.columns import (
     FAILED,
     LAYOUT_WORDS,
     LISTED,
-    ONE,
     PARKED,
     SIDES,
     SPILL,
     Columns,
+    tally,
 )
 from warmpix.cache.policies import make_policy
 from warmpix.cache.space import Space
@@ -81,12 +81,9 @@ class Cache:
             count = int(np.count_nonzero(slots >= 0))
         return slots, count
 
-    def _hold(self, slots: Ints) -> None:
-        np.add.at(self.columns.holds, slots, ONE)
-
-    def _count_hits(self, slots: Ints) -> None:
-        np.add.at(self.columns.reads, slots, 1)
-        self._hits += len(slots)
+    def _tally(self, slots: Ints, holds: int = 0, hits: int = 0) -> None:
+        tally(self.columns.holds, self.columns.reads, slots, holds, hits)
+        self._hits += hits * len(slots)
 
     def acquire(self, keys: Ints) -> tuple[Ints, int]:
         """Each key's slot or -1, and how many were found. Those count as hits, and gain a hold."""
@@ -94,8 +91,7 @@ class Cache:
             slots, count = self._find_stored(keys)
             if count:
                 hits = slots if count == len(slots) else slots[slots >= 0]
-                self._hold(hits)
-                self._count_hits(hits)
+                self._tally(hits, holds=1, hits=1)
                 self._policy.touch(hits)
         return slots, count
 
@@ -109,26 +105,26 @@ class Cache:
             columns.states[new] = DECODING
             columns.reads[new] = columns.users[new] = 0
             slots, count = space.by_key.add(columns.keys, new)
-            self._hold(slots)
+            self._tally(slots, holds=1)
             if count == len(keys):
                 return slots, None
             columns.give_back(new[slots != new])
             statuses = np.where(columns.states[slots] == DECODING, JOINED, HIT)
             statuses[slots == new] = CLAIMED
             hits = slots[statuses == HIT]
-            self._count_hits(hits)
+            self._tally(hits, hits=1)
             self._policy.touch(hits)
         return slots, statuses
 
     def share(self, slots: Ints) -> None:
         """One more hold on slots that the caller holds already."""
         with self:
-            self._hold(slots)
+            self._tally(slots, holds=1)
 
     def count_hits(self, slots: Ints) -> None:
         """For those who joined a decode that then succeeded."""
         with self:
-            self._count_hits(slots)
+            self._tally(slots, hits=1)
 
     # Writing
 
@@ -296,7 +292,7 @@ class Cache:
 
     def _end_holds(self, slots: Ints, fences: Sequence[Fence]) -> None:
         columns, space = self.columns, self._space
-        np.subtract.at(columns.holds, slots, ONE)
+        self._tally(slots, holds=-1)
         if fences:
             space.users.add(columns.users, slots, fences)  # guard: release-records
         states = columns.states[slots]
@@ -349,7 +345,7 @@ class Cache:
         slots = slots[self.columns.pinned[slots] != pinned]
         self.columns.pinned[slots] = pinned
         if pinned:
-            self._hold(slots)
+            self._tally(slots, holds=1)
         else:
             self._end_holds(slots, ())
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmpix.device.base import Ints
+from warmpix.device.native import leaf
 
 T = TypeVar("T", bound=np.generic)
 
@@ -32,7 +33,12 @@ ADDRESS, HEIGHT, WIDTH, DECODER, SPILL, LAYOUT_WORDS = range(6)
 SIDES = slice(HEIGHT, WIDTH + 1)
 DECODERS = ("cuda", "pillow", "nvjpeg", "pynvjpeg")
 
-ONE = np.int32(1)  # ufunc.at is quick only when the types agree
+
+@leaf
+def tally(holds: NDArray[np.int32], reads: Ints, slots: Ints, held: int, read: int) -> None:
+    """Adds to the holds and the reads of each slot, as often as it is listed."""
+    np.add.at(holds, slots, held)
+    np.add.at(reads, slots, read)
 
 
 def room_for(count: int) -> int:

@@ -138,7 +138,9 @@ def regions_list(nodes: Links, spans: Ints, out: Ints) -> None:
 class Regions:
     def __init__(self, columns: Columns, start: int, size: int) -> None:
         self._columns, self.free_bytes = columns, size
-        self._nodes = np.array([(_NONE, LAST, _NONE, _NONE), (FIRST, _NONE, _NONE, _NONE)], np.int32)
+        self._nodes = np.array(
+            [(_NONE, LAST, _NONE, _NONE), (FIRST, _NONE, _NONE, _NONE)], np.int32
+        )
         self._bins = np.full(_BINS, _NONE, np.int32)
         columns.layouts[[FIRST, LAST], ADDRESS] = start, start + size
         _Blob(*self._arrays()).link_hole(FIRST)

@@ -4,6 +4,8 @@ A slot with holds is never evicted. Pins and leases leave the policy's order alo
 named as a victim while held is parked, and rejoins the policy when let go.
 """
 
+import itertools
+
 import numpy as np
 
 from warmpix.cache.columns import (
@@ -69,14 +71,18 @@ class Space:
         regions, sizes, refused = self.regions, self.columns.sizes, 0
         if len(left) > 1:
             left = left[(-sizes[left]).argsort(kind="stable")]
-        while len(left):
+        for attempt in itertools.count():
+            if not len(left):
+                break
             wanted = sizes[left]
             largest, total = wanted.item(0), sum(wanted.tolist())
             giant_size = _GIANT * (self.capacity - regions.free_bytes) // max(self.stored, 1)
             giant = largest > giant_size
             victims = NO_ROWS
             if not giant and regions.free_bytes < total + self.capacity * _SLACK:
-                victims = self._useful_victims(total, largest)
+                # Those that are still left need holes to join, which more victims give sooner.
+                more = attempt > 0 and len(left) > 1
+                victims = self._useful_victims(total * (1 + more), largest)
             if not len(victims):
                 count = int(np.count_nonzero(wanted > giant_size)) if giant else len(left)
                 victims = self._with_neighbours(self._victims(total, count), wanted)
@@ -127,7 +133,9 @@ class Space:
             chosen.append(slots)
             wanted, most = wanted - sum(columns.sizes[slots].tolist()), most - len(slots)
         if len(still_read):
-            needed = min(columns.sizes[still_read].cumsum().searchsorted(wanted) + (wanted > 0), most)
+            needed = min(
+                columns.sizes[still_read].cumsum().searchsorted(wanted) + (wanted > 0), most
+            )
             chosen.append(still_read[:needed])
             self.relist(still_read[needed:])
         return chosen[0] if len(chosen) == 1 else np.concatenate([NO_ROWS, *chosen])

@@ -101,7 +101,7 @@ def _word(text: str) -> str:
 
 def _sides(text: str) -> int | tuple[int, int]:
     try:
-        return parse_size(_word(text))
+        return parse_size(_word(text).replace(" ", ""))
     except InvalidArgumentError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -59,6 +59,9 @@ def plan(sources: Sequence[str], output: Path, format: str | None) -> tuple[list
     suffix = _SUFFIXES.get(format or "", format or "npy")
     for source in sources:
         base, paths = Path(source).parent, [source]
+        if len(sources) > 1 and Path(source).resolve() == output.resolve() != Path.cwd():
+            print(f"passed over {source!r}: it is the output folder", file=sys.stderr)
+            continue  # a shell's * names it from the second run on
         if os.path.isdir(source):
             before = len(failures)
             base, paths = Path(source), search.images_under(source)
@@ -101,7 +104,11 @@ class Converter:
     def __init__(self, engine: Engine, jobs: list[Job], recipe: Recipe) -> None:
         self._engine, self._jobs, self._recipe = engine, jobs, recipe
         self._options = vars(recipe.options)
-        self._taken = {key: "an input" for job in jobs if (key := _identity(job.source))}
+        self._taken = {
+            key: "an input; name another folder with -o"
+            for job in jobs
+            if (key := _identity(job.source))
+        }
 
     def run(self) -> Generator[tuple[Job, tuple[int, ...] | Exception], None, None]:
         """Each job, with the shape that was written or the reason why nothing was."""

@@ -134,7 +134,8 @@ class Client:
             stream,
             Options(exif, store_size, allow_truncated, background),
         )
-        return Lease(got.hold, got.address, got.results[0])
+        (result,) = got.results
+        return Lease(*got[:3], Key(result.key), str(result.decoder), result.cached)
 
     def read(
         self,

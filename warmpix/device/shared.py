@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from warmpix.device.base import Device, address_of
+from warmpix.device.memory_files import memory_file
 from warmpix.errors import DeviceError, OutOfMemoryError
 
 GRANULE = 2 << 20  # sizes are multiples of this, which suits every GPU so far
+_ADD_SEALS, _SEAL_SHRINK = 1033, 2  # which some builds of Python do not name
 
 
 class SharedMemory(ABC):
@@ -37,10 +39,10 @@ class SharedMemory(ABC):
 class _HostMemory(SharedMemory):
     def __init__(self, size: int, descriptor: int | None) -> None:
         if descriptor is None:
-            self._descriptor = os.memfd_create("warmpix", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self._descriptor = memory_file("warmpix")
             os.ftruncate(self._descriptor, size)
             # A peer that shrank it would crash this process at its next write.
-            fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(self._descriptor, _ADD_SEALS, _SEAL_SHRINK)
         else:
             self._descriptor = os.dup(descriptor)
         self._map = mmap.mmap(self._descriptor, size)

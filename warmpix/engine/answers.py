@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from warmpix.api.keys import Key
 from warmpix.api.results import Result
 from warmpix.api.tensors import Lease
 from warmpix.cache.columns import ADDRESS, HEIGHT, WIDTH
@@ -66,9 +67,9 @@ def answers_of(
         ):
             downloads[at] = layout[ADDRESS], size
         else:
-            slot, home = chunk.slots[at : at + 1], runtime.device.stream(None)
-            cache.share(slot)
-            outcomes[row] = result, lease_of(runtime, slot, layout[ADDRESS], result, home)
+            cache.share(chunk.slots[at : at + 1])
+            home = runtime.device.stream(None)
+            outcomes[row] = result, lease_of(runtime, chunk, at, Key(result.key), home)
     if downloads:
         wanted = chunk.slots[np.array(list(downloads))]
         cache.order_reads(wanted, stream)  # guard: download-after-ready

@@ -4,20 +4,21 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from warmpix.api.results import Result
+from warmpix.api.keys import Key
 from warmpix.api.tensors import UINT8, Lease, MemoryHold, Tensor
-from warmpix.cache.columns import ADDRESS, HEIGHT, WIDTH
+from warmpix.cache.columns import ADDRESS, DECODER, DECODERS, HEIGHT, WIDTH
 from warmpix.device import Scratch, Stream
-from warmpix.device.base import Ints
 from warmpix.engine.resolve import Chunk
 from warmpix.engine.runtime import Runtime
 
 
-def lease_of(runtime: Runtime, slot: Ints, address: int, result: Result, stream: Stream) -> Lease:
-    """Takes over one hold on the slot."""
-    hold = MemoryHold(runtime, stream, release=functools.partial(runtime.cache.release, slot))
-    hold.written = runtime.cache.order_reads(slot, stream)
-    return Lease(hold, address, result)
+def lease_of(runtime: Runtime, chunk: Chunk, at: int, key: Key, stream: Stream) -> Lease:
+    """On one image of the chunk. It takes over a hold on its slot."""
+    cache, slot, layout = runtime.cache, chunk.slots[at : at + 1], chunk.layouts[at].tolist()
+    hold = MemoryHold(runtime, stream, release=functools.partial(cache.release, slot))
+    hold.written = cache.order_reads(slot, stream)
+    shape, decoder = (layout[HEIGHT], layout[WIDTH], 3), DECODERS[layout[DECODER]]
+    return Lease(hold, layout[ADDRESS], shape, key, decoder, chunk.was_cached(at))
 
 
 def copies_of(runtime: Runtime, chunk: Chunk, stream: Stream) -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ from warmpix.api.interrupts import Deferred
 from warmpix.api.keys import Colour, Key, Options, keys_of, looks_like_key, parse_keys
 from warmpix.api.results import EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, Tensor
-from warmpix.cache.columns import ADDRESS, DECODER, DECODERS, HEIGHT, WIDTH
+from warmpix.cache.columns import DECODER, DECODERS, HEIGHT, WIDTH
 from warmpix.device import Device, Stream, open_device
 from warmpix.engine.answers import Report, Want, answers_of
 from warmpix.engine.batching import Admit, BatchSpec, BatchWriter
@@ -158,14 +158,14 @@ class Engine:
         A hit does not block the host; a miss blocks while it is decoded. Here a str of 64 hex
         digits is a key. `stream` must outlive the lease.
         """
-        source = Key(source) if looks_like_key(source) else source
+        if type(source) is not Key and looks_like_key(source):
+            source = Key(source)
         table = self._table([source], Options(exif, store_size, allow_truncated, background))
         with self._call() as runtime, Resolution(runtime, table) as resolution:
             adopted = runtime.device.stream(stream)
             for chunk in resolution:
-                (result,), address = resolution.outcomes.results(), chunk.layouts.item(ADDRESS)
                 chunk.keep()
-                lease = lease_of(runtime, chunk.slots, address, result, adopted)
+                lease = lease_of(runtime, chunk, 0, keys_of(table.keys)[0], adopted)
             resolution.outcomes.check(skip=False, name_index=False)
             return lease
 

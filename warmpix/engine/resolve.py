@@ -51,6 +51,11 @@ class Chunk:
         self.layouts = cache.columns.layouts.take(slots, 0)
         self._held = True
 
+    def was_cached(self, at: int) -> bool:
+        return (
+            self.statuses if isinstance(self.statuses, int) else self.statuses.item(at)
+        ) != CLAIMED
+
     def order_reads(self, stream: Stream) -> Fence | None:
         """Makes the images valid on `stream`. Call `release` with a fence after the reads."""
         return self._cache.order_reads(self.slots, stream)

@@ -35,8 +35,10 @@ class Files(NamedTuple):
         return Files(self.parts[places], self.sizes[places], statuses, self.paths)
 
     def bytes_of(self, place: int) -> bytes:
-        with ExitStack() as scope:
-            return bytes(self.part(slice(place, place + 1)).in_memory(scope)[0])
+        """One file, to keep."""
+        one, data = self.part(slice(place, place + 1)), bytearray(self.sizes[place])
+        Packing(memoryview(data), 0, [0], one.parts, 1, False, one.statuses).synchronize()
+        return bytes(data)
 
 
 def split(sizes: list[int], meant: int, most_files: int) -> Iterator[slice]:

@@ -39,7 +39,12 @@ class Search:
 
     def _walk(self, path: str, above: frozenset[str]) -> Iterator[str]:
         real = os.path.realpath(path)
-        if real in above or (above and real == self._leave_out):
+        if real in above:
+            return
+        if above and real == self._leave_out:
+            self.passed_over["in the output folder"] += sum(
+                len(files) for *_, files in os.walk(path)
+            )
             return
         try:
             entries = sorted(os.scandir(path), key=lambda entry: entry.name)
@@ -60,7 +65,7 @@ class Search:
     @property
     def remark(self) -> str:
         """On what was passed over. Empty if nothing was."""
-        if not self.passed_over:
+        if not self.passed_over.total():
             return ""
         commonest = self.passed_over.most_common(_KINDS_SHOWN)
         kinds = ", ".join(f"{count:,} {repr(kind)[1:-1]:.20}" for kind, count in commonest)

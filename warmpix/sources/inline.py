@@ -37,6 +37,8 @@ def bytes_of(text: str) -> bytes:
                 return data
         else:
             data = text.encode()
+        if re.search(rb"\S \S", data) and b"+" not in data and b"\n" not in data:
+            raise ValueError("it has spaces, as a URL or a form makes of plus signs; escape those")
         data = b"".join(data.split()).rstrip(b"=")
         return base64.b64decode(data + b"=" * (-len(data) % 4), b"-_", validate=True)
     except ValueError as error:

@@ -57,9 +57,9 @@ def _is_record(source: object) -> TypeGuard[Mapping[str, Any]]:
 
 
 def _is_gap(source: object) -> bool:
-    """None, NaN or pandas' NA."""
+    """None, NaN, or pandas' NA or NaT."""
     is_nan = isinstance(source, numbers.Real) and math.isnan(source)
-    return source is None or is_nan or type(source).__name__ == "NAType"
+    return source is None or is_nan or type(source).__name__ in ("NAType", "NaTType")
 
 
 def as_list(sources: Any) -> list[Source]:
@@ -96,6 +96,11 @@ def _copy_of(source: Any, index: int) -> bytes:
         with suppress(AttributeError, BufferError, RuntimeError, TypeError, ValueError):
             view = np.from_dlpack(source, device="cpu").data
     if view is None or view.ndim != 1 or view.itemsize != 1:
+        if hasattr(source, "getpixel"):
+            raise InvalidArgumentError(
+                f"source {index} is a PIL image, not a file; for a Hugging Face dataset, use "
+                "cast_column(name, datasets.Image(decode=False))"
+            )
         raise InvalidArgumentError(
             f"source {index} is a {type(source).__name__}; expected encoded bytes, a path, a Key, "
             'an open file, a data URL or a dict with "bytes" or "path"'
@@ -111,9 +116,12 @@ def plain(source: Any, index: int) -> bytes | str | os.PathLike[str] | Vetted:
         return inline.bytes_of(source) if inline.is_data_url(source) else source
     if isinstance(source, Refused):
         raise source.error
+    if hasattr(source, "as_py"):  # an Arrow scalar
+        return plain(source.as_py(), index)
     if _is_record(source):
         data = source.get("bytes")
-        return plain(source.get("path") if _is_gap(data) else data, index)
+        empty = _is_gap(data) or (isinstance(data, bytes) and not data and source.get("path"))
+        return plain(source.get("path") if empty else data, index)
     if _is_gap(source):
         raise NoSourceError(f"there is no image: the source is {source}")
     return _copy_of(source, index)
@@ -129,6 +137,8 @@ def unreadable(path: str, error: Exception) -> UnreadablePathError:
             'pass base64.b64decode(text), or the data URL "data:;base64," + text'
         )
     hint = "; to name a cached image, wrap its key in warmpix.Key" if looks_like_key(path) else ""
+    if path.startswith(("http://", "https://", "s3://", "gs://", "file://")):
+        hint = "; URLs are not fetched, so pass the file's bytes"
     reason = getattr(error, "strerror", None) or error
     shown = path if len(path) <= 300 else f"{path[:100]}...{path[-100:]}"
     return UnreadablePathError(f"cannot read {shown!r}: {reason}{hint}")

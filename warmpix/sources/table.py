@@ -40,6 +40,9 @@ class Hinted(list[Any]):
 
     hints: Ints
 
+    def has_hints(self) -> bool:
+        return bool(np.count_nonzero(self.hints))
+
 
 class SourceTable:
     """A row is a source's place in its call. Each is in `named`, in `unnamed` or in `errors`."""
@@ -48,9 +51,8 @@ class SourceTable:
         """`first_index` numbers the first row in messages."""
         self.sources = cast(list[Any], as_list(sources))  # to be Keys, bytes, and paths as str
         self.options, self._paths = options, paths
-        self.hinted = isinstance(sources, Hinted)
+        self.hinted = isinstance(sources, Hinted) and sources.has_hints()
         count = len(self.sources)
-        self.keys: Ints = sources.hints if self.hinted else np.zeros((count, KEY_WORDS), np.int64)
         self.errors: dict[int, SourceError] = {}
         self.named, self.unnamed = NO_ROWS, np.arange(count)  # rows that are Keys, and files
         self._is_path: bool | np.ndarray[Any, Any] = False  # of all files, or of each row
@@ -58,14 +60,18 @@ class SourceTable:
         self._statuses: Statuses | None = None
         self._stamped_at = 0
         kinds = set(map(type, self.sources))
-        if len(kinds) == 1 and isinstance(self.sources[0], os.PathLike):
-            self.sources, kinds = list(map(os.fsdecode, self.sources)), {str}
         if kinds == {Key}:
             self.named, self.unnamed = self.unnamed, NO_ROWS
             self.keys = parse_keys(self.sources)
+            return
+        self.keys = sources.hints if self.hinted else np.zeros((count, KEY_WORDS), np.int64)
+        if kinds == {bytes}:
+            return
+        if len(kinds) == 1 and isinstance(self.sources[0], os.PathLike):
+            self.sources, self._is_path = list(map(os.fsdecode, self.sources)), True
         elif kinds == {str} and not inline.any_is_data_url(self.sources):
             self._is_path = True
-        elif kinds != {bytes}:
+        else:
             self._sort_out(first_index)
 
     def __len__(self) -> int:

@@ -9,11 +9,14 @@ A worker's messages, for each job that it is sent with its file:
 """
 
 import ctypes
+import faulthandler
 import math
+import mmap
 import os
 import select
 import signal
 import socket
+import sys
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,11 +28,13 @@ from PIL import Image
 from warmpix.api.keys import Options
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.pillow import reading
-from warmpix.errors import WarmpixError, own_trouble
+from warmpix.errors import CorruptImageError, WarmpixError, own_trouble
 from warmpix.transform.host import reduced
 
 _PR_SET_PDEATHSIG = 1
 _WATCH_SECONDS = 0.25
+_MOST_BYTES_PER_PIXEL = 21
+_SPARE_BYTES = 256 << 20  # for readers that take memory before they tell the image's size
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,18 @@ class _AskingLimits(Limits):
             self.granted.add(width * height)
 
 
+def _check_memory(pixels: int) -> None:
+    """Raises unless there is room for an image. Decoders report a failed allocation as damage."""
+    mmap.mmap(-1, _SPARE_BYTES + _MOST_BYTES_PER_PIXEL * pixels, mmap.MAP_PRIVATE).close()
+
+
 def _decode(owner: Connection, memory: int, data: bytes, options: Options, limits: Limits) -> None:
     limits = _AskingLimits(**vars(limits), owner=owner, granted=set())
-    image, losses = reading.decode(data, options, limits)
+    try:
+        image, losses = reading.decode(data, options, limits)
+    except CorruptImageError:
+        _check_memory(max(limits.granted, default=0))
+        raise
     if options.store_size:
         image = reduced(image, options.store_size)
     shape = image.height, image.width, 3
@@ -76,9 +90,11 @@ def _work(owner: Connection, memory: int) -> None:
         del data
 
 
-def _become_worker(launcher: int, connection: int, memory: int) -> NoReturn:
+def _become_worker(launcher: int, connection: int, memory: int, crash_log: int) -> NoReturn:
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        faulthandler.enable(crash_log)
         if os.getppid() == launcher:
             _work(Connection(connection), memory)
     finally:
@@ -86,7 +102,7 @@ def _become_worker(launcher: int, connection: int, memory: int) -> NoReturn:
 
 
 def launch(descriptor: int, parent: int) -> None:
-    """Forks a worker for each pair of descriptors that comes. Takes them all with it at the end."""
+    """Forks a worker for each set of descriptors that comes. Takes them all with it at the end."""
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # the parent may be draining its requests
     warnings.simplefilter("ignore")
@@ -96,7 +112,7 @@ def launch(descriptor: int, parent: int) -> None:
     while os.getppid() == parent:
         if not select.select([requests], [], [], _WATCH_SECONDS)[0]:
             continue
-        asked, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
+        asked, descriptors, _, _ = socket.recv_fds(requests, 1, 3)
         if not asked:
             break
         with suppress(OSError):  # the parent finds the connection closed

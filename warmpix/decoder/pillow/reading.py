@@ -49,6 +49,8 @@ def decode(data: bytes, options: Options, limits: Limits) -> Picture:
     Image.MAX_IMAGE_PIXELS = limits.pixels  # for readers that take memory while they open a file
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
     format = format_of(data)
+    if options.allow_truncated and format == "HEIC" and is_cut(format, data):
+        raise _truncated(format, data)  # its reader would give a black picture
     try:
         if format == "JPEG":
             image, applied = _load_jpeg(data, options, limits), 1
@@ -74,11 +76,13 @@ def _explained(error: Exception, format: str, data: bytes, limits: Limits) -> Wa
         return TooLargeError(
             f"the PNG's text chunks unpack to more than {PngImagePlugin.MAX_TEXT_MEMORY:,} bytes"
         )
-    if words.startswith("out of memory") and (trouble := own_trouble(MemoryError())):
-        return trouble
     if re.search("(?i)truncated|not enough|reached EOF", words) or is_cut(format, data):
-        return TruncatedImageError(f"the {format} is truncated: it ends at byte {len(data):,}")
+        return _truncated(format, data)
     return CorruptImageError(f"the image is corrupt: {words}")
+
+
+def _truncated(format: str, data: bytes) -> WarmpixError:
+    return TruncatedImageError(f"the {format} is truncated: it ends at byte {len(data):,}")
 
 
 def upright(image: Image.Image, orientation: int) -> Image.Image:

@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 
 from warmpix.api.keys import Options
 from warmpix.decoder.limits import Limits
-from warmpix.errors import CorruptImageError, ResourceError, TooLargeError, own_trouble
+from warmpix.device.memory_files import memory_file
+from warmpix.errors import (
+    CorruptImageError,
+    ResourceError,
+    TooLargeError,
+    WarmpixError,
+    own_trouble,
+)
 
 _KEPT_BYTES = 32 << 20  # of an idle worker's memory file
 _START_SECONDS = 120
@@ -34,11 +41,11 @@ class _Launcher:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def request_worker(self, connection: int, memory: int) -> None:
+    def request_worker(self, descriptors: list[int]) -> None:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._start()
-            socket.send_fds(self._socket, [b"w"], [connection, memory])
+            socket.send_fds(self._socket, [b"w"], descriptors)
 
     def _start(self) -> None:
         # Where warmpix was found comes last: an entry of "" may since have come to mean elsewhere.
@@ -64,6 +71,15 @@ class Decoded(NamedTuple):
     shape: tuple[int, int, int]
     pixels: memoryview
     losses: tuple[str, ...]
+
+
+def _cause_of_death(crashed: bool) -> WarmpixError:
+    if crashed:
+        return CorruptImageError("Pillow crashed on the file")
+    return ResourceError(
+        "a process of Pillow's was killed, most likely for want of memory; "
+        "lower max_pixels_in_flight, or give it more memory"
+    )
 
 
 class Worker:
@@ -113,10 +129,9 @@ class Worker:
                 admit(answer)
                 connection.send_bytes(b"")
         except (EOFError, ConnectionError):
+            crashed = os.fstat(self._crash_log).st_size > 0
             self.close()
-            raise CorruptImageError(
-                "Pillow's process ended while it decoded the file: it crashed, or was killed"
-            ) from None
+            raise _cause_of_death(crashed) from None
         except BaseException:
             self.close()
             raise
@@ -134,14 +149,16 @@ class Worker:
     def _start(self) -> None:
         try:
             with ExitStack() as cleanup:
-                self._memory = os.memfd_create("warmpix-pixels")
+                self._memory = memory_file("warmpix-pixels")
                 cleanup.callback(os.close, self._memory)
+                self._crash_log = memory_file("warmpix-crash")  # a killed worker leaves it empty
+                cleanup.callback(os.close, self._crash_log)
                 ours, theirs = socket.socketpair()
                 with ours, theirs:
                     for end in (ours, theirs):
                         end.setblocking(True)  # whatever socket.setdefaulttimeout was given
                     launcher = _launchers.setdefault(os.getpid(), _Launcher())
-                    launcher.request_worker(theirs.fileno(), self._memory)
+                    launcher.request_worker([theirs.fileno(), self._memory, self._crash_log])
                     connection = cleanup.enter_context(Connection(ours.detach()))
                 if not connection.poll(_START_SECONDS):
                     raise TimeoutError

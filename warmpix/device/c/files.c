@@ -73,7 +73,7 @@ static void stamp_some(Work *work, long unit) {
   for (long i = unit * PATHS_PER_UNIT; i < job->count && i < (unit + 1) * PATHS_PER_UNIT; ++i) {
     struct stat found;
     if (!job->names[i].text) job->statuses[i].error = EINVAL;
-    else if (stat(job->names[i].text, &found)) job->statuses[i].error = errno;
+    else if (stat(job->names[i].text, &found)) job->statuses[i] = (FileStatus){.error = errno};
     else job->statuses[i] = status_of(job->statuses[i].name, &found);
   }
 }

@@ -29,7 +29,7 @@ PyMODINIT_FUNC PyInit__native(void) {
   PyObject *module = PyModule_Create(&definition);
   if (module && (add_threads(module) || add_packing(module) || add_files(module) ||
                  add_launching(module) || add_index(module) || add_queues(module) ||
-                 add_regions(module) || add_views(module)))
+                 add_regions(module) || add_views(module) || add_signals(module)))
     Py_CLEAR(module);
   return module;
 }

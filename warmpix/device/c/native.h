@@ -63,5 +63,6 @@ int add_files(PyObject *module);
 int add_launching(PyObject *module);
 int add_index(PyObject *module);
 int add_regions(PyObject *module);
+int add_signals(PyObject *module);
 int add_queues(PyObject *module);
 int add_views(PyObject *module);

@@ -45,6 +45,19 @@ LEAF(queue_pop) {
   return finish_call(&a, taken);
 }
 
-static PyMethodDef functions[] = {ENTRY(queue_move), ENTRY(queue_pop), {0}};
+/* cache/columns.py has the reference. */
+LEAF(tally) {
+  Arguments a;
+  (void)module;
+  if (!read_arguments(&a, "aaaii", args, count)) return NULL;
+  int32_t *holds = a.arrays[0].buf;
+  i64 *reads = a.arrays[1].buf;
+  const i64 *slots = a.arrays[2].buf;
+  for (i64 i = 0; i < a.arrays[2].len / 8; ++i)
+    holds[slots[i]] += a.numbers[3], reads[slots[i]] += a.numbers[4];
+  return finish_call(&a, 0);
+}
+
+static PyMethodDef functions[] = {ENTRY(tally), ENTRY(queue_move), ENTRY(queue_pop), {0}};
 
 int add_queues(PyObject *module) { return PyModule_AddFunctions(module, functions); }

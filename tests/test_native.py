@@ -1,0 +1,137 @@
+"""Each native leaf does what its Python reference does, and the engine works without them."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import warmpix.engine.engine  # which brings every leaf
+from benchmarks.replay import Replay, rows_of
+from tests.support.emulated import COMPILER
+from tests.support.programs import PROGRAMS
+from tests.support.server import ROOT
+from warmpix.cache.index import Index
+from warmpix.device import files
+from warmpix.device.native import REFERENCES, helper
+from warmpix.transform import views
+
+WITHOUT_HELPER = """
+import sys
+sys.modules["warmpix.device._native"] = None
+import pytest
+sys.exit(pytest.main(sys.argv[1:]))
+"""
+
+
+@pytest.fixture
+def compared(monkeypatch):
+    """Runs both versions at each call of a leaf, on equal arrays. Returns the names of those."""
+    if helper is None:
+        pytest.skip("the helper was not built")
+    called = set()
+
+    def both(name):
+        def call(*arguments):
+            copies = [a.copy() if isinstance(a, np.ndarray) else a for a in arguments]
+            expected, got = REFERENCES[name](*copies), getattr(helper, name)(*arguments)
+            assert got == (expected or 0), name
+            for copy, array in zip(copies, arguments, strict=True):
+                if isinstance(array, np.ndarray):
+                    assert copy.tobytes() == array.tobytes(), name
+            called.add(name)
+            return got
+
+        return call
+
+    for name, reference in REFERENCES.items():
+        if name.islower() and name not in ("wake_workers", "keeping_native_handler"):
+            monkeypatch.setattr(sys.modules[reference.__module__], name, both(name))
+    monkeypatch.setattr("warmpix.cache.cache.tally", both("tally"))
+    return called
+
+
+@pytest.mark.parametrize("policy", ["lru", "s3fifo"])
+def test_the_caches_leaves(compared, policy):
+    rng, replay = np.random.default_rng(0), Replay(policy, 1 << 19)
+    sizes = (3 * rng.lognormal(6, 1.5, 2000).clip(1, 60_000).astype(int)).tolist()
+    for _ in range(300):
+        keys = rng.integers(len(sizes), size=rng.integers(1, 30)).tolist()
+        replay.access(keys, sizes)
+        replay.cache.set_pinned(rows_of(keys[:1]), rng.random() < 0.1)
+        replay.cache.remove(rows_of(keys[-1:]))
+    assert compared == {
+        n for n in REFERENCES if n.startswith(("index", "queue", "regions", "tally"))
+    }
+
+
+def test_an_index_is_a_set(compared):
+    rng, index, model = np.random.default_rng(0), Index(2, 3), {}
+    keys = rng.integers(-20, 20, (500, 3))
+    for _ in range(200):
+        rows = rng.integers(len(keys), size=20)
+        expected = [model.setdefault(tuple(keys[row, :2]), row) for row in rows]
+        assert index.add(keys, rows)[0].tolist() == expected
+        index.remove(keys, gone := rng.integers(len(keys), size=30))
+        model = {key: row for key, row in model.items() if row not in gone}
+        found, _ = index.find(keys, keys[:, :2].copy())
+        assert found.tolist() == [model.get(tuple(key[:2]), -1) for key in keys]
+        assert index.count == len(model)
+
+
+@pytest.mark.parametrize("pass_rule", range(3))
+def test_the_views_leaves(compared, monkeypatch, pass_rule):
+    monkeypatch.setattr(views, "_PASS_RULE", pass_rule)
+    monkeypatch.setattr(views, "_geometry", views._geometry.__wrapped__)
+    rng = np.random.default_rng(pass_rule)
+    for _ in range(100):
+        sides = np.exp(rng.uniform(0, 9, (200, 2))).astype(np.int64)
+        side, pair, crop = int(rng.integers(1, 500)), *rng.integers(1, 500, (2, 2)).tolist()
+        spec = warmpix.Transform(
+            resize=[None, side, pair][rng.integers(3)],
+            crop=[None, crop][rng.integers(2)],
+            filter=str(rng.choice(list(views.SUPPORTS))),
+        )
+        boxes = warmpix.RandomBoxes(rng.integers(1 << 63, size=200), (0.01, 2), (0.3, 2)).draw(
+            sides
+        )
+        for given in (None, boxes, boxes - (50, 50, -9, -9)):
+            views.plan(sides, given, spec)
+        views.plan_reduction(sides, side)
+    assert compared == {"plan_views", "draw_boxes"}
+
+
+def test_the_stamps_of_files(compared, tmp_path):
+    names = ["a", "é 猫", os.fsdecode(b"\xff")]
+    for name in names:
+        (tmp_path / name).write_text(name, errors="replace")
+    paths = [str(tmp_path / name) for name in (*names, "", "a/b", "absent")] * 20
+    statuses, failures = files.stamp(paths, 7, threads=4)
+    assert (failures, len(set(statuses[:3, 0]))) == (60, 3)
+    assert files.stamp(["a\0b", "\ud800"], 0, threads=1)[1] == 2
+
+
+def test_the_engine_without_the_helper():
+    tests = [f"{ROOT}/tests/{name}" for name in ("test_engine.py", "test_stopping.py")]
+    command = [sys.executable, "-c", WITHOUT_HELPER, "-q", "-m", "not gpu", "-k", "not cpu", *tests]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_host_lays_structs_out_as_the_compiler_does():
+    from tests.support.emulated import SHIM
+    from warmpix.decoder.jpeg import layout
+
+    names = {layout.PROGRAM: [*layout.BYTES, "Summary", "Frame"], views.PROGRAM: ["View", "Axis"]}
+    assert names.keys() <= set(PROGRAMS)
+    for program, structs in names.items():
+        checks = []
+        for name in structs:
+            dtype = program.struct(name)
+            checks.append(f"static_assert(sizeof({name}) == {dtype.itemsize});")
+            for member, (_, offset) in dtype.fields.items():
+                checks.append(f"static_assert(__builtin_offsetof({name}, {member}) == {offset});")
+        source = "\n".join([SHIM.read_text(), program.source(), *checks])
+        command = [COMPILER, "-std=c++17", "-fsyntax-only", "-x", "c++", "-"]
+        subprocess.run(command, input=source, text=True, check=True)

@@ -1,0 +1,20 @@
+/* api/interrupts.py has the reference. */
+
+#include "native.h"
+
+#include <signal.h>
+
+LEAF(keeping_native_handler) {
+  Arguments a;
+  struct sigaction action;
+  (void)module;
+  if (!read_arguments(&a, "ioo", args, count)) return NULL;
+  sigaction((int)a.numbers[0], NULL, &action);
+  Py_XDECREF(PyObject_CallFunctionObjArgs(args[1], args[0], args[2], NULL));
+  sigaction((int)a.numbers[0], &action, NULL);
+  return finish_call(&a, 0);
+}
+
+static PyMethodDef functions[] = {ENTRY(keeping_native_handler), {0}};
+
+int add_signals(PyObject *module) { return PyModule_AddFunctions(module, functions); }
