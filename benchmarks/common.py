@@ -5,58 +5,56 @@ import itertools
 import math
 import statistics
 import sys
-import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import Image
 
-from warmpix.decoder.limits import Limits
-from warmpix.decoder.outline import SIGNATURE, outline
-from warmpix.errors import WarmpixError
-from warmpix.folders import Search
-
-_BATCH, _BATCH_OF_LARGE = 256, 14
+BATCH, BATCH_OF_LARGE = 256, 14
 _LARGE_PIXELS = 1 << 20
-_LIMITS = Limits(256 << 20, 64_000_000, 4)  # a batch must fit the benchmarks' cache of 4 GiB
+_SUFFIXES = ".jpg", ".jpeg", ".png", ".webp"
 _serials = itertools.count()
 
 
-def _check(data):
-    """One file of another kind makes some peers refuse their whole batch."""
-    found = outline(data, _LIMITS) if data.startswith(SIGNATURE) else None
-    if not found or found.process or not (len(found.components) == 1 or found.is_usual_ycbcr()):
-        raise ValueError("it is not a baseline JPEG in grey or a usual YCbCr")
-    Image.open(io.BytesIO(data)).load()
+def _kind_of(image):
+    if image.format not in ("JPEG", "MPO"):
+        return image.format.lower()
+    if image.mode == "CMYK":
+        return "cmyk"
+    return "progressive" if image.info.get("progressive") else "baseline"
 
 
-def _usable_files(paths):
-    for path in paths:
+def files_of_kind(folder, kind):
+    """Yields the sound files that are `baseline`, `progressive`, `png` or `webp`, in order."""
+    found = False
+    for path in sorted(Path(folder).rglob("*")):
+        if path.suffix.lower() not in _SUFFIXES:
+            continue
         try:
-            _check(data := Path(path).read_bytes())
-        except (OSError, ValueError, WarmpixError) as error:
-            print(f"skipping {path!r}: {error}", file=sys.stderr)
+            image = Image.open(io.BytesIO(data := path.read_bytes()))
+            if _kind_of(image) != kind:
+                continue
+            image.load()
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            print(f"skipping {str(path)!r}: {error}", file=sys.stderr)
         else:
+            found = True
             yield data
+    if not found:
+        raise SystemExit(f"no {kind} images under {str(folder)!r}")
 
 
 def read_folder(folder):
-    """Its first files that every contender can decode, up to a batch of them."""
-    try:
-        usable = _usable_files(Search().images_under(folder))
-    except WarmpixError as error:
-        raise SystemExit(str(error)) from None
-    files = list(itertools.islice(usable, _BATCH_OF_LARGE))
-    if not files:
-        raise SystemExit(f"no usable JPEG files under {str(folder)!r}")
+    """Its first baseline JPEGs, up to a batch of them."""
+    usable = files_of_kind(folder, "baseline")
+    files = list(itertools.islice(usable, BATCH_OF_LARGE))
     files += itertools.islice(usable, batch_size_for(files) - len(files))
     return files[: batch_size_for(files)]
 
 
 def batch_size_for(files):
     pixels = statistics.mean(math.prod(Image.open(io.BytesIO(data)).size) for data in files)
-    return _BATCH if pixels < _LARGE_PIXELS else _BATCH_OF_LARGE
+    return BATCH if pixels < _LARGE_PIXELS else BATCH_OF_LARGE
 
 
 def typical_of(files):
@@ -86,16 +84,6 @@ class Images:
 
     def fresh(self, count=None):
         return fresh_batch(self.files, count or self.batch)
-
-
-@contextmanager
-def on_disk(files):
-    """Their paths."""
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [f"{folder}/{number}.jpg" for number in range(len(files))]
-        for path, data in zip(paths, files, strict=True):
-            Path(path).write_bytes(data)
-        yield paths
 
 
 def median_seconds(run, prepare=tuple, seconds=0.6, warm_up=3, least=5):

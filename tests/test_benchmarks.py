@@ -1,41 +1,95 @@
-"""What the comparison makes of a user's folders. No speed is asserted."""
+"""The speed benchmark, on `cpu` and made-up files. No speed is asserted."""
 
 import json
-import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 
+import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
-from benchmarks import compare
-from benchmarks.common import batch_size_for, read_folder
-from tests.support.images import jpeg, picture, save
+import warmpix
+from benchmarks.common import batch_size_for, files_of_kind, read_folder
+from benchmarks.speed import rows
+from benchmarks.speed.inputs import ImageSet, pillow_image
+from benchmarks.speed.rounds import Record
+from benchmarks.speed.verdicts import judge
+from tests.support.images import assert_same, jpeg, picture, save
 from tests.support.server import ROOT
 
+SMALL = ["--device", "cpu", "--batch", 2, "--files", 40, "--entries", 60, "--seconds", 0.005]
+ROWS = {row.name: row for group in rows.groups(2, 40, 60) for row in group}
+MARKED = (
+    "top\n<!-- speed:headlines -->\nstale\n<!-- /speed -->\n"
+    "middle\n<!-- speed:rows -->\n<!-- /speed -->\nbottom\n"
+)
 
-def fill(folder, files):
+# Added to a copy of the package: wrong pixels, a crash, and hits in place of misses.
+FAULTS = """
+import os
+from warmpix import Engine
+
+read = Engine.read
+Engine.read = lambda self, sources: read(self, sources[::-1])
+Engine.batch = lambda *_: os._exit(1)
+Engine.clear = lambda self: None
+"""
+
+
+def fill(folder, files, suffix="jpg"):
     folder.mkdir(parents=True, exist_ok=True)
     for number, data in enumerate(files):
-        (folder / f"{number:03}.jpg").write_bytes(data)
+        (folder / f"{number:03}.{suffix}").write_bytes(data)
     return folder
 
 
-def run(*args, **environment):
-    command = [sys.executable, "-m", "benchmarks.compare", *map(str, args)]
-    return subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
-    )
+def run(module, *args):
+    command = [sys.executable, "-m", module, *map(str, args)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
-def test_files_that_a_peer_could_not_decode_are_named_and_skipped(tmp_path, capsys):
-    good = [jpeg(0), save(picture(1).convert("L"))]
-    bad = [b"", b"text", jpeg(2)[:-300], jpeg(3, progressive=True), save(picture(4), "PNG")]
-    bad.append(save(picture(5).convert("CMYK")))
-    assert read_folder(fill(tmp_path, bad + good)) == good
+def build(folder, addition=""):
+    """Another warmpix."""
+    shutil.copytree(ROOT / "warmpix", folder / "warmpix")
+    with open(folder / "warmpix/__init__.py", "a") as file:
+        file.write(addition)
+    return folder
+
+
+def by_name(path):
+    return {row["name"]: row for row in json.loads(path.read_text())["rows"]}
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    root = tmp_path_factory.mktemp("corpus")
+    fill(root / "photos", [jpeg(0), jpeg(1, 48, 64), jpeg(2)])
+    fill(root / "large", [jpeg(3, 200, 150)])
+    fill(root / "web", [save(picture(4), "PNG")], "png")
+    fill(root / "web", [save(picture(5), "WEBP")], "webp")
+    return root
+
+
+@pytest.fixture(scope="module")
+def whole_run(corpus, tmp_path_factory):
+    """The folder that has its baseline and its results."""
+    folder = build(tmp_path_factory.mktemp("run"))
+    options = "--baseline", folder, "--rounds", 2, "--out", folder / "speed.json"
+    done = run("benchmarks.speed", corpus, *SMALL, *options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return folder
+
+
+def test_files_are_chosen_by_kind_and_damaged_ones_are_named(tmp_path, capsys):
+    good, progressive = [jpeg(0), save(picture(1).convert("L"))], jpeg(3, progressive=True)
+    bad, others = [b"", b"text", jpeg(2)[:-300]], [progressive, save(picture(5).convert("CMYK"))]
+    assert read_folder(fill(tmp_path, bad + others + good)) == good
     lines = capsys.readouterr().err.splitlines()
     assert [f"{number:03}.jpg" in line for number, line in enumerate(lines)] == [True] * len(bad)
+    assert list(files_of_kind(tmp_path, "progressive")) == [progressive]
 
 
 @pytest.mark.parametrize(("side", "count", "batch"), [(8, 300, 256), (1100, 20, 14)])
@@ -44,34 +98,124 @@ def test_a_set_is_at_most_a_batch_whose_size_follows_the_pixels(tmp_path, side, 
     assert len(files) == batch_size_for(files) == batch
 
 
-def test_folders_of_one_name_stay_apart(tmp_path):
-    first, second = fill(tmp_path / "a/val", [jpeg(0)]), fill(tmp_path / "b/val", [jpeg(1)])
-    sets = compare.read_sets([first, second])
-    assert list(sets) == [str(first), str(second), f"{first} 4:2:0"]
-    assert sets[str(second)].files == [jpeg(1)]
+@pytest.mark.parametrize("name", ["photos", "png", "webp"])
+def test_copies_have_other_bytes_and_the_same_pixels(corpus, tmp_path, name):
+    images = ImageSet.load(name, corpus, 4, tmp_path)
+    copies = list(map(images.copy, range(8)))
+    assert len(set(copies)) == 8
+    for number, data in enumerate(copies):
+        expected = pillow_image(images.original(number))
+        assert_same(np.asarray(pillow_image(data)), np.asarray(expected))
 
 
-def test_bad_arguments_are_named_before_anything_runs(tmp_path):
-    photos, out = fill(tmp_path / "photos", [jpeg(0)]), tmp_path / "out"
+def test_every_row_is_measured(whole_run):
+    with warmpix.Engine("cpu", 0) as engine:
+        unmeasured = set() if "host_index_bytes" in engine.stats() else {"memory-stats"}
+    if not find_spec("torch"):
+        unmeasured |= {"loader-files", "loader-cached", "loop"}
+    found = by_name(whole_run / "speed.json")
+    assert list(found) == list(ROWS)
+    for name in ROWS.keys() - unmeasured:
+        row, peer = found[name], ROWS[name].peer
+        assert row["outcome"] in ("met", "missed", "no peer"), row["problems"]
+        assert row["ours"] is not None
+        if peer and peer.contender != "dali":
+            assert len(row["ratios"]) == 2, name
+        assert (row["baseline"]["ours"] is None) == (ROWS[name].reference[0] is None), name
+
+
+def test_each_build_runs_its_own_package(whole_run):
+    versions = json.loads((whole_run / "speed.json").read_text())["versions"]
+    assert versions["warmpix"]["folder"] == str(ROOT / "warmpix")
+    assert versions["baseline"]["folder"] == str(whole_run / "warmpix")
+
+
+def test_wrong_work_and_a_crash_fail_only_their_rows(corpus, tmp_path):
+    out, names = tmp_path / "speed.json", "add-large,read-key,batch-key,get-key"
+    options = "--baseline", build(tmp_path, FAULTS), "--rows", names, "--rounds", 1, "--out", out
+    done = run("benchmarks.speed", corpus, *SMALL, *options)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1] == "failed: add-large, read-key, batch-key"
+    found = by_name(out)
+    assert "real misses" in found["add-large"]["problems"][0]
+    assert "pixels differ from Pillow's" in found["read-key"]["problems"][0]
+    assert "its process died" in found["batch-key"]["problems"][0]
+    assert found["get-key"]["ratio"] > 0
+
+
+def test_a_contender_that_hangs_is_ended(corpus, tmp_path):
+    hang = f"\nimport os, time\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))\n"
+    options = "--baseline", build(tmp_path, f"{hang}time.sleep(600)\n"), "--timeout", 5
+    out = tmp_path / "speed.json"
+    done = run("benchmarks.speed", corpus, *SMALL, *options, "--rows", "get-key", "--out", out)
+    assert done.returncode == 1
+    assert "`start` took more than 5 s" in by_name(out)["get-key"]["problems"][-1]
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+def test_bad_arguments_are_named_before_anything_is_timed(corpus, tmp_path):
+    out = tmp_path / "speed.json"
     for args, cause in (
-        ([photos, "--only", "pilow"], "no contender is called 'pilow'"),
-        ([photos, fill(tmp_path / "empty", [])], "no usable JPEG files under"),
-        ([tmp_path / "missing"], "missing"),
+        ([corpus, "--rows", "png,pgn"], "no row is called 'pgn'"),
+        ([corpus, "--rounds", 0], "--rounds"),
+        ([corpus, "--baseline", tmp_path], "holds no warmpix"),
+        ([tmp_path / "missing", "--rows", "png"], "no png images under"),
     ):
-        done = run(*args, "--out", out)
+        done = run("benchmarks.speed", *args, "--device", "cpu", "--out", out)
         assert done.returncode
         assert cause in done.stderr.splitlines()[-1]
         assert "Traceback" not in done.stderr
     assert not out.exists()
 
 
-def test_a_contender_that_fails_is_recorded_and_the_others_are_kept(tmp_path):
-    (tmp_path / "nvjpeg.py").write_text("raise RuntimeError('broken')")
-    (tmp_path / "torch.py").write_text("raise ImportError('not installed')")
-    photos, names = fill(tmp_path / "$_$", [jpeg(0)]), "pynvjpeg,torchvision,pillow"
-    done = run(photos, "--out", tmp_path, "--only", names, PYTHONPATH=str(tmp_path))
-    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "pynvjpeg failed")
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert list(results["contenders"].values()) == ["failed", "absent", "finished"]
-    assert [row["set"] for row in results["rows"]] == ["$_$", "$_$ 4:2:0"]
-    assert (tmp_path / "chart.svg").exists() == bool(find_spec("matplotlib"))
+def verdict(name, ours, peer, **more):
+    row = ROWS[name]
+    sides = (row.ours, ours), (row.peer, peer)
+    return judge(row, {s: Record([{row.figure: v} | more for v in values]) for s, values in sides})
+
+
+def test_a_row_is_judged_by_the_median_of_its_rounds_ratios():
+    found = verdict("png", [10, 20, 90], [20, 10, 200])
+    assert (found["ratio"], found["outcome"]) == (0.5, "missed")  # the medians' ratio is 1
+    assert verdict("png", [9, 9, 1], [10, 10, 10])["outcome"] == "met"
+
+
+def test_one_long_call_misses_the_target():
+    found = verdict("scale-longest", [1, 300, 1], [1, 1, 1])
+    assert (found["ours"], found["outcome"]) == (300, "missed")
+
+
+@pytest.mark.parametrize(
+    ("ours", "dali", "pace", "outcome"),
+    [
+        (0.9, 0.8, 1, "met"),
+        (0.8, 0.7, 1, "missed"),
+        (0.9, 0.95, 1, "missed"),
+        (1, 0.8, 0.5, "missed"),
+    ],
+)
+def test_the_loop_needs_its_share_the_lead_and_the_pace(ours, dali, pace, outcome):
+    assert verdict("loop", [ours], [dali], pace=pace)["outcome"] == outcome
+
+
+def test_tables_replace_what_is_between_their_markers(whole_run, tmp_path):
+    results = json.loads((whole_run / "speed.json").read_text())
+    first, second, page = tmp_path / "1.json", tmp_path / "2.json", tmp_path / "page.md"
+    failed = verdict("png", [1], [1]) | {"outcome": "failed"}
+    first.write_text(json.dumps(results | {"rows": [failed, verdict("get-key", [3], [2])]}))
+    second.write_text(json.dumps(results | {"rows": [verdict("png", [12_345], [10_000])]}))
+    page.write_text(MARKED)
+
+    done = run("benchmarks.speed.tables", first, "--pages", page)
+    assert (done.stderr, page.read_text()) == ("there are no figures for png\n", MARKED)
+
+    for _ in range(2):
+        assert not run("benchmarks.speed.tables", first, second, "--pages", page).returncode
+    headlines, everything = page.read_text().split("middle\n")
+    assert "stale" not in headlines
+    assert (
+        headlines.count("| Cold PNG | 12,300/s | Pillow on every core: 10,000/s | 1.23x |\n") == 1
+    )
+    assert "`get`" not in headlines
+    assert everything.count("| 1.50x | 1.50 to 1.50 |  | 1x: met |\n") == 1
+    assert (headlines[:4], everything[-7:]) == ("top\n", "bottom\n")

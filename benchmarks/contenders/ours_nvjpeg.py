@@ -1,7 +1,0 @@
-"""warmpix with --decoder nvjpeg."""
-
-from functools import partial
-
-from benchmarks.contenders import ours
-
-measure = partial(ours.measure, decoder="nvjpeg")

@@ -1,0 +1,94 @@
+"""What every loader must make, and the timing of contenders that work ahead of their consumer.
+
+A feed is an endless iterator over batches.
+"""
+
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.speed.contenders import check
+
+SIDE = 224
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+PREFETCH = 2  # batches; the default of both loaders
+PACE = 5000  # images a second
+
+_HEAD_START = PREFETCH + 3  # more batches than a feed has ready when its turn begins
+_LEAST_TIMED, _LEAST_PACED = 12, 8
+
+
+def skip(feed, batches):
+    for _ in range(batches):
+        next(feed)
+
+
+def wait_for_stream(device):
+    import torch
+
+    if device == "cuda":
+        torch.cuda.current_stream().synchronize()
+
+
+def check_batch(images, batch, device):
+    found = tuple(images.shape), str(images.dtype), images.device.type
+    check(found == ((batch, 3, SIDE, SIDE), "torch.float32", device), f"a batch is {found}")
+    lowest, highest = float(images.min()), float(images.max())
+    check(-2.2 < lowest < highest < 2.7, f"a batch has values from {lowest} to {highest}")
+
+
+def rate(feed, batch, device, seconds):
+    """Images a second in the steady state, until the last is ready on torch's stream."""
+    skip(feed, _HEAD_START)
+    wait_for_stream(device)
+    start, taken = time.perf_counter(), 0
+    while taken < _LEAST_TIMED or time.perf_counter() < start + seconds:
+        next(feed)
+        taken += 1
+    wait_for_stream(device)
+    each = (time.perf_counter() - start) / taken
+    time.sleep(_HEAD_START * each)  # the feed works ahead, and must not in another's turn
+    return {"rate": batch / each}
+
+
+def _tiny_calls(device, go_on):
+    """Hundreds of torch calls a second."""
+    import torch
+
+    value = torch.zeros(16, device=device)
+    start = time.perf_counter()
+    for hundreds in itertools.count(1):
+        for _ in range(100):
+            value.add_(1)
+        if not go_on():
+            wait_for_stream(device)
+            return hundreds / (time.perf_counter() - start)
+
+
+def _tiny_calls_alone(device, seconds):
+    end = time.perf_counter() + seconds
+    return _tiny_calls(device, lambda: time.perf_counter() < end)
+
+
+def _take_at_pace(feed, batches, period):
+    start = time.perf_counter()
+    for number in range(1, batches + 1):
+        next(feed)
+        time.sleep(max(start + number * period - time.perf_counter(), 0))
+
+
+def speed_left(feed, batch, device, seconds):
+    """The share of its speed that a loop keeps while another thread takes images at `PACE`."""
+    period = batch / PACE
+    batches = max(_LEAST_PACED, round(2 * seconds / period))
+    before = _tiny_calls_alone(device, seconds / 2)
+    with ThreadPoolExecutor(1) as thread:
+        start = time.perf_counter()
+        taking = thread.submit(_take_at_pace, feed, batches, period)
+        beside = _tiny_calls(device, lambda: not taking.done())
+        taking.result()
+    skip(feed, PREFETCH)  # takes no time, unless the feed has lived off its head start
+    each = (time.perf_counter() - start) / batches
+    time.sleep(PREFETCH * each)
+    alone = (before + _tiny_calls_alone(device, seconds / 2)) / 2
+    return {"speed left": beside / alone, "pace": period / each, "calls alone": 100 * alone}

@@ -1,0 +1,353 @@
+"""warmpix, through its public names only, so that an earlier build runs the same code."""
+
+import dataclasses
+import functools
+import gc
+import hashlib
+import itertools
+import os
+import random
+import time
+from collections import deque
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import warmpix
+from benchmarks.speed.contenders import check, feeds
+from benchmarks.speed.inputs import pillow_image
+
+_SHORTER_SIDE = 256
+_TO_MODEL = warmpix.Transform(
+    resize=_SHORTER_SIDE,
+    crop=feeds.SIDE,
+    mean=feeds.MEAN,
+    std=feeds.STD,
+    dtype="float32",
+    layout="NCHW",
+)
+_TO_MODEL_IN_HALVES = dataclasses.replace(_TO_MODEL, dtype="float16")
+_COUNTERS = "hits", "misses", "decodes", "failures", "evictions", "rejections"
+_CHECKED = 8  # images of a transformed batch
+_link_numbers = itertools.count()
+
+
+def start(device, with_torch):
+    """Imports torch as a training program would, and meets the costs of a first engine."""
+    if with_torch and find_spec("torch"):
+        import torch
+
+        torch.zeros(1, device=device)
+    warmpix.Engine(device, "1MiB").close()
+    package = Path(warmpix.__file__).parent
+    name = f"warmpix {warmpix.__version__}"
+    return {"name": name, "folder": str(package), "compiled": any(package.rglob("*.so"))}
+
+
+@functools.cache
+def _pillow_digest(data):
+    image = pillow_image(data)
+    return (image.height, image.width, 3), hashlib.sha256(image.tobytes()).digest()
+
+
+def _check_pixels(tensor, original):
+    pixels = tensor.numpy()
+    found = pixels.shape, hashlib.sha256(pixels.tobytes()).digest()
+    check(found == _pillow_digest(original), "pixels differ from Pillow's")
+
+
+def _check_transformed(got, original, may_be_flipped=False):
+    """To within float16's rounding, which is far less than one level of a pixel."""
+    image = pillow_image(original)
+    size = [_SHORTER_SIDE * side // min(image.size) for side in image.size]
+    left, top = (round((side - feeds.SIDE) / 2) for side in size)
+    resized = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+    cropped = resized[top : top + feeds.SIDE, left : left + feeds.SIDE]
+    expected = ((cropped / 255 - feeds.MEAN) / feeds.STD).transpose(2, 0, 1)
+    allowed = [expected, expected[..., ::-1]] if may_be_flipped else [expected]
+    check(any(abs(got - one).max() < 2e-3 for one in allowed), "a batch differs from Pillow's")
+
+
+def _room_for(images, batches, cache=None):
+    """A cache that holds all of the batches, or only `cache` of them."""
+    size = images.decoded_bytes(batches)
+    return size * cache // batches if cache and cache < batches else size * 5 // 4 + (1 << 20)
+
+
+class _Work:
+    def __init__(self, images, device, cleanup, cache_size):
+        self._images, self._device = images, device
+        self._engine = cleanup.enter_context(warmpix.Engine(device, cache_size, "lru"))
+        self._counters = dict.fromkeys(_COUNTERS, 0)
+        self.notes = {"cache bytes": cache_size}
+
+    def _wait(self):
+        if self._device == "cuda":
+            import cupy
+
+            cupy.cuda.runtime.deviceSynchronize()
+
+    def _counted(self):
+        """The rise of each counter since the last call."""
+        stats, before = self._engine.stats(), self._counters
+        self._counters = {name: stats[name] for name in _COUNTERS}
+        self.notes["decoders"] = stats["decodes_by_decoder"]
+        return {name: stats[name] - before[name] for name in _COUNTERS}
+
+    def _count_misses(self, count, evicting):
+        """How many of the last `count` images were decoded and stored, which must be all.
+
+        Eviction may spare or refuse a few, which then take time and do not count.
+        """
+        rise = self._counted()
+        stored = min(rise["misses"], rise["decodes"]) - rise["rejections"]
+        enough = (0.99 if evicting else 1) * count <= stored <= count
+        check(enough and not rise["failures"], f"not all of {count} were real misses: {rise}")
+        check(bool(rise["evictions"]) == evicting, f"there were {rise['evictions']} evictions")
+        return stored
+
+    def _check_hits(self, count):
+        rise = self._counted()
+        check(rise["hits"] >= count and not rise["misses"], f"not all of {count} hit: {rise}")
+
+
+class Add(_Work):
+    """Passes over distinct files. The cache is too small for a pass, or is emptied, untimed."""
+
+    def __init__(self, work, images, device, cleanup, cache=None):
+        super().__init__(images, device, cleanup, _room_for(images, work.batches, cache))
+        self._numbers, self._evicting = images.numbers(work.batches), bool(cache)
+        self._bytes = not work.on_disk and [list(map(images.copy, n)) for n in self._numbers]
+        self._checked = False
+        sources = list(itertools.chain(*self._batches()))
+        warm_up = sources if cache else sources[: -(-len(sources) // 4)]
+        for at in range(0, len(warm_up), images.batch):
+            self._engine.add(warm_up[at : at + images.batch])
+        self._counted()
+
+    def _batches(self):
+        """Paths go through a new link each time, since an engine remembers those it has seen."""
+        if self._bytes:
+            return self._bytes
+        link = f"{self._images.folder}-{os.getpid()}-{next(_link_numbers)}"
+        os.symlink(os.path.basename(self._images.folder), link)
+        return [[self._images.path(n, link) for n in numbers] for numbers in self._numbers]
+
+    def turn(self, seconds):
+        elapsed = count = 0
+        while elapsed < seconds:
+            if not self._evicting:
+                self._engine.clear()
+            batches = self._batches()
+            self._wait()
+            start = time.perf_counter()
+            for batch in batches:
+                results = self._engine.add(batch)
+            self._wait()
+            elapsed += time.perf_counter() - start
+            count += len(batches) * self._images.batch
+        count = self._count_misses(count, self._evicting)
+        if not self._checked:
+            self._check_last_batch(results)
+        return {"rate": count / elapsed}
+
+    def _check_last_batch(self, results):
+        pairs = zip(self._numbers[-1], results, strict=True)
+        kept = [(number, result) for number, result in pairs if result.key in self._engine]
+        check(kept, "nothing of the last batch is cached")
+        for number, result in kept[: len(self._images.originals)]:
+            with self._engine.get(result.key) as lease:
+                _check_pixels(lease, self._images.original(number))
+        self._counted()
+        self._checked = True
+
+
+class Hits(_Work):
+    """`read`, `batch` or `get`, by path if the files are on disk, and else by key."""
+
+    def __init__(self, work, images, device, cleanup, call):
+        super().__init__(images, device, cleanup, _room_for(images, work.batches))
+        engine, self._batches = self._engine, []
+        for numbers in images.numbers(work.batches):
+            sources = list(map(images.path if work.on_disk else images.copy, numbers))
+            keys = [result.key for result in engine.add(sources)]
+            self._batches.append(sources if work.on_disk else keys)
+        self._call = {
+            "read": engine.read,
+            "batch": lambda sources: engine.batch(sources, _TO_MODEL_IN_HALVES),
+            "get": lambda sources: engine.get(sources[0]).release(),
+        }[call]
+        self._check_output(call, self._batches[0])
+        for batch in self._batches:
+            self._call(batch)
+        self._counted()
+
+    def _check_output(self, call, sources):
+        originals = self._images.originals
+        if call == "batch":
+            for got, original in zip(
+                self._call(sources).numpy()[:_CHECKED], originals, strict=False
+            ):
+                _check_transformed(got, original)
+        else:
+            tensors = self._call(sources) if call == "read" else [self._engine.get(sources[0])]
+            for tensor, original in zip(tensors, originals, strict=False):
+                _check_pixels(tensor, original)
+
+    def turn(self, seconds):
+        self._wait()
+        start, count = time.perf_counter(), 0
+        while not count or time.perf_counter() < start + seconds:
+            for batch in self._batches:
+                self._call(batch)
+            count += len(self._batches) * self._images.batch
+        self._wait()
+        elapsed = time.perf_counter() - start
+        self._check_hits(count)
+        return {"rate": count / elapsed}
+
+
+def _epochs(loader):
+    while True:
+        yield from loader
+
+
+class Loader(_Work):
+    """Shuffled files to random resized crops, flipped and normalised, as torch tensors."""
+
+    measure = staticmethod(feeds.rate)
+
+    def __init__(self, work, images, device, cleanup, cache):
+        from warmpix.torch import ImageLoader
+
+        super().__init__(images, device, cleanup, _room_for(images, work.batches, cache))
+        self._cached = cache >= work.batches
+        samples = [(path, number) for number, path in enumerate(images.paths(work.batches))]
+        options = {"engine": self._engine, "batch_size": images.batch, "transform": _TO_MODEL}
+        options |= {"shuffle": True, "random_flip": True, "prefetch": feeds.PREFETCH}
+
+        # A loader does not tell which boxes it drew, so pixels are checked on centre crops.
+        for batch, numbers in ImageLoader(samples[: images.batch], **options):
+            for got, number in zip(batch[:_CHECKED].cpu().numpy(), numbers.tolist(), strict=False):
+                _check_transformed(got, images.original(number), may_be_flipped=True)
+
+        loader = ImageLoader(samples, random_crop=True, **options)
+        self._feed = cleanup.enter_context(closing(_epochs(loader)))
+        feeds.skip(self._feed, work.batches)
+        feeds.check_batch(next(self._feed)[0], images.batch, device)
+        self._counted()
+
+    def turn(self, seconds):
+        figures = self.measure(self._feed, self._images.batch, self._device, seconds)
+        self._wait()
+        rise = self._counted()
+        check(rise["hits"] + rise["misses"] and not rise["failures"], f"the engine counted {rise}")
+        share = rise["hits"] / (rise["hits"] + rise["misses"])
+        check(share == 1 if self._cached else share <= 0.1, f"{share:.1%} were hits")
+        return figures | {"share of hits": share}
+
+
+class Loop(Loader):
+    measure = staticmethod(feeds.speed_left)
+
+
+class Memory(_Work):
+    """Bytes of host memory for each file that is cached by path. The caller keeps nothing."""
+
+    _WARM_UP = 2  # batches
+
+    def __init__(self, work, images, device, cleanup):
+        super().__init__(images, device, cleanup, _room_for(images, work.batches))
+        batches = images.numbers(work.batches)
+        check(len(batches) > self._WARM_UP, "there are too few files")
+        resident, entries = self._add(batches[: self._WARM_UP])
+        more_resident, more_entries = self._add(batches[self._WARM_UP :])
+        self._count_misses(work.batches * images.batch, evicting=False)
+        self._figures = {"resident": (more_resident - resident) / (more_entries - entries)}
+        if counted := self._engine.stats().get("host_index_bytes"):
+            self._figures["counted"] = counted / more_entries
+        self.notes |= {"entries": more_entries, "length of a path": len(images.path(more_entries))}
+
+    def _add(self, batches):
+        """The resident bytes afterwards, without pixels, and the number of entries."""
+        for numbers in batches:
+            self._engine.add(list(map(self._images.path, numbers)))
+        gc.collect()
+        stats = self._engine.stats()
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        pixels = stats["used_bytes"] if self._device == "cpu" else 0
+        return pages * os.sysconf("SC_PAGE_SIZE") - pixels, stats["entries"]
+
+    def turn(self, seconds):
+        return self._figures
+
+
+class Scale(_Work):
+    """The cost of calls on a cache that is full with `entries` tiny images."""
+
+    _FILLING_BATCH = 4096
+    _KEPT_KEYS = 100_000
+
+    def __init__(self, work, images, device, cleanup, entries):
+        each = images.decoded_bytes(1) // images.batch
+        super().__init__(images, device, cleanup, entries * each)
+        # Hits are drawn from the newest third, which no miss has evicted yet.
+        self._stride = -(-entries // 3 // self._KEPT_KEYS) or 1
+        self._keys = deque(maxlen=max(entries // 3 // self._stride, 1))
+        self._serials = itertools.count()
+        size = min(self._FILLING_BATCH, max(entries // 4, 1))
+        longest = max(self._add(size) for _ in range(entries // size + 1))
+        self._add(images.batch)
+        self._read(list(self._keys))
+        found = self._engine.stats()["entries"]
+        check(found >= 0.95 * entries, f"the cache holds only {found} entries")
+        self._counted()
+        self.notes |= {"entries": found, f"longest add of {size} while filling, ms": longest * 1e3}
+
+    def _add(self, count):
+        files = list(map(self._images.copy, itertools.islice(self._serials, count)))
+        start = time.perf_counter()
+        results = self._engine.add(files)
+        self._wait()
+        elapsed = time.perf_counter() - start
+        # Encoded, so that the benchmark's own keys give the collector nothing to visit.
+        self._keys.extend(results[at].key.encode() for at in range(0, count, self._stride))
+        return elapsed
+
+    def _read(self, kept):
+        drawn = random.sample(kept, min(self._images.batch, len(kept)))
+        keys = [warmpix.Key(key.decode()) for key in drawn]
+        start = time.perf_counter()
+        tensors = self._engine.read(keys)
+        self._wait()
+        elapsed = time.perf_counter() - start
+        _check_pixels(tensors[0], self._images.original(0))
+        return elapsed
+
+    def turn(self, seconds):
+        batch = self._images.batch
+        misses = _repeat(lambda: self._add(batch), seconds)
+        miss_count = self._count_misses(len(misses) * batch, evicting=True)
+        kept = list(self._keys)
+        hits = _repeat(lambda: self._read(kept), seconds)
+        hit_count = len(hits) * min(batch, len(kept))
+        self._check_hits(hit_count)
+        start = time.perf_counter()
+        gc.collect()
+        return {
+            "collector": (time.perf_counter() - start) * 1e3,
+            "hit": sum(hits) / hit_count * 1e6,
+            "miss": sum(misses) / miss_count * 1e6,
+            "longest": max(hits + misses) * 1e3,
+        }
+
+
+def _repeat(call, seconds):
+    """What it returned each time."""
+    end, values = time.perf_counter() + seconds, [call()]
+    while time.perf_counter() < end:
+        values.append(call())
+    return values

@@ -1,0 +1,37 @@
+"""Pillow in a process for each core. It is spared sending files and pixels between them."""
+
+import io
+import multiprocessing
+import time
+
+import PIL
+from PIL import Image
+
+from benchmarks.speed.contenders import CORES
+
+_files = []
+
+
+def start(device, with_torch):
+    return {"name": f"Pillow {PIL.__version__}"}
+
+
+def _decode(number):
+    image = Image.open(io.BytesIO(_files[number]))
+    image.load()
+    return (image if image.mode == "RGB" else image.convert("RGB")).size
+
+
+class Decode:
+    def __init__(self, work, images, device, cleanup):
+        _files[:] = map(images.copy, range(work.batches * images.batch))
+        self._numbers = range(len(_files))
+        self._pool = cleanup.enter_context(multiprocessing.get_context("fork").Pool(CORES))
+        self._pool.map(_decode, self._numbers[: 4 * CORES], chunksize=1)
+        self.notes = {"processes": CORES}
+
+    def turn(self, seconds):
+        start, count = time.perf_counter(), 0
+        while not count or time.perf_counter() < start + seconds:
+            count += len(self._pool.map(_decode, self._numbers, chunksize=1))
+        return {"rate": count / (time.perf_counter() - start)}

@@ -1,0 +1,84 @@
+"""The sets of images, and the copies of them that have distinct keys."""
+
+import io
+import itertools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from benchmarks.common import BATCH, BATCH_OF_LARGE, commented, files_of_kind, typical_of
+
+_FILES_IN_A_FOLDER = 1000
+
+
+def _first(folder, kind, count=BATCH):
+    return list(itertools.islice(files_of_kind(folder, kind), count))
+
+
+def _tiny():
+    file = io.BytesIO()
+    Image.radial_gradient("L").resize((16, 16)).convert("RGB").save(file, "JPEG")
+    return [file.getvalue()]
+
+
+# By name: the largest batch, and a function from the corpus's folder to the files.
+SETS = {
+    "photos": (math.inf, lambda corpus: _first(corpus / "photos", "baseline")),
+    "one photo": (1, lambda corpus: [typical_of(_first(corpus / "photos", "baseline"))]),
+    "large": (BATCH_OF_LARGE, lambda corpus: _first(corpus / "large", "baseline", BATCH_OF_LARGE)),
+    "png": (math.inf, lambda corpus: _first(corpus / "web", "png")),
+    "webp": (math.inf, lambda corpus: _first(corpus / "web", "webp")),
+    "tiny": (math.inf, lambda corpus: _tiny()),
+}
+
+
+def pillow_image(data, upright=True):
+    image = Image.open(io.BytesIO(data))
+    return (ImageOps.exif_transpose(image) if upright else image).convert("RGB")
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """An endless, numbered series of copies that go round the originals."""
+
+    originals: list[bytes]
+    batch: int
+    folder: str  # of the copies that `write` has stored
+
+    @classmethod
+    def load(cls, name, corpus, batch, scratch):
+        largest_batch, find = SETS[name]
+        return cls(find(corpus), min(batch, largest_batch), str(Path(scratch, name)))
+
+    def original(self, number):
+        return self.originals[number % len(self.originals)]
+
+    def copy(self, number):
+        """The original's pixels in a file of other bytes."""
+        data, mark = self.original(number), number.to_bytes(8)
+        return commented(data, mark) if data.startswith(b"\xff\xd8") else data + mark
+
+    def path(self, number, folder=None):
+        """Named as in ImageNet, so that paths are of a usual length."""
+        group = f"n{number // _FILES_IN_A_FOLDER:08}"
+        return f"{folder or self.folder}/{group}/{group}_{number}.JPEG"
+
+    def numbers(self, batches):
+        """The numbers of the copies in each of the first batches."""
+        return [range(n * self.batch, (n + 1) * self.batch) for n in range(batches)]
+
+    def paths(self, batches):
+        return [self.path(number) for number in range(batches * self.batch)]
+
+    def decoded_bytes(self, batches):
+        sizes = [3 * math.prod(Image.open(io.BytesIO(data)).size) for data in self.originals]
+        return sum(itertools.islice(itertools.cycle(sizes), batches * self.batch))
+
+    def write(self, batches):
+        for number, path in enumerate(self.paths(batches)):
+            if number % _FILES_IN_A_FOLDER == 0:
+                Path(path).parent.mkdir(parents=True)
+            with open(path, "wb", buffering=0) as file:
+                file.write(self.copy(number))

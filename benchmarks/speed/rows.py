@@ -1,0 +1,147 @@
+"""What is compared with what, and the targets."""
+
+from dataclasses import dataclass, replace
+
+OURS, BASELINE = "warmpix", "baseline"
+PEER_NAMES = {"dali": "DALI", "pillow": "Pillow on every core", BASELINE: "The baseline"}
+
+# In batches. A loader's files decode to eleven times its cache, unless they are all cached.
+_LOADER_FILES, _LOADER_CACHE = 44, 4
+_FEW_ENTRIES = 10_000
+
+
+@dataclass(frozen=True)
+class Work:
+    """One side of a comparison: a class in the contender's module, and what it is opened with."""
+
+    contender: str
+    kind: str
+    images: str  # a name in `inputs.SETS`
+    batches: int  # of distinct files
+    options: tuple = ()
+    on_disk: bool = False
+    own_process: bool = False  # where what other work leaves in memory would count
+
+    def __str__(self):
+        given = [self.images, f"{self.batches} batches", *(f"{k}={v}" for k, v in self.options)]
+        return f"{self.contender} {self.kind}({', '.join(given + ['on disk'] * self.on_disk)})"
+
+    def by(self, contender):
+        return replace(self, contender=contender)
+
+
+def _work(contender, kind, images, batches, on_disk=False, own_process=False, **options):
+    return Work(contender, kind, images, batches, tuple(options.items()), on_disk, own_process)
+
+
+@dataclass(frozen=True)
+class Row:
+    """The bounds are the target: on our figure, and on its ratio to the peer's."""
+
+    name: str
+    title: str
+    ours: Work
+    peer: Work | None = None
+    peer_name: str | None = None  # if the contender's is not enough
+    figure: str = "rate"
+    unit: str = "images/s"
+    least_ratio: float | None = None
+    most_ratio: float | None = None
+    least: float | None = None
+    most: float | None = None
+    worst_round: bool = False  # the largest figure counts, since a median would hide a pause
+    with_baseline: bool = True
+    headline: bool = False
+
+    @property
+    def reference(self):
+        """The two sides with the baseline in our place, unless it is the peer already."""
+        if not self.with_baseline or (self.peer and self.peer.contender == BASELINE):
+            return None, None
+        against_itself = self.peer and self.peer.contender == OURS
+        return self.ours.by(BASELINE), self.peer.by(BASELINE) if against_itself else self.peer
+
+
+def _headline(name, title, ours, peer, least_ratio, **more):
+    return Row(name, title, ours, peer, least_ratio=least_ratio, headline=True, **more)
+
+
+def _no_slower(name, title, ours):
+    return Row(name, title, ours, ours.by(BASELINE), least_ratio=1)
+
+
+def _loader_sides(kind, images, cached=False):
+    cache = _LOADER_FILES if cached else _LOADER_CACHE
+    return (
+        _work(OURS, kind, images, _LOADER_FILES, on_disk=True, cache=cache),
+        _work("dali", kind, images, _LOADER_FILES, on_disk=True, cached=cached),
+    )
+
+
+def _loaders():
+    title = "Loader on photos from files, set eleven times the cache"
+    yield [_headline("loader-files", title, *_loader_sides("Loader", "photos"), 5)]
+    title, sides = "Loader, all cached, random crops", _loader_sides("Loader", "photos", True)
+    yield [_headline("loader-cached", title, *sides, 2.5, peer_name="DALI with its cache")]
+    title = "Speed left to a loop of tiny torch calls beside a loader that gives 5,000/s"
+    sides = _loader_sides("Loop", "photos")
+    yield [_headline("loop", title, *sides, 1, figure="speed left", unit="share", least=0.85)]
+
+
+def _cold():
+    add, dali = _work(OURS, "Add", "photos", 12), _work("dali", "Decode", "photos", 12)
+    evicting, by_path = _work(OURS, "Add", "photos", 12, cache=4), replace(add, on_disk=True)
+    yield [
+        _headline("add", "Cold `add` of photos from bytes", add, dali, 6),
+        _headline("add-evicting", "Cold `add` into a full cache", evicting, dali, 6),
+        _headline("add-path", "Cold `add` by path", by_path, add, 0.7, peer_name="From bytes"),
+    ]
+    for images, title in (("png", "Cold PNG"), ("webp", "Cold WebP")):
+        sides = _work(OURS, "Add", images, 1), _work("pillow", "Decode", images, 1)
+        yield [_headline(images, title, *sides, 0.9)]
+    large = _work(OURS, "Add", "large", 4)
+    yield [_no_slower("add-large", "Cold `add` of camera photos, 14 at a time", large)]
+    lone = _work(OURS, "Add", "one photo", 256, cache=64)
+    yield [_no_slower("add-lone", "Cold `add` of one photo into a full cache", lone)]
+
+
+def _hits():
+    for call, title in (("read", "Hits, `read`"), ("batch", "Hits, `batch` to 224x224")):
+        by_key = _work(OURS, "Hits", "photos", 4, call=call)
+        by_path = replace(by_key, on_disk=True)
+        yield [
+            _headline(f"{call}-path", f"{title} by path", by_path, by_key, 0.7, peer_name="By key"),
+            _no_slower(f"{call}-key", f"{title} by key", by_key),
+        ]
+    lone = _work(OURS, "Hits", "one photo", 256, call="get")
+    yield [_no_slower("get-key", "Hits, a lone `get` by key", lone)]
+
+
+def _memory(batches):
+    work = _work(OURS, "Memory", "tiny", batches, on_disk=True, own_process=True)
+    title, limit = "Host memory for each cached file, with its path", {"unit": "bytes", "most": 300}
+    yield [
+        Row("memory-rss", title, work, figure="resident", headline=True, **limit),
+        Row("memory-stats", "That memory by `host_index_bytes`", work, figure="counted", **limit),
+    ]
+
+
+def _scale(entries):
+    few = min(_FEW_ENTRIES, entries // 2)
+    sides = [_work(OURS, "Scale", "tiny", 0, own_process=True, entries=n) for n in (entries, few)]
+
+    def row(figure, title, unit, **target):
+        names = f"scale-{figure}", f"{title}, at {entries:,} entries"
+        return Row(*names, *sides, f"At {few:,}", figure, unit, with_baseline=False, **target)
+
+    yield [
+        row("hit", "Each hit of a `read`", "µs", most_ratio=1.5),
+        row("miss", "Each evicting miss of an `add`", "µs", most_ratio=1.5),
+        row("longest", "The longest of those calls", "ms", most=20, worst_round=True),
+        row("collector", "A full garbage collection", "ms", most_ratio=1.5),
+    ]
+
+
+def groups(batch, files, entries):
+    """Lists of rows. Those in one list share their rounds, and the sides they have in common."""
+    return [*_loaders(), *_cold(), *_hits(), *_memory(-(-files // batch)), *_scale(entries)]
