@@ -11,7 +11,7 @@ PROGRAM = Program(
         *("frame.cuh", "blake3.cu"),
         *("markers.cu", "metadata.cuh", "standard_tables.cuh", "headers.cu"),
         *("huffman.cuh", "prepare.cu", "runs.cuh", "tiles.cuh", "memo.cuh"),
-        *("scout.cu", "prefix.cuh", "entropy.cu"),
+        *("scout.cu", "prefix.cuh", "settle.cuh", "tokens.cuh", "entropy.cu"),
         *("idct.cu", "upsample.cuh", "colour.cu"),
     ),
 )
@@ -28,12 +28,12 @@ SCOUT_PARTS = PROGRAM.constant("SCOUT_PARTS")
 COST_UNIT = PROGRAM.constant("COST_UNIT")
 TILE_SHARED_BYTES = 39 * 1024  # decode_entropy's static shared memory, rounded up
 
-SUMMARY, FRAME = PROGRAM.struct("Summary"), PROGRAM.struct("Frame")
+SUMMARY, FRAME = PROGRAM.struct("Summary"), PROGRAM.struct("JpegFrame")
 BYTES = {
     name: PROGRAM.struct(name).itemsize
     for name in (
-        *("Amounts", "Codebook", "Hash", "Lookup", "Memo"),
-        *("Notice", "Record", "Tickets", "Walls"),
+        *("Amounts", "Codebook", "Hash", "Lookup", "Record"),
+        *("RestartMask", "RunMemo", "Tickets", "TileStatus"),
     )
 }
 WORD = {name: SUMMARY.fields[name][1] // 4 for name in SUMMARY.names or ()}  # type: ignore[index]

@@ -22,7 +22,7 @@ DEVICE void mix(u32& a, u32& b, u32& c, u32& d, u32 x, u32 y) {
   a += b + y, d = rotate_right(d ^ a, 8), c += d, b = rotate_right(b ^ c, 7);
 }
 
-// Scrambles `m` as it goes.
+// Folds the 64-byte block `m` into `hash`. Leaves the words of `m` in another order.
 DEVICE void compress(Hash& hash, u32 (&m)[16], u32 counter, u32 length, u32 flags) {
   const Hash iv = initial_hash();
   u32 s[16];
@@ -46,13 +46,14 @@ DEVICE void compress(Hash& hash, u32 (&m)[16], u32 counter, u32 length, u32 flag
   for (int i = 0; i < 8; ++i) hash.word[i] = s[i] ^ s[i + 8];
 }
 
-// The files follow each other in the upload from files[0].start on; none is empty.
+// Hashes each chunk into its place in `nodes`. The files must follow each other in the upload from
+// files[0].start on, and none may be empty.
 KERNEL(HASH_THREADS)
-hash_chunks(const u8* upload, const File* files, i64 file_count, i64 chunk_count, Hash* nodes) {
+hash_chunks(const u8* upload, const FileSpan* files, i64 file_count, i64 chunk_count, Hash* nodes) {
   const u32 chunk = files[0].start / CHUNK_BYTES + blockIdx.x * HASH_THREADS + threadIdx.x;
   if (chunk >= chunk_count) return;
   const auto first_chunk_of = [&](u32 i) { return files[i].start / CHUNK_BYTES; };
-  const File file = files[last_starting_by(chunk, (u32)file_count, first_chunk_of)];
+  const FileSpan file = files[last_starting_by(chunk, (u32)file_count, first_chunk_of)];
   const u32 counter = chunk - file.start / CHUNK_BYTES;
   const u32 size = min(file.size - counter * CHUNK_BYTES, CHUNK_BYTES);
   const u32 last_flags = CHUNK_END | (file.size <= CHUNK_BYTES ? ROOT : 0);
@@ -75,9 +76,9 @@ hash_chunks(const u8* upload, const File* files, i64 file_count, i64 chunk_count
   nodes[chunk] = hash;
 }
 
-// Each parent replaces its left child.
-KERNEL(TREE_THREADS) hash_trees(const File* files, Hash* nodes, Hash* digests) {
-  const File file = files[blockIdx.x];
+// Merges each file's nodes into its digest, in place: a parent replaces its left child.
+KERNEL(TREE_THREADS) hash_trees(const FileSpan* files, Hash* nodes, Hash* digests) {
+  const FileSpan file = files[blockIdx.x];
   const u32 leaves = ceil_div(file.size, CHUNK_BYTES);
   nodes += file.start / CHUNK_BYTES;
   for (u32 step = 1; step < leaves; step *= 2) {

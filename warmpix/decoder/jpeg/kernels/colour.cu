@@ -13,7 +13,7 @@ constexpr u32 COLOUR_THREADS = 256;
 constexpr u32 WIDE_PITCH = PATCH_WIDTH * 3 + 8;   // bytes per row of the staged patch
 constexpr u32 TALL_PITCH = PATCH_HEIGHT * 3 + 4;  // and when it lies on its side
 
-// Eight pixels as 24 bytes.
+// Converts pixels x to x + 7 of row y to 24 bytes of RGB.
 DEVICE void convert8(const Plane* planes, u32 space, u32 x, u32 y, u32 (&words)[6]) {
   i32 a[8], b[8], c[8], rgb[24];
   upsample8(planes[0], x, y, a);
@@ -66,9 +66,9 @@ DEVICE void copy_rows(const u8* staged, u32 pitch, u32 rows, u32 size, u8* out, 
   }
 }
 
-// `targets` has an address for each file, or null if it is not wanted after all.
+// Writes one patch of an image to its address in `targets`. A null address skips the image.
 KERNEL(COLOUR_THREADS)
-write_pixels(const Frame* frames, const Amounts* firsts, const u16* patch_files, const u8* samples,
+write_pixels(const JpegFrame* frames, const Amounts* firsts, const u16* patch_files, const u8* samples,
              const u32* verdicts, u8* const* targets) {
   __shared__ uint2 patch[PATCH_WIDTH * TALL_PITCH / 8];
   __shared__ Plane planes[MAX_COMPONENTS];
@@ -77,7 +77,7 @@ write_pixels(const Frame* frames, const Amounts* firsts, const u16* patch_files,
   u8* const pixels = targets[place];
   const Amounts& first = firsts[place];
   const u32 number = blockIdx.x - first.patches;
-  const Frame& frame = frames[place];
+  const JpegFrame& frame = frames[place];
   if (!pixels || verdicts[place] != ACCEPTED) return;
   if (t < frame.component_count) {
     const Component& c = frame.components[t];

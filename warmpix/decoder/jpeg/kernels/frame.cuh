@@ -1,4 +1,4 @@
-// What the decoder's stages tell each other. layout.py reads from here what the host needs.
+// The constants and structs that the decoder's stages share. layout.py reads the host's from here.
 
 constexpr u32 CHUNK_BYTES = 1024;  // files start at multiples of this in the upload
 constexpr u32 PAGE_BYTES = 512;    // one marker flag covers this much of the upload
@@ -31,11 +31,12 @@ enum ColourSpace : u32 { GREY, YCBCR, RGB, CMYK, YCCK };
 
 constexpr u32 ORIENTATION_UNKNOWN = 0;  // unusual metadata: the host asks Pillow
 
-struct File {
+struct FileSpan {
   u32 start, size;  // in bytes, within the upload
 };
 
-// Amounts of work and scratch: of one image, of a round, or of a round's images before one.
+// Amounts of work and scratch that an image needs. Summed over the images before it, they are where
+// its share of each array starts.
 struct Amounts {
   u32 tiles, groups, patches;  // thread blocks of the entropy, IDCT and colour stages
   u32 tables;                  // Huffman lookup tables
@@ -46,7 +47,7 @@ struct Amounts {
 // Written to host memory by read_headers. inverse_dct may change the verdict.
 struct Summary {
   u32 verdict;
-  u32 height, width;  // once turned; as stored if the orientation is unknown
+  u32 height, width;  // after the EXIF orientation; as stored if that is unknown
   u32 orientation;
   u32 plain;          // whole, baseline, one scan, usual sampling: what nvJPEG's engines take
   u32 most_tables;    // this and the rest are zero for a file that is declined
@@ -64,7 +65,8 @@ struct Component {
   u32 width, height;     // in samples
   u32 columns;           // blocks per row of the plane
   u32 first_block;       // of the plane, within the image
-  u32 quant_at, quant_wide;
+  u32 quant_at;          // where its quantisation table lies in the file
+  u32 quant_wide;        // whether that has 16-bit values
   // Block (x, y) of the plane is record
   // first_record + (y / mcu_v * mcu_columns + x / mcu_h) * mcu_blocks + y % mcu_v * mcu_h + x % mcu_h.
   u32 first_record, mcu_columns, mcu_blocks, mcu_h, mcu_v;
@@ -85,9 +87,10 @@ struct TableSource {
   u64 is_dc;
 };
 
-struct Frame {
-  u32 orientation;  // first: the host writes it if it was unknown
-  u32 ease;         // the lower, the longer its Huffman rounds are likely to take
+// All that read_headers learns about a file, for the later kernels.
+struct JpegFrame {
+  u32 orientation;  // must come first: the host writes it there if it was unknown
+  u32 ease;         // orders the tiles: the lower, the longer they are likely to take to settle
   Amounts amounts;
   u32 most_tables, run_bytes;
   u32 width, height, h_max, v_max, colour_space, component_count, scan_count, plane_blocks;
@@ -110,7 +113,9 @@ struct alignas(8) Record {
 constexpr u32 AFTER_RESTART = 0xffffffffu;  // Record.run when the base is zero
 
 // What a tile tells the later tiles of its scan; see entropy.cu. Zero means "nothing yet".
-struct Notice {
-  u64 counts, dc_low, dc_high;
-  u32 link, unused;
+struct TileStatus {
+  u64 counts;           // its Progress
+  u64 dc_low, dc_high;  // its DcSums
+  u32 link;             // its entry and exit; see settle.cuh
+  u32 unused;
 };

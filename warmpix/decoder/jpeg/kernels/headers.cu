@@ -1,8 +1,8 @@
 // Walks each file's segments and describes its frame. One warp per file: all lanes follow the
 // same path and share the searches, and lane 0 alone writes.
 //
-// This is a gate, not a diagnosis. It accepts a file only if libjpeg would read it the same way,
-// and every later stage relies on the bounds checked here. The rest goes to Pillow.
+// It accepts a file only if libjpeg would read it the same way, and leaves the rest to Pillow.
+// Every later stage relies on the bounds checked here.
 
 constexpr u32 MAX_SIDE = 65500;      // libjpeg's limit
 constexpr u32 MAX_STEPS = 1 << 14;   // segments and stray bytes; bounds the time a file can take
@@ -14,7 +14,8 @@ DEVICE u32 symbol_count(const u8* counts) {
   return total;
 }
 
-// No code may be all ones, and a DC symbol is a bit count. Called by a whole warp.
+// Whether libjpeg takes a Huffman table: no code may be all ones, and a DC symbol is a bit count.
+// Called by a whole warp.
 DEVICE bool table_is_valid(const u8* counts, bool is_dc) {
   u32 space = 0;
   for (u32 i = 0; i < 16; ++i) space += counts[i] << (15 - i);
@@ -24,7 +25,7 @@ DEVICE bool table_is_valid(const u8* counts, bool is_dc) {
   return !__ballot_sync(ALL_LANES, bad);
 }
 
-// Called by a whole warp.
+// Whether two Huffman tables have the same codes and symbols. Called by a whole warp.
 DEVICE bool same_table(const u8* a, const u8* b) {
   if (a == b) return true;
   if (__ballot_sync(ALL_LANES, a[threadIdx.x % 16] != b[threadIdx.x % 16])) return false;
@@ -36,7 +37,7 @@ DEVICE bool same_table(const u8* a, const u8* b) {
 struct HeaderWalk {
   Bytes file;
   const u8* flags;
-  Frame frame = {};
+  JpegFrame frame = {};
   Metadata metadata;
   const u8* huffman[2][4] = {{STANDARD_DC[0], STANDARD_DC[1]}, {STANDARD_AC[0], STANDARD_AC[1]}};
   u32 quant_at[4] = {}, quant_wide[4] = {};
@@ -167,8 +168,8 @@ struct HeaderWalk {
     // A block takes two bits or more, so a tiny file cannot claim room for a huge picture.
     const u32 size = scan.end - scan.begin;
     if (size < ceil_div(scan.blocks, 4)) return false;
-    // Besides two tokens a block, each token takes two bits or more. The bits that pad an
-    // interval make at most eight, and a run's are padded to whole quads.
+    // Room for the tokens. Besides two tokens a block, each takes two bits or more. The bits that
+    // pad an interval make at most eight tokens, and each run pads its tokens to whole quads.
     const u32 runs = ceil_div(scan.end, frame.run_bytes) - scan.begin / frame.run_bytes;
     scan.quads = (u32)min((u64)scan.blocks * 16, (u64)size + scan.blocks / 2) + runs + SPARE_QUADS +
                  2 * (scan.blocks / scan.interval);
@@ -228,13 +229,15 @@ struct HeaderWalk {
     return plain;
   }
 
-  // A guess falls into step only after some MCUs, so this is the MCUs in a tile.
+  // Estimates how quickly the tiles will settle, as the periods in a tile of the first scan: a
+  // wrong guess falls into step only after some of them.
   DEVICE u32 ease() const {
     const Scan& scan = frame.scans[0];
     return (u64)scan.blocks * frame.run_bytes * TILE_RUNS / scan.period / (scan.end - scan.begin);
   }
 
-  // The large arrays of a round, or the pixels if they are more: those may lie in scratch too.
+  // Estimates the file's scratch, in COST_UNITs: its share of the large arrays, or its pixels if
+  // they are more, as those may lie in scratch too.
   DEVICE u32 cost() const {
     const Amounts& a = frame.amounts;
     const u64 scratch = 88ull * TILE_RUNS * a.tiles + 4800 * a.tables + 72ull * a.blocks + 8ull * a.quads;
@@ -243,16 +246,16 @@ struct HeaderWalk {
 };
 
 KERNEL(WARP)
-read_headers(const u8* upload, const File* files, const u8* flags, i64 exif, i64 run_bytes,
-             i64 max_pixels, i64 max_tables, Frame* frames, Summary* summaries) {
-  const File file = files[blockIdx.x];
+read_headers(const u8* upload, const FileSpan* files, const u8* flags, i64 exif, i64 run_bytes,
+             i64 max_pixels, i64 max_tables, JpegFrame* frames, Summary* summaries) {
+  const FileSpan file = files[blockIdx.x];
   HeaderWalk walk;
   walk.file = {upload + file.start, file.size};
   walk.frame.run_bytes = run_bytes;
   walk.flags = flags + file.start / PAGE_BYTES;
   Verdict verdict = walk.read();
   if (threadIdx.x) return;
-  Frame& frame = walk.frame;
+  JpegFrame& frame = walk.frame;
   if (!verdict && ((i64)frame.width * frame.height > max_pixels || frame.most_tables > max_tables))
     verdict = TOO_LARGE;
   if (verdict) frame.amounts = {}, frame.most_tables = 0;

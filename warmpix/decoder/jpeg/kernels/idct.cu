@@ -1,5 +1,5 @@
 // Tokens to samples: one thread per 8x8 block, with the integer arithmetic of libjpeg's "islow"
-// method (Loeffler, Ligtenberg and Moschytz). Constants are cosine terms scaled by 2^13. Columns
+// method (Loeffler, Ligtenberg and Moschytz). Factors are scaled by 2^13 and rounded. Columns
 // come first and keep two extra bits, (x + 2^10) >> 11; rows follow, (x + 2^17) >> 18, plus 128.
 //
 // libjpeg's vector code holds the values between the passes in 16 bits. The first pass scales a
@@ -10,18 +10,42 @@
 constexpr i32 MAX_NORM = 2040;
 constexpr u32 PAST_END = 64;  // a spare row that takes what lies beyond coefficient 63
 
+// With ck = sqrt(2) cos(k pi / 16), output n of a pass is v0 plus the sum over k > 0 of
+// vk sqrt(2) cos((2n + 1) k pi / 16), in which every factor is some ck or its negative. Products
+// of sums of inputs are shared between the outputs, and each input's own factor makes up the rest:
+// v2 gets c6 from `turn` and c2 - c6 of its own, which is c2 in all.
+//
+// FIX_a_b is a.b * 2^13, rounded.
+constexpr i32 FIX_1 = 8192;          // c4
+// Inputs 2 and 6.
+constexpr i32 FIX_0_541196 = 4433;   // c6
+constexpr i32 FIX_0_765367 = 6270;   // c2 - c6
+constexpr i32 FIX_1_847759 = 15137;  // c2 + c6
+// Sums of odd inputs.
+constexpr i32 FIX_1_175876 = 9633;   // c3
+constexpr i32 FIX_0_899976 = 7373;   // c3 - c7
+constexpr i32 FIX_2_562915 = 20995;  // c3 + c1
+constexpr i32 FIX_1_961571 = 16069;  // c3 + c5
+constexpr i32 FIX_0_390181 = 3196;   // c3 - c5
+// Inputs 1, 3, 5 and 7 alone.
+constexpr i32 FIX_1_501321 = 12299;  // c1 + c3 - c5 - c7
+constexpr i32 FIX_3_072711 = 25172;  // c1 + c3 + c5 - c7
+constexpr i32 FIX_2_053120 = 16819;  // c1 + c3 - c5 + c7
+constexpr i32 FIX_0_298631 = 2446;   // -c1 + c3 + c5 - c7
+
+// Transforms eight values in place. `bias` is added before the shift, to round and to offset.
 template <int SHIFT>
 DEVICE void idct8(i32& v0, i32& v1, i32& v2, i32& v3, i32& v4, i32& v5, i32& v6, i32& v7, i32 bias) {
-  const i32 turn = (v2 + v6) * 4433;
-  const i32 p = turn + v2 * 6270, q = turn - v6 * 15137;
-  const i32 sum = (v0 + v4) * 8192 + bias, difference = (v0 - v4) * 8192 + bias;
+  const i32 turn = (v2 + v6) * FIX_0_541196;
+  const i32 p = turn + v2 * FIX_0_765367, q = turn - v6 * FIX_1_847759;
+  const i32 sum = (v0 + v4) * FIX_1 + bias, difference = (v0 - v4) * FIX_1 + bias;
   const i32 even0 = sum + p, even1 = difference + q, even2 = difference - q, even3 = sum - p;
 
-  const i32 shared = (v1 + v3 + v5 + v7) * 9633;
-  const i32 a = (v1 + v7) * -7373, b = (v3 + v5) * -20995;
-  const i32 c = shared - (v3 + v7) * 16069, d = shared - (v1 + v5) * 3196;
-  const i32 odd0 = v1 * 12299 + a + d, odd1 = v3 * 25172 + b + c;
-  const i32 odd2 = v5 * 16819 + b + d, odd3 = v7 * 2446 + a + c;
+  const i32 shared = (v1 + v3 + v5 + v7) * FIX_1_175876;
+  const i32 a = (v1 + v7) * -FIX_0_899976, b = (v3 + v5) * -FIX_2_562915;
+  const i32 c = shared - (v3 + v7) * FIX_1_961571, d = shared - (v1 + v5) * FIX_0_390181;
+  const i32 odd0 = v1 * FIX_1_501321 + a + d, odd1 = v3 * FIX_3_072711 + b + c;
+  const i32 odd2 = v5 * FIX_2_053120 + b + d, odd3 = v7 * FIX_0_298631 + a + c;
 
   v0 = (even0 + odd0) >> SHIFT, v7 = (even0 - odd0) >> SHIFT;
   v1 = (even1 + odd1) >> SHIFT, v6 = (even1 - odd1) >> SHIFT;
@@ -29,12 +53,14 @@ DEVICE void idct8(i32& v0, i32& v1, i32& v2, i32& v3, i32& v4, i32& v5, i32& v6,
   v3 = (even3 + odd3) >> SHIFT, v4 = (even3 - odd3) >> SHIFT;
 }
 
+// A coefficient's place in zigzag order.
 __device__ constexpr u32 zigzag_of(u32 row, u32 column) {
   const u32 diagonal = row + column;
   if (diagonal > 7) return 63 - zigzag_of(7 - row, 7 - column);
   return diagonal * (diagonal + 1) / 2 + (diagonal % 2 ? row : column);
 }
 
+// Reads a block from zigzag order into rows. It recurses so that every index is a constant.
 template <u32 I = 0>
 DEVICE void load_block(i32 (&v)[64], const i16* column) {
   constexpr u32 zigzag = zigzag_of(I / 8, I % 8);
@@ -70,7 +96,7 @@ DEVICE u32 expand_tokens(const uint2* quads, u32 token, u32 dc_base, const u16* 
 }
 
 KERNEL(GROUP_BLOCKS)
-inverse_dct(const u8* upload, const File* files, const Frame* frames, const Amounts* firsts,
+inverse_dct(const u8* upload, const FileSpan* files, const JpegFrame* frames, const Amounts* firsts,
             const u16* group_files, const uint2* quads, const Record* records, const u16* dc_bases,
             u8* planes, const u32* verdicts, Summary* summaries) {
   __shared__ uint4 coefficients[(PAST_END + 1) * GROUP_BLOCKS / 8];
@@ -81,7 +107,7 @@ inverse_dct(const u8* upload, const File* files, const Frame* frames, const Amou
     if (blockIdx.x == first.groups && t == 0) summaries[place].verdict = verdict;
     return;
   }
-  const Frame& frame = frames[place];
+  const JpegFrame& frame = frames[place];
   const u8* file = upload + files[place].start;
   for (u32 i = t; i < frame.component_count * 64; i += GROUP_BLOCKS) {
     const Component& c = frame.components[i / 64];

@@ -25,8 +25,8 @@ DEVICE u32 possible_ends(uint4 v, const u8* at) {
   return ends;
 }
 
-// One warp per page. The source goes on for at least a byte after the last page. It is the upload
-// itself, or host memory, which is then copied there.
+// Sets the flags, with one warp per page. The source is the upload itself, or host memory, which is
+// then copied there. It must go on for at least a byte after the last page.
 KERNEL(MARKER_THREADS) flag_pages(const u8* source, u8* upload, i64 page_count, u8* flags) {
   const u32 thread = blockIdx.x * MARKER_THREADS + threadIdx.x, page = thread / WARP;
   if (page >= page_count) return;

@@ -7,8 +7,9 @@
 // and the random first guesses carry each of them past every run in turn.
 //
 // Runs with the same bytes are twins, and share their notes. Where there are many, as in any flat
-// area, two rounds tell all; elsewhere it takes some tens.
+// area, two rounds note every state that lasts; elsewhere it takes some tens.
 
+// When a tile without scouts turns to its memos. With MANY_TWINS it notes from TWIN_ROUND on.
 constexpr u32 TWIN_ROUND = 6;
 constexpr u32 MANY_TWINS = 8;
 constexpr u32 NOTE_FROM_ROUND = 12;
@@ -16,22 +17,24 @@ constexpr u32 RECALL_FROM_ROUND = 40;
 constexpr u32 RECALL_EVERY = 2;
 constexpr u32 MEMO_SLOTS = 16;
 
-struct alignas(16) Memo {
+// The notes on one run. A fact says that one entry leads to one exit.
+struct alignas(16) RunMemo {
   u32 slots[MEMO_SLOTS];  // facts, or zero
 
   static DEVICE u32 fact(u32 entry, u32 exit) { return 1u << 31 | entry << 16 | exit; }
 
+  // Adds a fact unless it is known. If all slots are taken, it replaces the one that `round` picks.
   DEVICE void note(u32 entry, u32 exit, u32 round) {
-    const u32 fact = Memo::fact(entry, exit);
+    const u32 fact = RunMemo::fact(entry, exit);
     for (u32 slot = 0; slot < MEMO_SLOTS; ++slot)
       if (const u32 there = atomicCAS(&slots[slot], 0, fact); !there || there == fact) return;
     atomicExch(&slots[round % MEMO_SLOTS], fact);
   }
 };
 
-// One of this thread's run's twins, the same for all of them; or the run itself. Called by a
-// whole thread block, with `table` free for use. Twins must decode alike from every entry, so
-// their sizes and look-aheads match too, and they have no walls.
+// Returns the run whose memo this thread's run shares with its twins, or else the run itself.
+// Called by a whole thread block, with `table` free for use. Twins must decode alike from every
+// entry, so their sizes and look-aheads match too, and they have no restart markers.
 DEVICE u32 find_twin(const TileWords& words, const u16* sizes, u32 runs, u16* table) {
   const u32 t = threadIdx.x;
   u32 hash = 0;
@@ -51,7 +54,7 @@ DEVICE u32 find_twin(const TileWords& words, const u16* sizes, u32 runs, u16* ta
 // Follows the known exits from run to run, and puts them in place of `exits`. `start` is thread 0's
 // entry. A run whose exit changes has thereby been given an entry other than the one in `entries`,
 // so it is decoded again. Called by a whole thread block, each thread with its run's memo.
-DEVICE void recall(const Memo& memo, u32 runs, u32 start, const u16* entries, u16* exits) {
+DEVICE void recall(const RunMemo& memo, u32 runs, u32 start, const u16* entries, u16* exits) {
   const u32 t = threadIdx.x, decoded_entry = entries[t], decoded_exit = exits[t];
   uint4 facts[MEMO_SLOTS / 4] = {};
 #pragma unroll
@@ -59,8 +62,8 @@ DEVICE void recall(const Memo& memo, u32 runs, u32 start, const u16* entries, u1
     if (t < runs) facts[i] = __ldcg((const uint4*)memo.slots + i);  // atomics bypass the near cache
   __syncthreads();
   for (u32 exit = decoded_exit;;) {
-    const u32 entry = t ? exits[t - 1] : start, key = Memo::fact(entry, 0), former = exit;
-    exit = ~0u;
+    const u32 entry = t ? exits[t - 1] : start, key = RunMemo::fact(entry, 0), former = exit;
+    exit = ~0u;  // a fact less the key is its exit if the entry matches, and else over STATE_MASK
 #pragma unroll
     for (const uint4 four : facts)
       exit = min(min(exit, min(four.x - key, four.y - key)), min(four.z - key, four.w - key));

@@ -48,7 +48,7 @@ DEVICE u32 exif_orientation(Bytes tiff) {
   return orientation;
 }
 
-// Called by a whole warp.
+// Whether an XMP packet names an orientation. Called by a whole warp.
 DEVICE bool mentions_orientation(Bytes xmp) {
   bool found = false;
   for (u32 i = threadIdx.x; i < xmp.size; i += WARP)
@@ -56,7 +56,8 @@ DEVICE bool mentions_orientation(Bytes xmp) {
   return __ballot_sync(ALL_LANES, found);
 }
 
-// Pillow refuses a file whose Photoshop resources stop between a code and its name.
+// Whether Pillow can read these Photoshop resources. It refuses a file in which they stop between a
+// code and its name.
 DEVICE bool photoshop_is_readable(Bytes segment) {
   for (u64 at = 14; at < segment.size && segment.from(at).starts_with("8BIM");) {
     if (at + 6 >= segment.size) return at + 6 > segment.size;
@@ -71,7 +72,7 @@ struct Metadata {
   bool jfif = false, adobe = false, seen_exif = false, xmp_orientation = false;
   u32 adobe_transform = 0, exif = ORIENTATION_ABSENT;
 
-  // False when Pillow would refuse the file over this segment.
+  // Reads segment APP`number`. Returns false if Pillow would refuse the file over it.
   DEVICE bool read(u32 number, Bytes segment) {
     if (number == 0 && segment.starts_with("JFIF")) {
       jfif |= segment.size >= 14 && segment.at[4] == 0;

@@ -1,22 +1,24 @@
 // Running totals over the runs of a scan, which restart markers cut into intervals.
+// `a.then(b)` is the total of a stretch `a` and the stretch `b` that follows it.
 
 // Work up to some point of the scan.
 struct Progress {
-  u32 walls;
-  u32 blocks;  // completed since the last wall
+  u32 restarts;
+  u32 blocks;  // completed since the last restart marker
   u32 quads;
 
   DEVICE Progress then(Progress next) const {
-    return {walls + next.walls, next.walls ? next.blocks : blocks + next.blocks, quads + next.quads};
+    return {restarts + next.restarts, next.restarts ? next.blocks : blocks + next.blocks,
+            quads + next.quads};
   }
 };
 
-// Sums of DC differences since the last wall: 16 bits for each component.
+// Sums of DC differences since the last restart marker: 16 bits for each component.
 struct DcSums {
-  u32 walls, low, high;
+  u32 restarts, low, high;
 
   DEVICE DcSums then(DcSums next) const {
-    return next.walls ? next : DcSums{walls, __vadd2(low, next.low), __vadd2(high, next.high)};
+    return next.restarts ? next : DcSums{restarts, __vadd2(low, next.low), __vadd2(high, next.high)};
   }
 };
 

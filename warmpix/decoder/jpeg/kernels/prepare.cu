@@ -8,6 +8,7 @@
 constexpr u32 PREPARE_THREADS = 256;
 constexpr u32 PREPARE_PARTS = 4;  // thread blocks per image
 
+// Builds both forms of a Huffman table. Called by a whole thread block.
 DEVICE void build_table(const TableSource source, Codebook& book_out, Lookup& lookup) {
   __shared__ Codebook book;
   const u32 t = threadIdx.x;
@@ -32,6 +33,7 @@ DEVICE void build_table(const TableSource source, Codebook& book_out, Lookup& lo
   __syncthreads();
 }
 
+// Adds the tiles, the other amounts, or both: images are ordered differently for each.
 DEVICE void add(Amounts& sum, const Amounts& more, bool tiles, bool others) {
   if (tiles) sum.tiles += more.tiles;
   if (!others) return;
@@ -45,16 +47,17 @@ DEVICE void add_atomically(Amounts& sum, const Amounts& more) {
   atomicAdd(&sum.blocks, more.blocks), atomicAdd(&sum.quads, more.quads);
 }
 
-// `wanted` has a byte for each file, or is null if all are.
+// Sets up the files whose byte in `wanted` is not zero, or all if that is null. `most_tables` to
+// `quads` are the room that the host has made.
 KERNEL(PREPARE_THREADS)
-prepare(const Frame* frames, i64 count, const u8* wanted, i64 most_tables, i64 tiles, i64 groups,
-        i64 patches, i64 tables, i64 blocks, i64 quads, Amounts* firsts, u32* verdicts,
-        Tickets* tickets, Codebook* books, Lookup* lookups, Notice* notices, u16* tile_files,
-        u16* group_files, u16* patch_files) {
+prepare(const JpegFrame* frames, i64 count, const u8* wanted, i64 most_tables, i64 tiles,
+        i64 groups, i64 patches, i64 tables, i64 blocks, i64 quads, Amounts* firsts,
+        u32* verdicts, Tickets* tickets, Codebook* books, Lookup* lookups, TileStatus* statuses,
+        u16* tile_files, u16* group_files, u16* patch_files) {
   __shared__ Amounts first, total;
   const u32 index = blockIdx.x / PREPARE_PARTS, part = blockIdx.x % PREPARE_PARTS;
   const u32 t = part * PREPARE_THREADS + threadIdx.x, stride = PREPARE_PARTS * PREPARE_THREADS;
-  const Frame& frame = frames[index];
+  const JpegFrame& frame = frames[index];
   if (threadIdx.x == 0) first = total = {};
   __syncthreads();
   bool cramped = false;
@@ -62,7 +65,7 @@ prepare(const Frame* frames, i64 count, const u8* wanted, i64 most_tables, i64 t
     Amounts before = {}, all = {};
     for (u32 i = threadIdx.x; i < count; i += 2 * WARP) {
       if (wanted && !wanted[i]) continue;
-      const Frame& other = frames[i];
+      const JpegFrame& other = frames[i];
       // Tiles start in the order of their numbers. Slow ones go first, or they would end last.
       const bool slower = other.ease < frame.ease || (other.ease == frame.ease && i < index);
       add(before, other.amounts, slower, i < index), add(all, other.amounts, true, true);
@@ -78,7 +81,7 @@ prepare(const Frame* frames, i64 count, const u8* wanted, i64 most_tables, i64 t
   if (t == 0) firsts[index] = first, verdicts[index] = ACCEPTED;
   const Amounts amounts = frame.amounts;
   for (u32 i = t; i < amounts.tiles; i += stride)
-    tile_files[first.tiles + i] = index, notices[first.tiles + i] = {};
+    tile_files[first.tiles + i] = index, statuses[first.tiles + i] = {};
   for (u32 i = t; i < amounts.groups; i += stride) group_files[first.groups + i] = index;
   for (u32 i = t; i < amounts.patches; i += stride) patch_files[first.patches + i] = index;
   for (u32 i = part; i < amounts.tables; i += PREPARE_PARTS)

@@ -10,7 +10,7 @@ constexpr u32 RUN_WORDS = MAX_RUN_BYTES / 4 + 3;  // two of look-ahead, and one 
 typedef u32 TileWords[RUN_WORDS][TILE_RUNS];
 
 // The restart markers in a run: bit i means that one stood before cleaned byte i.
-struct alignas(16) Walls {
+struct alignas(16) RestartMask {
   u64 low, high;
 
   DEVICE bool any() const { return low | high; }
@@ -22,19 +22,22 @@ struct alignas(16) Walls {
   }
 };
 
-struct Cleaned {
+struct CleanedRun {
   u32 size = 0;  // bytes, without the look-ahead
-  Walls walls = {0, 0};
+  RestartMask restarts = {0, 0};
   u32 first_marker = 0;     // its number, 0 to 7
   bool disordered = false;  // markers that are out of turn, or have nothing between them
 };
 
-DEVICE Cleaned clean_run(const u8* file, u32 start, u32 run_bytes, u32 begin, u32 end,
-                         TileWords& words, u32 run) {
-  Cleaned result;
+// Copies the run at `start` into column `run` of `words`, without stuffing and markers. Bytes
+// outside the scan, [begin, end), are left out.
+DEVICE CleanedRun clean_run(const u8* file, u32 start, u32 run_bytes, u32 begin, u32 end,
+                            TileWords& words, u32 run) {
+  CleanedRun result;
   u32 size = 0, held = 0;  // the low (size % 4) bytes of `held` wait for a full word
   bool after_ff = start > begin && file[start - 1] == 0xff;
 
+  // Appends the four bytes from `at`. Markers in the look-ahead, which is not `own`, are not noted.
   const auto take = [&](u32 little_endian, u32 at, bool own) {
     if (!after_ff && !has_ff_byte(little_endian) && at >= begin && at + 4 <= end) {
       const u32 word = __byte_perm(little_endian, 0, 0x0123);
@@ -50,11 +53,12 @@ DEVICE Cleaned clean_run(const u8* file, u32 start, u32 run_bytes, u32 begin, u3
         held = held << 8 | (after_ff ? 0xff : byte);
         if (++size % 4 == 0) words[size / 4 - 1][run] = held;
       } else if (byte != 0xff && own) {
-        const u32 before = result.walls.count();
+        const u32 before = result.restarts.count();
         if (!before) result.first_marker = byte & 7;
-        if (size < 64) result.walls.low |= 1ull << size;
-        else result.walls.high |= 1ull << (size - 64);
-        result.disordered |= result.walls.count() == before || (result.first_marker + before - byte) & 7;
+        if (size < 64) result.restarts.low |= 1ull << size;
+        else result.restarts.high |= 1ull << (size - 64);
+        result.disordered |=
+            result.restarts.count() == before || (result.first_marker + before - byte) & 7;
       }
       after_ff = byte == 0xff;
     }
@@ -84,7 +88,7 @@ struct Cursor {
   u32 zigzag;  // 0: a DC symbol is next
   u32 block;   // its place in the MCU
 
-  // As it crosses from one run to the next, in 15 bits. Zero is the start of a scan.
+  // The state in 15 bits, as it passes from one run to the next. Zero is the start of a scan.
   DEVICE u32 packed() const { return bit | zigzag << 5 | block << 11; }
   static DEVICE Cursor unpack(u32 state) { return {state & 31, state >> 5 & 63, state >> 11}; }
 };
@@ -92,24 +96,27 @@ struct Cursor {
 // How one block of the MCU is coded. A scan's steps form a ring.
 struct Step {
   Shared dc_table, ac_table, following;
-  u32 dc_row;  // its component's, in bytes from the first of Tile.dc
+  u32 dc_row;  // the byte offset of its component's row in Tile.dc
 
   static DEVICE Step at(Shared address) {
     const auto field = [&](u32 i) { return look_up<Shared>(address + i * sizeof(Shared)); };
     return {field(0), field(1), field(2), look_up<u32>(address + 3 * sizeof(Shared))};
   }
 
-  static DEVICE Step of(const Scan& scan, const Lookup* lookups, const Step* ring, u32 block, u32 blocks) {
+  static DEVICE Step of(const Scan& scan, const Lookup* lookups, const Step* ring, u32 block,
+                        u32 blocks) {
     const auto field = [&](u32 packed) { return packed >> 3 * block & 7; };
-    return {shared_address(lookups + field(scan.dc_tables)), shared_address(lookups + field(scan.ac_tables)),
+    return {shared_address(lookups + field(scan.dc_tables)),
+            shared_address(lookups + field(scan.ac_tables)),
             shared_address(ring + (block + 1) % blocks), field(scan.components) * TILE_RUNS * 2};
   }
 };
 
+// A scan's Huffman tables, and the order in which its blocks use them.
 struct Coding {
   const Lookup* lookups;  // in shared memory, as are the steps
   const Step* steps;
-  u32 blocks;
+  u32 blocks;  // in the ring of steps
   const Codebook* books;
   bool needs_search;
 };
@@ -156,18 +163,19 @@ DEVICE void decode_until(const TileWords& words, u32 run, u32 stop, const Coding
 }
 
 // Decodes every symbol that starts in the run, and leaves `cursor` relative to the next run.
-// Wrong guesses and the padding before a marker decode like anything else; the sink judges.
+// Wrong guesses and the padding before a marker decode like anything else: errors are for the sink
+// to find.
 template <class Sink>
-DEVICE void decode_run(const TileWords& words, u32 run, u32 size, Walls walls, const Coding coding,
-                       Cursor& cursor, Sink& sink) {
+DEVICE void decode_run(const TileWords& words, u32 run, u32 size, RestartMask restarts,
+                       const Coding coding, Cursor& cursor, Sink& sink) {
   for (;;) {
-    const u32 stop = 8 * (walls.any() ? walls.first() : size);
+    const u32 stop = 8 * (restarts.any() ? restarts.first() : size);
     if (coding.needs_search) decode_until<true>(words, run, stop, coding, cursor, sink);
     else decode_until<false>(words, run, stop, coding, cursor, sink);
-    if (!walls.any()) break;
-    sink.wall(cursor, stop);
+    if (!restarts.any()) break;
+    sink.restart(cursor, stop);
     cursor = {stop, 0, 0};
-    walls.drop_first();
+    restarts.drop_first();
   }
   cursor.bit -= 8 * size;
 }
