@@ -20,7 +20,7 @@ def test_requests_that_arrive_while_the_workers_are_busy_form_one_batch(open_eng
         sizes.append(len(sources))
         entered.release()
         go_on.wait()
-        submit(sources, *args)
+        return submit(sources, *args)
 
     monkeypatch.setattr(engine, "_submit", slow_submit)
     batcher = Batcher(engine)
@@ -50,7 +50,7 @@ def test_a_second_batch_starts_only_when_the_first_has_become_slow(open_engine, 
     def held_submit(sources, *args):
         sizes.append(len(sources))
         go_on.wait(60)
-        submit(sources, *args)
+        return submit(sources, *args)
 
     monkeypatch.setattr(engine, "_submit", held_submit)
     monkeypatch.setattr("warmpix.service.batcher._SLOW_SECONDS", 60)
@@ -79,7 +79,7 @@ def test_later_requests_do_not_overtake_one_that_waits(open_engine, monkeypatch)
     def slow_submit(sources, *args):
         order.extend(sources)
         time.sleep(0.002)
-        submit(sources, *args)
+        return submit(sources, *args)
 
     monkeypatch.setattr(engine, "_submit", slow_submit)
     monkeypatch.setattr("warmpix.service.batcher._SLOW_SECONDS", 60)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from typing import Any, TypeVar
 
+import ray
 from ray.exceptions import ObjectLostError, RayActorError, RayError
 
 from warmpix.cluster.placement import ranking
@@ -94,9 +95,13 @@ class Link:
         """Work may take long, but a shard that does not even answer a ping is frozen or cut off."""
         answer = asyncio.wrap_future(reference.future())
         answer.add_done_callback(lambda done: done.cancelled() or done.exception())
-        while not (await asyncio.wait([answer], timeout=self._patience / 2))[0]:
-            ping = asyncio.wrap_future(self._actor.ping.remote().future())
-            await asyncio.wait_for(asyncio.shield(ping), self._patience / 2)
+        try:
+            while not (await asyncio.wait([answer], timeout=self._patience / 2))[0]:
+                ping = asyncio.wrap_future(self._actor.ping.remote().future())
+                await asyncio.wait_for(asyncio.shield(ping), self._patience / 2)
+        except asyncio.CancelledError:
+            ray.cancel(reference, recursive=False)  # which cancels the shard's task
+            raise
         return answer.result()
 
     async def _await_return(self) -> None:

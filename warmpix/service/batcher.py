@@ -27,6 +27,9 @@ from warmpix.sources.kinds import Source
 # as often. The second worker is there to pass a batch that has become slow.
 _WORKERS = 2
 _SLOW_SECONDS = 0.03
+# A request of more images is a batch by itself, on a thread of its own. Then no hit waits for it,
+# and it can be given up, which a batch can only be as a whole.
+_MOST_SHARED = 8
 
 UNBOUNDED = 1 << 20  # threads that are started on need; max_requests_in_flight bounds that
 
@@ -68,7 +71,7 @@ class Batcher:
         self._next_in_line = threading.Lock()
         self._turn, self._turn_is_slow_at = threading.Lock(), 0.0
         self._counts = Counter(batches=0, batched_images=0)
-        self._waiters = ThreadPoolExecutor(UNBOUNDED, "waiter")  # for Pillow, in workers' stead
+        self._waiters = ThreadPoolExecutor(UNBOUNDED, "waiter")  # for what would hold a worker up
         self._closing = False
         self._workers = [
             threading.Thread(target=self._work, name="batcher", daemon=True)
@@ -83,15 +86,19 @@ class Batcher:
         if not sources:
             return []
         job = _Job(sources, options, want)
-        if not self._arrivals:
-            job.future.get_loop().call_soon(self._hand_over)
-        self._arrivals.append(job)
         try:
+            if len(sources) > _MOST_SHARED:
+                self._waiters.submit(self._run, [job], options)
+            else:
+                if not self._arrivals:
+                    job.future.get_loop().call_soon(self._hand_over)
+                self._arrivals.append(job)
             await job.future
             STAGES["queue"].observe(job.started - job.arrived)
             STAGES["decode"].observe(time.perf_counter() - job.started)
             return [job.outcomes[index] for index in range(len(sources))]
         finally:  # the job may outlive this call, beside a slow one in its batch
+            job.future.cancel()
             job.outcomes.clear()
 
     def _hand_over(self) -> None:

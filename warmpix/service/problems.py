@@ -65,7 +65,7 @@ def problem_of(error: Exception) -> Problem:
         code = HTTPStatus(error.status_code).name.lower()
         return Problem.new(error.status_code, code, str(error.detail))
     if isinstance(error, ClientDisconnect):
-        return Problem.new(400, "disconnected", "the client left before its upload was complete")
+        return Problem.new(400, "disconnected", "the client left before it was answered")
     log.error("unexpected error", exc_info=error)
     return Problem.new(500, "internal_error", "an unexpected error; the server's log has it")
 

@@ -15,6 +15,7 @@ from warmpix.errors import InvalidArgumentError, NotCachedError, PreconditionFai
 from warmpix.service import openapi
 from warmpix.service.backend import Backend
 from warmpix.service.conditions import etag_of, fails_if_match, has_current_copy, refuse_if_match
+from warmpix.service.disconnects import while_connected
 from warmpix.service.formats import (
     LARGEST_JPEG_SIDE,
     MEDIA_TYPES,
@@ -107,7 +108,8 @@ def build_router(
     async def add_images(request: Request) -> Response:
         """Decode and cache images. Each has its own result, in order."""
         query, _, sources, names = await selector.select(request, AddQuery.of(request), Selection)
-        results = await backend.add(sources, query.options())
+        async with while_connected(request):
+            results = await backend.add(sources, query.options())
         if query.format == "frame":
             return frame(results)
         images = ImageResults(images=list(map(ImageResult.of, results, names)))
@@ -120,7 +122,8 @@ def build_router(
         delivery = delivery_for(request, query.format)  # proves a session before a long upload
         query, body, sources, _ = await selector.select(request, query, BatchBody)
         delivery = delivery._replace(format=query.format)
-        return await backend.batch(sources, body, query.options(), delivery)
+        async with while_connected(request):
+            return await backend.batch(sources, body, query.options(), delivery)
 
     @router.post("/v1/images/missing", **openapi.MISSING)
     async def missing_images(request: Request) -> MissingKeys:
