@@ -141,8 +141,9 @@ def test_the_kernel_cache_and_the_helper(examine, monkeypatch, tmp_path):
 
 def decode_otherwise(monkeypatch):
     """Changes what Pillow gives in this process, and so what the self-test expects."""
-    opened = Image.open
-    monkeypatch.setattr(Image, "open", lambda *args: ImageOps.invert(opened(*args)))
+    monkeypatch.setattr(
+        "warmpix.engine.selftest.JpegImageFile", lambda file: ImageOps.invert(Image.open(file))
+    )
 
 
 def unreadiness(engine):

@@ -46,7 +46,7 @@ def without_heif(tmp_path, monkeypatch):
     """Workers that start in this test cannot import the library."""
     (tmp_path / "pillow_heif.py").write_text("raise ImportError")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    monkeypatch.setattr("warmpix.decoder.pillow.worker._launchers", {})
+    monkeypatch.setattr("warmpix.decoder.pillow.launcher._launchers", {})
 
 
 def test_every_format_decodes(engine):

@@ -129,7 +129,7 @@ def test_only_runs_that_decode_alike_are_twins():
     for run in range(50, 200):  # more kinds than are sure to hash apart
         words[0, run] = run
     sizes[200:210] -= 2
-    sizes[210:220] += 1  # they have walls
+    sizes[210:220] += 1  # they have restarts
     twins = np.zeros(layout.TILE_RUNS, np.uint32)
     find = device.load(Program(folder, files))["find_twins"]
     find(device.free_stream, 1, *map(address_of, (words, sizes, twins)))

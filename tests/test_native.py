@@ -10,6 +10,7 @@ import pytest
 import warmpix.engine.engine  # which brings every leaf
 from benchmarks.replay import Replay, rows_of
 from tests.support.emulated import COMPILER
+from tests.support.images import jpeg
 from tests.support.programs import PROGRAMS
 from tests.support.server import ROOT
 from warmpix.cache.index import Index
@@ -48,7 +49,8 @@ def compared(monkeypatch):
     for name, reference in REFERENCES.items():
         if name.islower() and name not in ("wake_workers", "keeping_native_handler"):
             monkeypatch.setattr(sys.modules[reference.__module__], name, both(name))
-    monkeypatch.setattr("warmpix.cache.cache.tally", both("tally"))
+    for place in ("cache.tally", "cache.lay_out", "space.pixel_bytes_of"):
+        monkeypatch.setattr(f"warmpix.cache.{place}", both(place.partition(".")[2]))
     return called
 
 
@@ -62,7 +64,9 @@ def test_the_caches_leaves(compared, policy):
         replay.cache.set_pinned(rows_of(keys[:1]), rng.random() < 0.1)
         replay.cache.remove(rows_of(keys[-1:]))
     assert compared == {
-        n for n in REFERENCES if n.startswith(("index", "queue", "regions", "tally"))
+        n
+        for n in REFERENCES
+        if n.startswith(("index", "queue", "regions", "tally", "lay_out", "pixel"))
     }
 
 
@@ -102,6 +106,12 @@ def test_the_views_leaves(compared, monkeypatch, pass_rule):
     assert compared == {"plan_views", "draw_boxes"}
 
 
+def test_results(compared, open_engine):
+    results = open_engine("emulated").add([jpeg(0), jpeg(0), jpeg(1, 300, 9, progressive=True)])
+    assert [type(result.key) for result in results] == [warmpix.Key] * 3
+    assert "make_results" in compared
+
+
 def test_the_stamps_of_files(compared, tmp_path):
     names = ["a", "é 猫", os.fsdecode(b"\xff")]
     for name in names:
@@ -123,7 +133,7 @@ def test_the_host_lays_structs_out_as_the_compiler_does():
     from tests.support.emulated import SHIM
     from warmpix.decoder.jpeg import layout
 
-    names = {layout.PROGRAM: [*layout.BYTES, "Summary", "Frame"], views.PROGRAM: ["View", "Axis"]}
+    names = {layout.PROGRAM: [*layout.BYTES, "Summary", "JpegFrame"], views.PROGRAM: ["View", "Axis"]}
     assert names.keys() <= set(PROGRAMS)
     for program, structs in names.items():
         checks = []

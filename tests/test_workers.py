@@ -13,6 +13,7 @@ from PIL import Image
 import warmpix
 from tests.support.images import assert_same, jpeg, picture, reference, save
 from tests.support.server import ROOT
+from tests.support.workers import file_of
 from warmpix.decoder.pillow.worker import Worker
 
 FILES = [save(picture(seed), "PNG") for seed in range(5)]
@@ -44,19 +45,19 @@ def await_end(processes):
 @pytest.fixture
 def workers(monkeypatch):
     """Each decode's process. A signal in `signals` is sent to the one that has begun that file."""
-    decode = Worker.decode
+    decode = Worker.ask
 
-    def watched(worker, data, options, limits, admit):
+    def watched(worker, job, tray, admit):
         def begun(pixels):
             watched.processes.append(psutil.Process(worker.pid))
-            if data in watched.signals:
+            if (data := file_of(job, tray)) in watched.signals:
                 os.kill(worker.pid, watched.signals[data])
             admit(pixels)
 
-        return decode(worker, data, options, limits, begun)
+        return decode(worker, job._replace(unasked_pixels=0), tray, begun)
 
     watched.processes, watched.signals = [], {}
-    monkeypatch.setattr(Worker, "decode", watched)
+    monkeypatch.setattr(Worker, "ask", watched)
     return watched
 
 
@@ -113,21 +114,21 @@ def test_a_process_that_dies_while_idle_costs_nothing(open_engine, workers, vict
 
 
 def test_workers_take_turns_past_max_pixels_in_flight(open_engine, monkeypatch):
-    decode, inside, counts = Worker.decode, [], []
+    decode, inside, counts = Worker.ask, [], []
 
-    def counted(worker, data, options, limits, admit):
+    def counted(worker, job, tray, admit):
         def admitted(pixels):
             admit(pixels)
             inside.append(worker)
             counts.append(len(inside))
             time.sleep(0.02)
 
-        decoded = decode(worker, data, options, limits, admitted)
+        decoded = decode(worker, job, tray, admitted)
         inside.remove(worker)
         return decoded
 
-    monkeypatch.setattr(Worker, "decode", counted)
-    engine = open_engine("cpu", pillow_threads=8, max_pixels_in_flight=2 * 64 * 48)
+    monkeypatch.setattr(Worker, "ask", counted)
+    engine = open_engine("cpu", pillow_threads=8, max_pixels_in_flight=3 * 64 * 48)
     results = engine.add([*map(jpeg, range(12)), jpeg(0, 200, 200)])
     assert all(result.stored for result in results)
     assert max(counts) <= 2

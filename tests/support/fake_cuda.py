@@ -49,7 +49,7 @@ class FakeCuda:
         self.open_status = 0  # of an attempt to open a context
         self.opened = set()  # the GPUs that have a context
         self.calls = collections.Counter()  # those that need one, by GPU
-        self.live = {}  # events, streams and memory
+        self.live = {}  # streams and memory
         self._thread = threading.local()
         self._handles = itertools.count(16)
 
@@ -87,14 +87,10 @@ class FakeCuda:
 
     def runtime(self):
         needing_a_context = {
-            **dict.fromkeys(
-                ("eventCreateWithFlags", "streamCreateWithFlags", "streamCreateWithPriority"),
-                self._create,
-            ),
+            **dict.fromkeys(("streamCreateWithFlags", "streamCreateWithPriority"), self._create),
+            "eventCreateWithFlags": lambda flags: next(self._handles),  # these are kept for reuse
             **dict.fromkeys(("malloc", "mallocFromPoolAsync", "hostAlloc"), self._allocate),
-            **dict.fromkeys(
-                ("eventDestroy", "streamDestroy", "free", "freeAsync", "freeHost"), self._destroy
-            ),
+            **dict.fromkeys(("streamDestroy", "free", "freeAsync", "freeHost"), self._destroy),
             **dict.fromkeys(
                 (
                     *("eventRecord", "eventQuery", "eventSynchronize", "streamWaitEvent"),
@@ -110,7 +106,11 @@ class FakeCuda:
             *("eventDisableTiming", "streamNonBlocking", "hostAllocPortable", "memcpyDefault"),
             *("cudaMemPoolAttrReleaseThreshold", "cudaMemPoolReuseAllowInternalDependencies"),
             *("cudaMemPoolAttrReservedMemHigh", "cudaMemPoolAttrReservedMemCurrent"),
-            *("cudaMemPoolAttrUsedMemCurrent", "cudaDevAttrMemoryPoolsSupported"),
+            *(
+                "cudaMemPoolAttrUsedMemHigh",
+                "cudaMemPoolAttrUsedMemCurrent",
+                "cudaDevAttrMemoryPoolsSupported",
+            ),
         )
         return _module(
             "runtime",

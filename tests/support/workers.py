@@ -1,14 +1,21 @@
 """A way into the moment at which a file is handed to one of Pillow's workers."""
 
+import os
+
 from warmpix.decoder.pillow.worker import Worker
+
+
+def file_of(job, tray):
+    return os.pread(tray.descriptor, job.size, 0)
 
 
 def before_each_decode(monkeypatch, hook):
     """`hook` is called with the worker and the file, on the thread that waits for the worker."""
-    decode = Worker.decode
+    ask = Worker.ask
 
-    def hooked(worker, data, *rest):
-        hook(worker, data)
-        return decode(worker, data, *rest)
+    def hooked(worker, job, tray, admit):
+        if job.options:
+            hook(worker, file_of(job, tray))
+        return ask(worker, job, tray, admit)
 
-    monkeypatch.setattr(Worker, "decode", hooked)
+    monkeypatch.setattr(Worker, "ask", hooked)

@@ -20,17 +20,15 @@ from numpy.typing import NDArray
 
 from warmpix.cache.columns import (
     ADDRESS,
-    DECODER,
     DECODERS,
     DECODING,
     DETACHED,
     FAILED,
-    LAYOUT_WORDS,
     LISTED,
     PARKED,
-    SIDES,
     SPILL,
     Columns,
+    lay_out,
     tally,
 )
 from warmpix.cache.policies import make_policy
@@ -135,13 +133,10 @@ class Cache:
         One that the policy refuses, or for which there is no room, gets pooled memory instead.
         If the scope raises, the memory is taken back.
         """
-        columns, pixel_bytes = self.columns, 3 * sides[:, 0] * sides[:, 1]
-        layouts = np.zeros((len(slots), LAYOUT_WORDS), np.int64)
-        layouts[:, SIDES], layouts[:, DECODER] = sides, DECODERS.index(decoder)
+        columns, sides = self.columns, np.ascontiguousarray(sides)
         with self as space:
-            columns.layouts[slots] = layouts
-            columns.sizes[slots] = (pixel_bytes + (ALIGNMENT - 1)) & -ALIGNMENT
-            admitted = self._policy.admit(slots, pixel_bytes)
+            lay_out(columns.layouts, columns.sizes, slots, sides, DECODERS.index(decoder))
+            admitted = self._policy.admit(slots)
             placed, former_users = space.place(slots if admitted is None else slots[admitted])
             self._rejections += len(slots) - placed
         try:
@@ -154,7 +149,7 @@ class Cache:
                 for fence in waits:
                     self.stream.wait(fence)  # guard: reuse-after-readers
                 stream.follow(self.stream)  # guard: write-after-cache-stream
-            yield columns.layouts[slots, ADDRESS]
+            yield columns.layouts[:, ADDRESS][slots]
         except BaseException:
             self.unwrite(slots, [stream.record()])
             raise

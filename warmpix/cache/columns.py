@@ -8,12 +8,14 @@ its key and layout do not change once it is published. So holders read those wit
                      -> FAILED -> FREE, likewise
 """
 
+import math
+import mmap
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.device.base import Ints
+from warmpix.device.base import ALIGNMENT, Ints
 from warmpix.device.native import leaf
 
 T = TypeVar("T", bound=np.generic)
@@ -41,12 +43,28 @@ def tally(holds: NDArray[np.int32], reads: Ints, slots: Ints, held: int, read: i
     np.add.at(reads, slots, read)
 
 
+@leaf
+def lay_out(layouts: Ints, sizes: Ints, slots: Ints, sides: Ints, decoder: int) -> None:
+    """Gives slots their sides, their decoder and their size, and as yet no memory."""
+    layouts[slots] = 0
+    layouts[slots, SIDES], layouts[slots, DECODER] = sides, decoder
+    sizes[slots] = (3 * sides.prod(axis=1) + ALIGNMENT - 1) & -ALIGNMENT
+
+
+@leaf
+def pixel_bytes_of(layouts: Ints, slots: Ints) -> int:
+    return 3 * int(layouts[slots, SIDES].prod(axis=1).sum())
+
+
 def room_for(count: int) -> int:
     return count + count // 4 + 64
 
 
 def grown(array: NDArray[T], length: int, fill: int = 0) -> NDArray[T]:
-    longer = np.zeros((length, *array.shape[1:]), array.dtype)
+    """In pages of its own: those of an outgrown array go back to the system, unlike the heap's."""
+    shape = (length, *array.shape[1:])
+    pages = mmap.mmap(-1, math.prod(shape) * array.itemsize, mmap.MAP_PRIVATE)
+    longer: NDArray[T] = np.ndarray(shape, array.dtype, pages)
     longer[: len(array)] = array
     if fill:
         longer[len(array) :] = fill
@@ -84,6 +102,10 @@ class Columns:
             self._push(np.arange(before, length)[::-1])
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].astype(np.int64)
+
+    def spare_room(self) -> NDArray[np.int32]:
+        """Scratch with a place for every slot that is in use, until the next is given back."""
+        return self._free[self._free_count :]
 
     def give_back(self, slots: Ints) -> None:
         self.states[slots] = FREE

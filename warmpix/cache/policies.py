@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.cache.columns import KEY_WORDS, Columns, grown
+from warmpix.cache.columns import KEY_WORDS, SIDES, Columns, grown
 from warmpix.cache.memo import Memo
 from warmpix.cache.queues import Queues
 from warmpix.device.base import ALIGNMENT, NO_ROWS, Ints
@@ -27,7 +27,7 @@ class Policy:
     def grow(self) -> None:
         """The columns have become longer."""
 
-    def admit(self, slots: Ints, pixel_bytes: Ints) -> NDArray[np.bool_] | None:
+    def admit(self, slots: Ints) -> NDArray[np.bool_] | None:
         """Which of these misses to look for room for. None stands for all."""
         return None
 
@@ -35,16 +35,20 @@ class Policy:
         """The last `admit` for these came to nothing, and is not to count."""
 
     def insert(self, slots: Ints) -> None:
-        """They were stored, or were named as victims and had to stay."""
+        """They were stored, or were named as victims and then let go."""
 
     def touch(self, slots: Ints) -> None:
         """Hits."""
 
     def remove(self, slots: Ints) -> None:
-        """They leave, whether or not they were named as victims."""
+        """They leave the policy, if they are in it."""
 
-    def victims(self, wanted: int, most: int) -> Ints:
-        """Names the next to evict, up to about `wanted` bytes or `most` slots, and forgets them."""
+    def evict(self, slots: Ints) -> None:
+        """They leave it to make room."""
+        self.remove(slots)
+
+    def victims(self, wanted: int, more: int) -> Ints:
+        """Names the next to evict, to about `wanted` bytes and then `more` slots."""
         return NO_ROWS
 
     def reset(self) -> None:
@@ -75,8 +79,8 @@ class Lru(Policy):
     def remove(self, slots: Ints) -> None:
         self._queues.discard(slots)
 
-    def victims(self, wanted: int, most: int) -> Ints:
-        return self._queues.pop(self._columns.sizes, wanted, most)
+    def victims(self, wanted: int, more: int) -> Ints:
+        return self._queues.peek(self._columns.sizes, wanted, more)
 
 
 class S3Fifo(Policy):
@@ -134,24 +138,28 @@ class S3Fifo(Policy):
         self._is_small[slots] = False
         self._small_bytes -= int(self._columns.sizes[slots].sum())
 
-    def victims(self, wanted: int, most: int) -> Ints:
+    def evict(self, slots: Ints) -> None:
+        if len(ghosts := slots[self._is_small[slots]]):
+            sizes = self._columns.sizes[ghosts]
+            births, weight = self._ghost_bytes + sizes.cumsum() - sizes, int(sizes.sum())
+            self._ghosts.put(self._columns.keys.take(ghosts, 0), births[:, None], weight)
+            self._ghost_bytes += weight
+        self.remove(slots)
+
+    def victims(self, wanted: int, more: int) -> Ints:
         queues, sizes = self._queues, self._columns.sizes
         while True:
             excess = self._small_bytes - self._capacity // 10
             if small := excess > 0 or queues.is_empty(self._MAIN):
-                oldest = queues.pop(sizes, min(wanted, excess) if excess > 0 else wanted, most)
-                self._leave_small(oldest)
+                oldest = queues.peek(sizes, min(wanted, excess) if excess > 0 else wanted, more)
             else:
-                oldest = queues.pop(sizes, wanted, most, self._MAIN)
+                oldest = queues.peek(sizes, wanted, more, self._MAIN)
             was_hit = self._hits[oldest] > 0
             spared, victims = oldest[was_hit], oldest[~was_hit]
+            if small:
+                self._leave_small(spared)
             self._hits[spared] = 0 if small else self._hits[spared] - 1
             queues.append(spared, self._MAIN)
-            if small and len(victims):
-                ends = self._ghost_bytes + sizes[victims].cumsum()
-                weight, self._ghost_bytes = int(ends[-1]) - self._ghost_bytes, int(ends[-1])
-                births = (ends - sizes[victims])[:, None]
-                self._ghosts.put(self._columns.keys.take(victims, 0), births, weight)
             if len(victims) or not len(oldest):
                 return victims
 
@@ -163,8 +171,8 @@ class Threshold(Policy):
         super().__init__(columns)
         self._threshold = threshold
 
-    def admit(self, slots: Ints, pixel_bytes: Ints) -> NDArray[np.bool_]:
-        return pixel_bytes >= self._threshold
+    def admit(self, slots: Ints) -> NDArray[np.bool_]:
+        return np.asarray(3 * self._columns.layouts[slots, SIDES].prod(axis=1) >= self._threshold)
 
 
 class Largest(Policy):
@@ -196,7 +204,7 @@ class Largest(Policy):
         keys: list[bytes] = rows.view(f"V{8 * KEY_WORDS}")[:, 0].tolist()
         return keys
 
-    def admit(self, slots: Ints, pixel_bytes: Ints) -> NDArray[np.bool_]:
+    def admit(self, slots: Ints) -> NDArray[np.bool_]:
         sizes = self._columns.sizes[slots].tolist()
         return np.array(list(map(self._admit_one, self._keys_of(slots), sizes)), bool)
 

@@ -12,7 +12,7 @@ from warmpix.device.native import leaf
 
 _QUEUES = 2
 _NOWHERE = -1
-_MOST_POPPED = 4096
+_MOST_SEEN = 4096
 
 
 def _take_out(nodes: NDArray[np.int32], node: int) -> None:
@@ -32,14 +32,16 @@ def queue_move(nodes: NDArray[np.int32], slots: Ints, queue: int) -> None:
 
 
 @leaf
-def queue_pop(nodes: NDArray[np.int32], queue: int, sizes: Ints, wanted: int, out: Ints) -> int:
-    taken = 0
-    while wanted > 0 and taken < len(out) and (node := int(nodes[queue, 1])) != queue:
-        _take_out(nodes, node)
-        out[taken] = node - _QUEUES
-        wanted -= sizes[node - _QUEUES]
-        taken += 1
-    return taken
+def queue_peek(
+    nodes: NDArray[np.int32], queue: int, sizes: Ints, wanted: int, more: int, out: Ints
+) -> int:
+    found, node = 0, int(nodes[queue, 1])
+    while node != queue and found < len(out) and (wanted > 0 or more):
+        more -= wanted <= 0
+        out[found] = node - _QUEUES
+        wanted -= int(sizes[node - _QUEUES])
+        found, node = found + 1, int(nodes[node, 1])
+    return found
 
 
 class Queues:
@@ -47,7 +49,7 @@ class Queues:
 
     def __init__(self) -> None:
         self._nodes = np.repeat(np.arange(_QUEUES, dtype=np.int32), 2).reshape(_QUEUES, 2)
-        self._popped = np.empty(_MOST_POPPED, np.int64)
+        self._seen = np.empty(_MOST_SEEN, np.int64)
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +68,6 @@ class Queues:
     def discard(self, slots: Ints) -> None:
         queue_move(self._nodes, slots, _NOWHERE)
 
-    def pop(self, sizes: Ints, wanted: int, most: int, queue: int = 0) -> Ints:
-        """Takes slots from the front until their `sizes` reach `wanted`, and `most` at most."""
-        out = self._popped[:most]
-        return out[: queue_pop(self._nodes, queue, sizes, wanted, out)].copy()
+    def peek(self, sizes: Ints, wanted: int, more: int, queue: int = 0) -> Ints:
+        """The first slots whose `sizes` reach `wanted`, and then `more`; some thousands at most."""
+        return self._seen[: queue_peek(self._nodes, queue, sizes, wanted, more, self._seen)].copy()

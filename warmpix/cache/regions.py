@@ -5,6 +5,8 @@ hole goes by the slot that it follows, so giving one back joins its holes by its
 binned by size, sixteen bins to each power of two, so no operation depends on how many there are.
 """
 
+from dataclasses import astuple, dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -64,75 +66,103 @@ class _Blob:
         larger = self.bins[_bin_of(size) + 1 :]
         return int(larger[(larger != _NONE).argmax()])
 
+    def put_after(self, left: int, slot: int) -> None:
+        right = self.nodes[left, _RIGHT]
+        self.unlink_hole(left)
+        self.starts[slot] = self.starts[left] + self.sizes[left]
+        self.nodes[slot, :_BEFORE] = left, right
+        self.nodes[left, _RIGHT] = self.nodes[right, _LEFT] = slot
+        self.link_hole(slot)
+
+    def take_out(self, slot: int) -> None:
+        left, right = self.nodes[slot, :_BEFORE].tolist()
+        self.unlink_hole(left)
+        self.unlink_hole(slot)
+        self.nodes[left, _RIGHT], self.nodes[right, _LEFT] = right, left
+        self.nodes[slot, _LEFT] = _NONE
+        self.link_hole(left)
+
+    def widened(self, holds: Links, left: int, right: int, size: int) -> tuple[int, int] | None:
+        """The bounds moved apart, over unheld slots, until `size` bytes lie between them."""
+        while self.between(left, right) < size:
+            if right != LAST and not holds[right]:
+                right = self.nodes[right, _RIGHT]
+            elif left != FIRST and not holds[left]:
+                left = self.nodes[left, _LEFT]
+            else:
+                return None
+        return left, right
+
+
+@dataclass
+class Fitting:
+    """What `regions_fit` is told, and then the lengths of what it has written and read."""
+
+    free_bytes: int
+    slack: int
+    giant_size: int
+    unplaced: int = 0
+    evicted: int = 0
+    tried: int = 0  # candidates
+    spared: int = 0  # of those
+
 
 @leaf
 def regions_fit(
-    nodes: Links, bins: Links, layouts: Ints, sizes: Ints, slots: Ints, left_over: Ints
-) -> int:
-    """Puts each slot at the front of a close-fitting hole, if there is one. Returns their bytes."""
-    blob, taken = _Blob(nodes, bins, layouts, sizes), 0
-    for at, slot in enumerate(slots.tolist()):
-        left = blob.find_hole(size := int(sizes[slot]))
-        left_over[at] = left == _NONE
-        if left != _NONE:
-            right = nodes[left, _RIGHT]
-            blob.unlink_hole(left)
-            blob.starts[slot] = blob.starts[left] + sizes[left]
-            nodes[slot, :_BEFORE] = left, right
-            nodes[left, _RIGHT] = nodes[right, _LEFT] = slot
-            blob.link_hole(slot)
-            taken += size
-    return taken
-
-
-@leaf
-def regions_vacate(nodes: Links, bins: Links, layouts: Ints, sizes: Ints, slots: Ints) -> int:
-    """Takes the slots out, and sets their addresses to 0. Returns their bytes."""
-    blob = _Blob(nodes, bins, layouts, sizes)
-    for slot in slots.tolist():
-        left, right = nodes[slot, :_BEFORE].tolist()
-        blob.unlink_hole(left)
-        blob.unlink_hole(slot)
-        nodes[left, _RIGHT], nodes[right, _LEFT] = right, left
-        blob.link_hole(left)
-        blob.starts[slot] = 0
-    return int(sizes[slots].sum())
-
-
-@leaf
-def regions_widen(
     nodes: Links,
     bins: Links,
     layouts: Ints,
     sizes: Ints,
     holds: Links,
-    anchors: Ints,
-    wanted: Ints,
-    spans: Ints,
-) -> int:
-    """For each anchor, the first and the number of the unheld slots around it that would leave
-    a hole of the `wanted` size. That number is 0 if they cannot. Returns how many can."""
-    blob = _Blob(nodes, bins, layouts, sizes)
-    for at, (anchor, size) in enumerate(zip(anchors.tolist(), wanted.tolist(), strict=True)):
-        (left, right), length = nodes[anchor, :_BEFORE].tolist(), 1
-        while length and blob.between(left, right) < size:
-            length += 1
-            if right != LAST and not holds[right]:
-                right = nodes[right, _RIGHT]
-            elif left != FIRST and not holds[left]:
-                left = nodes[left, _LEFT]
-            else:
-                length = 0
-        spans[at] = nodes[left, _RIGHT], length
-    return int(np.count_nonzero(spans[:, 1]))
+    slots: Ints,
+    candidates: Ints,
+    unplaced: Ints,
+    evicted: Links,
+    numbers: Ints,
+) -> None:
+    """Puts each slot at the front of a close-fitting hole, and evicts candidates until it has one.
+
+    A candidate is spared if it is held, or lies between held slots that are too close together.
+    Victims leave scattered holes. So once `slack` bytes are free and still no hole is large enough,
+    a victim's neighbours go with it, whatever the policy thinks of them. They go at once for an
+    image above `giant_size`, which scattered holes would hardly ever add up to.
+    """
+    blob, state = _Blob(nodes, bins, layouts, sizes), Fitting(*numbers.tolist())
+    for slot in slots.tolist():
+        hole = blob.find_hole(size := int(sizes[slot]))
+        while hole == _NONE and state.tried < len(candidates):
+            victim = candidates[state.tried]
+            left, right = nodes[victim, :_BEFORE].tolist()
+            state.tried += 1
+            if left == _NONE:  # it went as a neighbour
+                continue
+            if holds[victim] or not (wide := blob.widened(holds, left, right, size)):
+                state.spared += 1
+                continue
+            if size > state.giant_size or state.free_bytes >= size + state.slack:
+                left, right = wide
+            while (gone := nodes[left, _RIGHT]) != right:
+                blob.take_out(gone)
+                evicted[state.evicted] = gone
+                state.evicted += 1
+                state.free_bytes += sizes[gone]
+            hole = left if blob.hole_after(left) >= size else _NONE
+        if hole == _NONE:
+            unplaced[state.unplaced] = slot
+            state.unplaced += 1
+        else:
+            blob.put_after(hole, slot)
+            state.free_bytes -= size
+    numbers[:] = astuple(state)
 
 
 @leaf
-def regions_list(nodes: Links, spans: Ints, out: Ints) -> None:
-    at = 0
-    for slot, length in spans.tolist():
-        for _ in range(length):
-            out[at], slot, at = slot, nodes[slot, _RIGHT], at + 1
+def regions_vacate(nodes: Links, bins: Links, layouts: Ints, sizes: Ints, slots: Ints) -> int:
+    """Takes the slots out, and returns their bytes."""
+    blob = _Blob(nodes, bins, layouts, sizes)
+    for slot in slots.tolist():
+        blob.take_out(slot)
+    return int(sizes[slots].sum())
 
 
 class Regions:
@@ -155,24 +185,24 @@ class Regions:
     def _arrays(self) -> tuple[Links, Links, Ints, Ints]:
         return self._nodes, self._bins, self._columns.layouts, self._columns.sizes
 
-    def fit(self, slots: Ints) -> Ints:
-        """Gives slots their addresses, and returns those that found no hole."""
-        left_over = np.empty_like(slots)
-        self.free_bytes -= regions_fit(*self._arrays(), slots, left_over)
-        return slots.compress(left_over)
+    def fit(
+        self, slots: Ints, candidates: Ints = NO_ROWS, slack: int = 0, giant_size: int = 0
+    ) -> tuple[Ints, Ints, Ints]:
+        """As `regions_fit`. Returns the slots that are left, those that were evicted, and the
+        candidates that were tried if any of them was spared."""
+        unplaced, evicted = np.empty_like(slots), self._columns.spare_room()
+        numbers = np.array((self.free_bytes, slack, giant_size, 0, 0, 0, 0))
+        holds = self._columns.holds
+        regions_fit(*self._arrays(), holds, slots, candidates, unplaced, evicted, numbers)
+        self.free_bytes, _, _, left, gone, tried, spared = numbers.tolist()
+        return (
+            unplaced[:left],
+            evicted[:gone].astype(np.int64) if gone else NO_ROWS,
+            candidates[:tried] if spared else NO_ROWS,
+        )
 
     def vacate(self, slots: Ints) -> None:
         self.free_bytes += regions_vacate(*self._arrays(), slots)
-
-    def widen(self, anchors: Ints, wanted: Ints) -> tuple[Ints, int]:
-        """As `regions_widen`: the spans, and how many are not empty."""
-        spans = np.empty((len(anchors), 2), np.int64)
-        return spans, regions_widen(*self._arrays(), self._columns.holds, anchors, wanted, spans)
-
-    def slots_of(self, spans: Ints) -> Ints:
-        slots = np.empty(spans[:, 1].sum(), np.int64)
-        regions_list(self._nodes, spans, slots)
-        return np.unique(slots)
 
     def longest_stretch(self, held: Ints) -> tuple[int, Ints]:
         """The most bytes that lie between two `held` slots, and the first slot there, if any."""

@@ -4,33 +4,27 @@ A slot with holds is never evicted. Pins and leases leave the policy's order alo
 named as a victim while held is parked, and rejoins the policy when let go.
 """
 
-import itertools
-
 import numpy as np
 
 from warmpix.cache.columns import (
     ADDRESS,
     DETACHED,
-    HEIGHT,
     KEY_WORDS,
     LISTED,
     PARKED,
     SPILL,
-    WIDTH,
     Columns,
+    pixel_bytes_of,
 )
 from warmpix.cache.index import Index
 from warmpix.cache.policies import Policy
 from warmpix.cache.regions import Regions
 from warmpix.cache.users import Users
 from warmpix.device import NO_FENCES, Fences
-from warmpix.device.base import NO_ROWS, Ints
+from warmpix.device.base import Ints
 
-# Victims leave scattered holes. Once this share of the blob is free and still no hole is large
-# enough, a victim's neighbours go with it, whatever the policy thinks of them. They go at once for
-# an image of `_GIANT` times the mean size, which scattered holes would hardly ever add up to.
-_SLACK = 0.08
-_GIANT = 8
+_SLACK = 0.08  # of the blob; this and the next are explained in `regions_fit`
+_GIANT = 8  # times the mean size
 _PATIENCE = 8  # victims that are passed over because their readers are still at work
 
 
@@ -58,7 +52,7 @@ class Space:
         Returns how many got one, and what their writer must wait for.
         """
         columns = self.columns
-        left = self.regions.fit(slots)
+        left, _, _ = self.regions.fit(slots)
         refused = self._make_room(left) if len(left) and self.policy.evicts else len(left)
         if not self.users.in_holes:
             return len(slots) - refused, NO_FENCES
@@ -69,76 +63,53 @@ class Space:
     def _make_room(self, left: Ints) -> int:
         """Evicts until these slots have their addresses. Returns how many never can."""
         regions, sizes, refused = self.regions, self.columns.sizes, 0
-        if len(left) > 1:
-            left = left[(-sizes[left]).argsort(kind="stable")]
-        for attempt in itertools.count():
-            if not len(left):
-                break
-            wanted = sizes[left]
-            largest, total = wanted.item(0), sum(wanted.tolist())
+        while len(left):
             giant_size = _GIANT * (self.capacity - regions.free_bytes) // max(self.stored, 1)
-            giant = largest > giant_size
-            victims = NO_ROWS
-            if not giant and regions.free_bytes < total + self.capacity * _SLACK:
-                # Those that are still left need holes to join, which more victims give sooner.
-                more = attempt > 0 and len(left) > 1
-                victims = self._useful_victims(total * (1 + more), largest)
-            if not len(victims):
-                count = int(np.count_nonzero(wanted > giant_size)) if giant else len(left)
-                victims = self._with_neighbours(self._victims(total, count), wanted)
-            if not len(victims):  # all those lie between held slots that are too close together
-                longest, anchor = regions.longest_stretch(self.held_in_blob())
-                possible = (wanted <= longest) & (len(anchor) > 0)
-                refused += len(left) - int(np.count_nonzero(possible))
-                left = left[possible]
-                if not len(left):
-                    break
-                if possible[0]:
-                    victims = regions.slots_of(regions.widen(anchor, wanted[:1])[0])
-            self.evictions += len(victims)
-            self.withdraw(victims)
-            left = regions.fit(left)
+            candidates = self._candidates(2 * sum(sizes[left].tolist()))
+            left, progress = self._fit_by_evicting(left, candidates, giant_size)
+            if progress or not len(left):
+                continue
+            # The policy's choices all lie between held slots that are too close together.
+            longest, first = regions.longest_stretch(self.held_in_blob())
+            possible = left[sizes[left] <= longest * len(first)]
+            if len(possible) == len(left):
+                possible, _ = self._fit_by_evicting(left, first, giant_size=0)
+            else:
+                refused += len(left) - len(possible)
+            left = possible
         return refused
 
-    def _useful_victims(self, total: int, largest: int) -> Ints:
-        """Those are spared that lie where `largest` bytes can never be had."""
-        victims = self._victims(total)
-        spans, useful = self.regions.widen(victims, np.full(len(victims), largest))
-        if useful == len(victims):
-            return victims
-        self.relist(victims[spans[:, 1] == 0])
-        return victims[spans[:, 1] > 0]
+    def _candidates(self, wanted: int) -> Ints:
+        """The policy's first choices, to a total of `wanted` bytes.
 
-    def _with_neighbours(self, anchors: Ints, wanted: Ints) -> Ints:
-        """Each anchor, with all that must go beside it for one of the `wanted` sizes."""
-        spans, _ = self.regions.widen(anchors, wanted[: len(anchors)])
-        victims = self.regions.slots_of(spans)
-        self.relist(np.setdiff1d(anchors, victims))
-        return victims
-
-    def _victims(self, wanted: int, most: int = 1 << 62) -> Ints:
-        """The policy's first choices that are not held, up to `wanted` bytes or `most` slots.
-
-        A few that are still being read are passed over, if others can take their place.
+        A few that are still being read go last, in case others can take their place.
         """
-        columns, chosen, still_read = self.columns, [], NO_ROWS
-        while wanted > 0 and most > 0 and len(slots := self.policy.victims(wanted, most)):
-            holds = columns.holds[slots]
-            if np.count_nonzero(holds):
-                columns.states[slots[holds > 0]] = PARKED
-                slots = slots[holds == 0]
-            busy = self.users.busy(columns.users[slots])
-            if busy is not None and len(still_read) + np.count_nonzero(busy) <= _PATIENCE:
-                slots, still_read = slots[~busy], np.append(still_read, slots[busy])
-            chosen.append(slots)
-            wanted, most = wanted - sum(columns.sizes[slots].tolist()), most - len(slots)
-        if len(still_read):
-            needed = min(
-                columns.sizes[still_read].cumsum().searchsorted(wanted) + (wanted > 0), most
-            )
-            chosen.append(still_read[:needed])
-            self.relist(still_read[needed:])
-        return chosen[0] if len(chosen) == 1 else np.concatenate([NO_ROWS, *chosen])
+        slots = self.policy.victims(wanted, 0)
+        if self.users.busy(self.columns.users[slots]) is None:
+            return slots
+        slots = self.policy.victims(wanted, _PATIENCE)
+        if (busy := self.users.busy(self.columns.users[slots])) is None:
+            return slots
+        return slots[(busy & (busy.cumsum() <= _PATIENCE)).argsort(kind="stable")]
+
+    def _fit_by_evicting(self, slots: Ints, candidates: Ints, giant_size: int) -> tuple[Ints, bool]:
+        """Returns the slots that are left, and whether the policy has other choices now."""
+        columns, slack = self.columns, int(self.capacity * _SLACK)
+        left, evicted, tried = self.regions.fit(slots, candidates, slack, giant_size)
+        if len(evicted):
+            self.evictions += len(evicted)
+            self.policy.evict(evicted)
+            self._forget(evicted)
+            self._note_vacated(evicted)
+            columns.give_back(evicted)
+        if not len(tried):
+            return left, len(evicted) > 0
+        spared = tried[columns.states[tried] == LISTED]
+        held = columns.holds[spared] > 0
+        self.policy.remove(spared)
+        columns.states[spared[held]] = PARKED
+        self.relist(spared[~held])
+        return left, len(evicted) > 0 or bool(held.any())
 
     def store(self, slots: Ints) -> None:
         """For slots that have been written in the blob."""
@@ -151,16 +122,18 @@ class Space:
         self.policy.insert(slots)
 
     def _pixel_bytes(self, slots: Ints) -> int:
-        layouts = self.columns.layouts.take(slots, 0)
-        return 3 * int(layouts[:, HEIGHT].dot(layouts[:, WIDTH]))
+        return pixel_bytes_of(self.columns.layouts, slots)
+
+    def _forget(self, slots: Ints) -> None:
+        self.by_key.remove(self.columns.keys, slots)
+        self.stored -= len(slots)
+        self.pixel_bytes -= self._pixel_bytes(slots)
 
     def withdraw(self, slots: Ints) -> None:
         """Takes stored slots' keys away, and frees those that are not held."""
         columns = self.columns
-        self.by_key.remove(columns.keys, slots)
         self.policy.remove(slots)
-        self.stored -= len(slots)
-        self.pixel_bytes -= self._pixel_bytes(slots)
+        self._forget(slots)
         holds = columns.holds[slots]
         if np.count_nonzero(holds):  # guard: hold-keeps-memory
             columns.states[slots] = DETACHED
@@ -170,12 +143,16 @@ class Space:
 
     def vacate(self, slots: Ints) -> None:
         """Gives slots' memory back to the blob."""
-        columns = self.columns
+        self.regions.vacate(slots)
+        self._note_vacated(slots)
+
+    def _note_vacated(self, slots: Ints) -> None:
+        columns, addresses = self.columns, self.columns.layouts[:, ADDRESS]
         if (busy := self.users.busy(columns.users[slots])) is not None:
-            starts, numbers = columns.layouts[slots[busy], ADDRESS], columns.users[slots[busy]]
+            starts, numbers = addresses[slots[busy]], columns.users[slots[busy]]
             ends = starts + columns.sizes[slots[busy]]
             self.users.leave_in_holes(starts, ends, numbers)  # guard: holes-keep-users
-        self.regions.vacate(slots)
+        addresses[slots] = 0
 
     def held_in_blob(self) -> Ints:
         slots = self.columns.holds.nonzero()[0]

@@ -1,8 +1,9 @@
 """The narrow interface that the cache, the decoder and the engine are written against."""
 
 import itertools
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmpix.device.program import Program
-from warmpix.errors import DeviceFaultError
+from warmpix.errors import DeviceError, DeviceFaultError, OutOfMemoryError
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Ints: TypeAlias = NDArray[np.int64]
@@ -96,6 +97,18 @@ class Kernel(Protocol):
         """Queues a launch of `blocks` thread blocks, each of the size the kernel declares."""
 
 
+class _Translating:
+    def __init__(self, device: "Device") -> None:
+        self._device = weakref.proxy(device)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None and (translated := self._device.translate(error)):
+            raise translated from error
+
+
 class Device(ABC):
     """One engine's use of a GPU, or of host memory. Memory is named by plain addresses.
 
@@ -115,9 +128,14 @@ class Device(ABC):
         self.fault: DeviceFaultError | None = None
         # For memory checkers, which cannot see an overrun within one allocation.
         self.separate_scratch = False
-        # Runs a callback after a fence, if there are Completions to do so, and else at once.
-        self.watch: Callable[[Fence, Callable[[], None]], None] = lambda fence, callback: callback()
         self.free_stream = self.new_stream()
+        self.translating = _Translating(self)  # `active`'s errors alone, for use within it
+
+    def translate(self, error: BaseException) -> DeviceError | None:
+        """What an error means, if it is the device's."""
+        if isinstance(error, MemoryError):
+            return OutOfMemoryError(f"out of host memory: {error}")
+        return None
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:

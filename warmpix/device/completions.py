@@ -29,7 +29,6 @@ class Completions:
         self.on_fault: list[Callable[[DeviceError], None]] = []
         self._thread = threading.Thread(target=self._run, name="warmpix-completions", daemon=True)
         self._thread.start()
-        self._former_watch, device.watch = device.watch, self.watch
 
     def watch(self, fence: Fence, callback: Callable[[], None] | None = None) -> None:
         """Runs `callback` some time after `fence` is done. It must be quick."""
@@ -64,7 +63,7 @@ class Completions:
     def _survive(self, error: Exception) -> None:
         """Raises if the error is fatal. Any other is logged, unless it is the last one again."""
         try:
-            with self._device.active():  # which tells what CUDA's errors mean
+            with self._device.translating:  # which tells what CUDA's errors mean
                 raise error
         except DeviceFaultError:
             raise
@@ -94,4 +93,3 @@ class Completions:
             self._stopped.set()
             self._work.set()
         self._thread.join()
-        self._device.watch = self._former_watch

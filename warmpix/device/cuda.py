@@ -1,12 +1,13 @@
 """A CUDA GPU, through CuPy."""
 
-import functools
+import math
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from types import TracebackType
-from typing import Any, cast
+from typing import Any
 
 import cupy
 import numpy as np
@@ -25,6 +26,7 @@ from warmpix.errors import (
     OutOfMemoryError,
 )
 
+_TRIM_SECONDS = 0.25
 _OUT_OF_MEMORY = 2
 _NO_BINARY_FOR_GPU = 209
 # Statuses after which the context refuses all work: ECC and NVLink errors, and kernel traps.
@@ -54,7 +56,7 @@ class _Active:
         try:
             self._former = self._device.context.enter()
         except CUDA_ERRORS as error:
-            raise self._device.translate(error) from error
+            raise self._device.translate(error) or error from error
         self._mode = self._device.context.relax()
 
     def __exit__(
@@ -63,10 +65,8 @@ class _Active:
         self._device.context.unrelax(self._mode)
         if self._former is not None:
             self._device.context.restore(self._former)
-        if isinstance(error, CUDA_ERRORS):
-            raise self._device.translate(error) from error
-        if isinstance(error, MemoryError):
-            raise OutOfMemoryError(f"out of memory: {error}") from error
+        if error is not None and (translated := self._device.translate(error)):
+            raise translated from error
 
 
 class CudaDevice(Device):
@@ -76,6 +76,7 @@ class CudaDevice(Device):
     def __init__(self, index: int, scratch_budget: int) -> None:
         self.index = index
         self._budget = scratch_budget
+        self._trim_timer: threading.Timer | None = None
         self.name = f"cuda:{index}"
         self.dlpack_id = (2, index)
         try:
@@ -116,7 +117,9 @@ class CudaDevice(Device):
             f"{self.name} is out of memory; lower cache_size, or stop other users of the GPU"
         )
 
-    def translate(self, error: Any) -> DeviceError:
+    def translate(self, error: Any) -> DeviceError | None:
+        if not isinstance(error, CUDA_ERRORS):
+            return super().translate(error)
         if error.status == _OUT_OF_MEMORY:
             return self._out_of_memory()
         if error.status in _FATAL:
@@ -159,10 +162,8 @@ class CudaDevice(Device):
 
     def free(self, address: int, stream: Stream) -> None:
         runtime.freeAsync(address, stream.ptr)
-        held = self._held()
-        if held > self._budget and held > self._used() + self._budget:
-            fence = cast(CudaFence, stream.record())
-            self.watch(fence, functools.partial(self._trim, cast(Handle, fence.event)))
+        if self._trim_timer is None and self._has_too_much():
+            self._trim_later(stream)
 
     def _held(self) -> int:
         reserved = runtime.cudaMemPoolAttrReservedMemCurrent
@@ -171,11 +172,28 @@ class CudaDevice(Device):
     def _used(self) -> int:
         return int(runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemCurrent))
 
-    def _trim(self, freed: Handle) -> None:
-        if not runtime.eventQuery(freed.ptr):
-            # Does not wait, but lets the pool see that the free has passed.
-            runtime.eventSynchronize(freed.ptr)
-        runtime.memPoolTrimTo(self._pool, self._used() + self._budget)
+    def _has_too_much(self) -> bool:
+        held = self._held()
+        return held > self._budget and held > self._used() + self._budget
+
+    def _trim_later(self, stream: Stream) -> None:
+        """Not at once: between two batches little is in use, and growing takes milliseconds."""
+        runtime.memPoolSetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemHigh, 0)
+        self._trim_timer = threading.Timer(_TRIM_SECONDS, self._trim, [stream.record()])
+        self._trim_timer.daemon = True
+        with suppress(RuntimeError):  # the interpreter is ending, or has no thread to spare
+            self._trim_timer.start()
+
+    def _trim(self, freed: CudaFence) -> None:
+        """To what was in use since the timer started, and the budget."""
+        with suppress(DeviceError), self.active():
+            if freed.done():
+                runtime.eventSynchronize(freed.event)  # lets the pool see that the free has passed
+            peak = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemHigh)
+            runtime.memPoolTrimTo(self._pool, peak + self._budget)
+            self._trim_timer = None
+            if self._has_too_much() and (peak > self._used() or not freed.done()):
+                self._trim_later(self.free_stream)
 
     def _pin(self, size: int) -> Any:
         memory = PinnedBlock(self.context, runtime.hostAlloc(size, runtime.hostAllocPortable), size)
@@ -224,7 +242,7 @@ class CudaDevice(Device):
         return directly
 
     def export(self, view: View, **dlpack_options: Any) -> Any:
-        size = int(np.prod(view.shape)) * view.dtype.itemsize
+        size = math.prod(view.shape) * view.dtype.itemsize
         memory = cupy.cuda.UnownedMemory(view.address, size, view, self.index)
         array = cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, 0))
         return array.__dlpack__(stream=-1, **dlpack_options)

@@ -18,6 +18,8 @@ CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 _RELAXED = 2  # a CUstreamCaptureMode
 DEFAULT_GPU = 0  # of a thread that has no context
 
+_spare_events: dict[int, list[int]] = {}  # by GPU; making one costs more than recording it
+
 
 @functools.cache
 def driver() -> ctypes.CDLL:
@@ -36,10 +38,18 @@ def check(status: int) -> None:
 class Context:
     """A GPU's primary context, which torch and CuPy use too. It stays open until exit."""
 
-    __slots__ = ("_exchange_capture_mode", "_get_current", "_handle", "_set_current", "index")
+    __slots__ = (
+        "_exchange_capture_mode",
+        "_get_current",
+        "_handle",
+        "_set_current",
+        "index",
+        "spare_events",
+    )
 
     def __init__(self, index: int) -> None:
         self.index = index
+        self.spare_events = _spare_events.setdefault(index, [])
         library, device, self._handle = driver(), ctypes.c_int(), ctypes.c_void_p()
         self._get_current, self._set_current = library.cuCtxGetCurrent, library.cuCtxSetCurrent
         self._exchange_capture_mode = library.cuThreadExchangeStreamCaptureMode
@@ -91,7 +101,7 @@ class Context:
 
 
 class Handle:
-    """Owns an event, a stream or pinned memory. Any thread may drop it: `destroy` is called with
+    """Owns a stream or pinned memory. Any thread may drop it: `destroy` is called with
     `ptr` in the context that it belongs to."""
 
     __slots__ = ("_context", "_destroy", "ptr")

@@ -8,7 +8,7 @@ import cupy
 from cupy.cuda import runtime
 
 from warmpix.device.base import Fence, Stream
-from warmpix.device.cuda_context import Handle, check, driver
+from warmpix.device.cuda_context import check, driver
 from warmpix.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -21,33 +21,40 @@ _PER_THREAD = 2
 
 
 class CudaFence(Fence):
-    __slots__ = ("_device", "event")
+    """Its event is reused afterwards. A wait that is queued keeps to the earlier recording."""
+
+    __slots__ = ("_device", "_spare", "event", "passed")
 
     def __init__(self, stream: "CudaStream") -> None:
         super().__init__(stream.id)
-        self._device = stream.device
-        ptr = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
-        # None once it is known to be done.
-        self.event: Handle | None = Handle(stream.device.context, ptr, runtime.eventDestroy)
-        runtime.eventRecord(ptr, stream.ptr)
+        self._device, self.passed = stream.device, False
+        spare = stream.device.context.spare_events
+        try:
+            self.event = spare.pop()
+        except IndexError:
+            self.event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+        self._spare = spare
+        runtime.eventRecord(self.event, stream.ptr)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_spare"):
+            self._spare.append(self.event)
 
     def done(self) -> bool:
-        event = self.event
-        if event is not None:
-            status = runtime.eventQuery(event.ptr)
+        if not self.passed:
+            status = runtime.eventQuery(self.event)
             if status == _NOT_READY:
                 return False
             if status:
                 raise runtime.CUDARuntimeError(status)
-            self.event = None
+            self.passed = True
         return True
 
     def synchronize(self) -> None:
         self._device.host_syncs += 1
-        event = self.event
-        if event is not None and not self.done():  # a wait would give the GIL away
-            runtime.eventSynchronize(event.ptr)
-            self.event = None
+        if not self.done():  # a wait would give the GIL away
+            runtime.eventSynchronize(self.event)
+            self.passed = True
 
 
 class CudaStream(Stream):
@@ -73,9 +80,8 @@ class CudaStream(Stream):
 
     def wait(self, fence: Fence) -> None:
         assert isinstance(fence, CudaFence)
-        event = fence.event
-        if event is not None:
-            runtime.streamWaitEvent(self.ptr, event.ptr)
+        if not fence.passed:
+            runtime.streamWaitEvent(self.ptr, fence.event)
 
 
 def _stream_id(ptr: int) -> int:

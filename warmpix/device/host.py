@@ -1,14 +1,12 @@
 """Host memory as a device. Work runs when it is queued, so every fence is done from the start."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from warmpix.device.base import ALIGNMENT, Bytes, Device, Fence, Stream, View, address_of
-from warmpix.errors import OutOfMemoryError
 
 
 class _HostFence(Fence):
@@ -55,12 +53,8 @@ class HostDevice(Device):
         self._allocated: dict[int, Bytes] = {}
         super().__init__()
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        try:
-            yield
-        except MemoryError as error:
-            raise OutOfMemoryError(f"out of host memory: {error}") from error
+    def active(self) -> AbstractContextManager[object]:
+        return self.translating
 
     def new_stream(self) -> Stream:
         return self._stream

@@ -2,17 +2,12 @@
 
 import ctypes
 import os
-import sys
-import tempfile
 
 _CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
 
 
 def memory_file(name: str) -> int:
     """A new descriptor. Some builds of Python, such as conda's, lack `os.memfd_create`."""
-    if sys.platform != "linux":
-        with tempfile.TemporaryFile(prefix=name) as file:
-            return os.dup(file.fileno())
     create = ctypes.CDLL(None, use_errno=True).memfd_create
     if (descriptor := int(create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

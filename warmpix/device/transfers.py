@@ -65,10 +65,17 @@ class Transfers:
         return Upload(pool, target, size, offsets, parts, stream, self.threads, statuses)
 
     def upload(
-        self, target: int, size: int, offsets: list[int], parts: list[Part], stream: Stream
+        self,
+        target: int,
+        size: int,
+        offsets: list[int],
+        parts: list[Part],
+        stream: Stream,
+        alone: bool = False,
     ) -> None:
-        """A whole Upload. The host blocks only while every staging slot is in use."""
-        self.new_upload(target, size, offsets, parts, stream).finish()
+        """A whole Upload, with no helper threads if `alone`. Blocks while every slot is in use."""
+        threads = 1 if alone else self.threads
+        Upload(self._pool_for(size), target, size, offsets, parts, stream, threads).finish()
 
     def upload_array(self, target: int, array: NDArray[Any], stream: Stream) -> None:
         """`upload` for one C-ordered array."""

@@ -185,15 +185,17 @@ class Engine:
         decoded. Copies made together share one allocation, which `stream` must outlive.
         """
         table = self._table(sources, Options(exif, store_size, allow_truncated, background))
-        copies: dict[int, Tensor] = {}
+        copies: list[Tensor] = []
+        rows: list[int] = []
         with self._call() as runtime, Resolution(runtime, table) as resolution:
             adopted = self._stream_for_work(stream)
             for chunk in resolution:
-                copies.update(
-                    zip(chunk.rows.tolist(), copies_of(runtime, chunk, adopted), strict=True)
-                )
+                copies += copies_of(runtime, chunk, adopted)
+                rows += chunk.rows.tolist()
             resolution.outcomes.check(skip=False)
-            return list(map(copies.__getitem__, range(len(table))))
+        if rows == sorted(rows):
+            return copies
+        return list(map(copies.__getitem__, np.argsort(rows).tolist()))
 
     def batch(
         self,

@@ -1,4 +1,4 @@
-"""Decodes on the host what the codec leaves, and publishes it. A thread drives each worker."""
+"""Decodes on the host what the codec leaves, and publishes it."""
 
 import threading
 from collections import deque
@@ -37,13 +37,13 @@ class Fallback:
         transfers: Transfers,
         counters: Counters,
         pillow: PillowPool,
-        threads: int,
+        workers: int,
         first_choice: PynvjpegDecoder | None,
     ) -> None:
         self._cache, self._transfers, self._counters = cache, transfers, counters
         self._pillow, self._first_choice = pillow, first_choice
         self.stream = cache.device.new_stream()
-        self._most_threads = threads
+        self._most_threads = workers + workers // 2  # some upload while others keep workers busy
         self._threads: list[threading.Thread] = []
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
@@ -95,7 +95,8 @@ class Fallback:
             table.check_key(row, table.options.keys(digests_of([data])))
         with self.decode(data, table.options) as ((shape, pixels, losses), decoder):
             with self._cache.writing(slots, np.array([shape[:2]]), decoder, stream) as (target,):
-                self._transfers.upload(int(target), len(pixels), [0], [pixels], stream)
+                # On this thread alone: the cores are the workers'.
+                self._transfers.upload(int(target), len(pixels), [0], [pixels], stream, alone=True)
             self._counters.add_decodes(decoder, 1)
             self._counters.add_labels("lossy_conversions", losses)
         self._cache.publish(slots, stream.record(), release=True)

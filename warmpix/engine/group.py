@@ -1,14 +1,13 @@
 """One group of files on its way into the cache: hash, claim, decode, publish."""
 
 from collections.abc import Generator
-from contextlib import ExitStack
 
 import numpy as np
 
 from warmpix.cache.cache import CLAIMED
 from warmpix.decoder.codec import Rejected, Round
 from warmpix.device import Scratch
-from warmpix.device.base import ALIGNMENT, Ints
+from warmpix.device.base import ALIGNMENT, NO_ROWS, Ints
 from warmpix.engine.runtime import Runtime
 from warmpix.errors import OutOfMemoryError, detached
 from warmpix.sources.files import Files
@@ -25,23 +24,27 @@ class Group:
     def __init__(self, runtime: Runtime, table: SourceTable, rows: Ints, files: Files) -> None:
         self._runtime, self._cache = runtime, runtime.cache
         self._table, self._rows, self._files = table, rows, files
-        self._slots = np.empty(len(rows), np.int64)
-        self._owned = np.zeros(len(rows), bool)  # claimed, and neither settled nor handed on
+        self._owned = NO_ROWS  # places that are claimed, and neither settled nor handed on
         self.inspection = runtime.codec.inspect(files, table.options.exif)
         self.steps = self._decode()
 
     def claim(self) -> tuple[Ints, Ints, Ints | None]:
         """The rows that could be read, with what `Cache.claim` gave them. Their holds are the
         caller's to release. Blocks until the files are hashed."""
-        digests, places = self.inspection.digests(), np.arange(len(self._rows))
-        if len(failed := self._table.note_failures(self._rows, self._files.statuses)):
-            places, digests = np.delete(places, failed), np.delete(digests, failed, 0)
-        rows = self._rows[places]
+        rows, digests, places = self._rows, self.inspection.digests(), np.arange(len(self._rows))
+        if len(failed := self._table.note_failures(rows, self._files.statuses)):
+            rows, digests, places = (np.delete(a, failed, 0) for a in (rows, digests, places))
         slots, statuses = self._cache.claim(self._table.name(rows, digests))
-        self._slots[places] = slots
-        self.misses = places if statuses is None else places[statuses == CLAIMED]
-        self._owned[self.misses] = True
+        self._slots = slots
+        if len(failed):
+            self._slots = np.zeros_like(self._rows)
+            self._slots[places] = slots
+        self.misses = self._owned = places if statuses is None else places[statuses == CLAIMED]
         return rows, slots, statuses
+
+    def _disown(self, places: Ints) -> None:
+        owned = self._owned
+        self._owned = NO_ROWS if len(places) == len(owned) else np.setdiff1d(owned, places, True)
 
     def _decode(self) -> Generator[None, None, None]:
         """Pauses whenever a round is queued, before it waits for that."""
@@ -55,8 +58,10 @@ class Group:
                 if self.inspection.guessed or len(work.places) > 1:
                     rounds[:0] = [work] if self.inspection.guessed else work.halves()
                 else:
-                    self._owned[work.places] = False
+                    self._disown(work.places)
                     self._cache.fail(self._slots[work.places], detached(error))
+            if rounds:
+                yield  # so that what the cache did not take can be used, and freed
 
     def _decode_round(self, work: Round) -> Generator[None, None, None]:
         cache, inspection, slots = self._cache, self.inspection, self._slots[work.places]
@@ -64,18 +69,16 @@ class Group:
         if store_size := self._table.options.store_size:
             reduction = plan_reduction(sides, store_size)
             sides = reduction["axes"]["resized"]
-        with ExitStack() as scope:
-            with cache.device.active():
-                inspection.begin(work)
-                writing = cache.writing(slots, sides, work.decoder, inspection.stream)
-                targets = scope.enter_context(writing)
+        with cache.device.translating:
+            inspection.begin(work)
+            with cache.writing(slots, sides, work.decoder, inspection.stream) as targets:
                 if reduction is None:
                     inspection.decode(work, targets)
                 else:
                     self._decode_reduced(work, reduction, targets)
                 written = inspection.stream.record()
-            yield
-            doubtful = inspection.verdicts(work, written)
+                yield
+                doubtful = inspection.verdicts(work, written)
         places = work.places
         if doubtful:
             cache.unwrite(self._slots[list(doubtful)], ())
@@ -84,7 +87,7 @@ class Group:
         if len(places):
             self._runtime.counters.add_decodes(work.decoder, len(places))
             cache.publish(slots, written)
-            self._owned[places] = False
+            self._disown(places)
         self._hand_to_pillow(doubtful)
 
     def _decode_reduced(self, work: Round, views: Views, targets: Ints) -> None:
@@ -100,16 +103,16 @@ class Group:
         if not rejected:
             return
         # The largest first, or one of them could keep the call waiting while other workers idle.
-        places = sorted(rejected, key=self._files.sizes.__getitem__, reverse=True)
+        places = np.array(sorted(rejected, key=self._files.sizes.__getitem__, reverse=True))
         self._runtime.counters.add_labels("fallbacks", filter(None, rejected.values()))
         self._runtime.fallback.submit(self._table, self._rows[places], self._slots[places])
-        self._owned[places] = False
+        self._disown(places)
 
     def close(self) -> None:
         """Whoever has joined a decode that is given up here tries it again."""
         try:
             self.steps.close()
         finally:
-            if np.count_nonzero(self._owned):
+            if len(self._owned):
                 self._cache.fail(self._slots[self._owned], None)
             self.inspection.close()

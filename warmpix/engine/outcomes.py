@@ -1,31 +1,39 @@
 """What became of each of a call's sources, kept as arrays until someone asks for Results."""
 
-import itertools
-
 import numpy as np
+from numpy.typing import NDArray
 
-from warmpix.api.keys import keys_of
+from warmpix.api.keys import Key, keys_of
 from warmpix.api.results import Result
 from warmpix.cache.cache import CLAIMED, Cache
 from warmpix.cache.columns import DECODER, DECODERS, HEIGHT, LAYOUT_WORDS, WIDTH
 from warmpix.device.base import Ints
+from warmpix.device.native import leaf
 from warmpix.errors import SourceError, WarmpixError, detached
+
+
+@leaf
+def make_results(
+    result: type[Result],
+    key: type[Key],
+    decoders: tuple[str, ...],
+    keys: Ints,
+    layouts: Ints,
+    cached: NDArray[np.bool_],
+    stored: NDArray[np.bool_],
+) -> list[Result]:
+    rows = zip(keys_of(keys), layouts.tolist(), cached.tolist(), stored.tolist(), strict=True)
+    return [
+        result(key(name), (layout[HEIGHT], layout[WIDTH], 3), hit, decoders[layout[DECODER]], kept)
+        for name, layout, hit, kept in rows
+    ]
 
 
 def results_of(cache: Cache, keys: Ints, layouts: Ints, statuses: Ints | int) -> list[Result]:
     """`stored` is as of now."""
-    columns, count = layouts.T.tolist(), len(keys)
-    fields = zip(
-        keys_of(keys),
-        zip(columns[HEIGHT], columns[WIDTH], itertools.repeat(3)),
-        [statuses != CLAIMED] * count
-        if isinstance(statuses, int)
-        else (statuses != CLAIMED).tolist(),
-        map(DECODERS.__getitem__, columns[DECODER]),
-        cache.contains(keys).tolist(),
-        itertools.repeat(None),
-    )
-    return list(map(tuple.__new__, itertools.repeat(Result), fields))  # a third of Result's cost
+    cached = np.empty(len(keys), bool)
+    cached[:] = statuses != CLAIMED
+    return make_results(Result, Key, DECODERS, keys, layouts, cached, cache.contains(keys))
 
 
 class Outcomes:

@@ -10,9 +10,10 @@ import queue
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmpix.api import interrupts
 from warmpix.cache.cache import CLAIMED, HIT, JOINED, Cache
@@ -35,13 +36,33 @@ _GROUP_BYTES_OF_LARGE_FILES = 10 << 20
 _LARGE_FILE = 512 << 10
 _WORTH_WAKING = 64  # files
 _CHECK_SECONDS = 0.1  # how often a call that waits looks for Ctrl-C
-_NONE_HELD = np.zeros((3, 0), np.int64)
+
+
+class _Held(NamedTuple):
+    """Rows whose keys have been claimed or joined."""
+
+    rows: Ints
+    slots: Ints
+    statuses: Ints | int
+
+    def part(self, which: NDArray[np.bool_]) -> "_Held":
+        statuses = self.statuses if isinstance(self.statuses, int) else self.statuses[which]
+        return _Held(self.rows[which], self.slots[which], statuses)
+
+    def each_status(self) -> Ints:
+        return np.broadcast_to(self.statuses, len(self.rows))
+
+    def joined_with(self, more: "_Held") -> "_Held":
+        statuses = self.statuses
+        if statuses is not more.statuses:
+            statuses = np.append(self.each_status(), more.each_status())
+        return _Held(np.append(self.rows, more.rows), np.append(self.slots, more.slots), statuses)
 
 
 class Chunk:
     """Rows whose images can be read, with one hold on each. The holds end with the next chunk.
 
-    `rows` are in rising order, unless they waited for other threads.
+    `rows` are in rising order.
     """
 
     __slots__ = ("_cache", "_held", "layouts", "rows", "slots", "statuses")
@@ -79,7 +100,7 @@ class Resolution:
     def __init__(self, runtime: Runtime, table: SourceTable) -> None:
         self._runtime, self._cache, self._table = runtime, runtime.cache, table
         self.outcomes = Outcomes(runtime.cache, table.keys)
-        self._held = _NONE_HELD  # rows, slots and statuses that are claimed or joined
+        self._held: _Held | None = None
         self._to_retry: list[int] = []
         self._has_turn = False
         self._running: Chunks | None = None
@@ -92,9 +113,9 @@ class Resolution:
             if self._running is not None:
                 self._running.close()
         finally:
-            held, self._held, self._running = self._held, _NONE_HELD, None
-            if held.size:
-                self._cache.release(held[1], ())
+            held, self._held, self._running = self._held, None, None
+            if held:
+                self._cache.release(held.slots, ())
 
     def __iter__(self) -> Iterator[Chunk]:
         self._running = self._all()
@@ -107,7 +128,7 @@ class Resolution:
 
     @property
     def waiting(self) -> bool:
-        return bool(self._held.size or self._to_retry)
+        return bool(self._held or self._to_retry)
 
     def rest(self) -> Iterator[Chunk | None]:
         """Gives None after each wake-up, when more rows may have failed."""
@@ -206,9 +227,8 @@ class Resolution:
 
     def _launch(self, group: Group) -> Chunks:
         rows, slots, statuses = group.claim()
-        held = np.empty((3, len(rows)), np.int64)
-        held[0], held[1], held[2] = rows, slots, CLAIMED if statuses is None else statuses
-        self._held = np.concatenate([self._held, held], axis=1) if self._held.size else held
+        held = _Held(rows, slots, CLAIMED if statuses is None else statuses)
+        self._held = self._held.joined_with(held) if self._held else held
         self._runtime.counters.add("misses", len(group.misses))
         if statuses is not None:
             self._runtime.counters.add("coalesced", int(np.count_nonzero(statuses == JOINED)))
@@ -221,11 +241,12 @@ class Resolution:
     def _take_turn(self, block: bool) -> bool:
         """Only a few calls decode on the GPU at once. More would take scratch, and go no faster."""
         while not self._has_turn:
-            with suppress(queue.Empty):
+            try:
                 self._has_turn = self._runtime.turns.get(block, _CHECK_SECONDS)
-            if not block:
-                break
-            self._checkpoint()
+            except queue.Empty:
+                if not block:
+                    break
+                self._checkpoint()
         return self._has_turn
 
     def _end_decoding(self, groups: deque[Group]) -> None:
@@ -240,32 +261,33 @@ class Resolution:
     def _collect(self) -> Chunks:
         """Gives those of the held rows that have been published, and ends those that failed."""
         held = self._held
-        if not held.size:
+        if held is None:
             return
-        states = self._cache.states_of(held[1])
+        states = self._cache.states_of(held.slots)
         if DECODING in (found := states.tobytes()) or FAILED in found:
-            self._held = held[:, states == DECODING].copy()
-            self._note_failed(held[:, states == FAILED].copy())
-            held, states = held[:, states > FAILED].copy(), states[states > FAILED]
+            self._held = held.part(states == DECODING) if DECODING in found else None
+            if FAILED in found:
+                self._note_failed(held.part(states == FAILED))
+            held, states = held.part(states > FAILED), states[states > FAILED]
         else:
-            self._held = _NONE_HELD
+            self._held = None
         rows, slots, statuses = held
-        if np.count_nonzero(joined := statuses == JOINED):
+        if not isinstance(statuses, int) and np.count_nonzero(joined := statuses == JOINED):
             self._cache.count_hits(slots[joined])
-            statuses[joined & (states < PARKED)] = CLAIMED  # it was not there to be hit
+            statuses = np.where(joined & (states < PARKED), CLAIMED, statuses)  # it was not stored
         if len(rows):
             yield from self._give(rows, slots, statuses)
 
-    def _note_failed(self, failed: Ints) -> None:
-        for row, slot, status in failed.T.tolist():
+    def _note_failed(self, failed: _Held) -> None:
+        columns = failed.rows.tolist(), failed.slots.tolist(), failed.each_status().tolist()
+        for row, slot, status in zip(*columns, strict=True):
             if (error := self._cache.error_of(slot)) is None:
                 self._to_retry.append(row)
                 continue
             self._runtime.counters.add("misses", status == JOINED)
             self._runtime.counters.add("failures", 1)
             self.outcomes.fail(row, detached(error))
-        if failed.size:
-            self._cache.release(failed[1], ())
+        self._cache.release(failed.slots, ())
 
     def _note_unreadable(self) -> None:
         """Rows that never got as far as a key."""
@@ -279,8 +301,9 @@ class Resolution:
             yield from self._decode(rows)
             self._note_unreadable()
             return
-        with self._cache.watching(self._held[1]) as signal:
-            while (self._cache.states_of(self._held[1]) == DECODING).all():
+        assert self._held is not None
+        with self._cache.watching(self._held.slots) as signal:
+            while (self._cache.states_of(self._held.slots) == DECODING).all():
                 with suppress(queue.Empty):
                     signal.get(timeout=_CHECK_SECONDS)
                 self._checkpoint()

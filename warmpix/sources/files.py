@@ -43,6 +43,9 @@ class Files(NamedTuple):
 
 def split(sizes: list[int], meant: int, most_files: int) -> Iterator[slice]:
     """Groups of about equal size, up to `meant` bytes. Only a single file makes one much larger."""
+    if 0 < len(sizes) <= most_files and sum(sizes) <= meant:
+        yield slice(None)
+        return
     ends = list(itertools.accumulate(sizes, initial=0))
     first, share = 0, -(-ends[-1] // (-(-ends[-1] // meant) or 1))
     while first < len(sizes):

@@ -137,7 +137,7 @@ class JpegInspection(Inspection):
         if guess is None or guess.counts.most_tables > codec.max_tables:
             return
         try:
-            with codec.device.active():
+            with codec.device.translating:
                 self._pass = RoundPass(headers, *guess)
         except OutOfMemoryError:  # rounds of known size may yet fit
             return
@@ -165,33 +165,33 @@ class JpegInspection(Inspection):
             self._read_headers(early=not self.needs_host_bytes)
         if not len(wanted):
             return [], {}
-        summaries = self._await_headers().summaries[: self._count]
+        summaries = self._await_headers().summaries[: self._count].astype(np.int64)
         cost, self._whole = self._needs(summaries)
         one_round = cost <= codec.budget or self._count == 1
         if one_round and self._pass and all(map(operator.le, self._whole, self._pass.counts)):
             self._early = True
         theirs = summaries if len(wanted) == self._count else summaries.take(wanted, 0)
-        work = Round("cuda", wanted, theirs[:, _SIDES].astype(np.int64))
+        work = Round("cuda", wanted, theirs[:, _SIDES].copy())
         rejected: Rejected = {}
-        unusual = (theirs[:, _VERDICT] != 0) | (theirs[:, _ORIENTATION] == 0)
-        if np.count_nonzero(unusual):
+        if np.count_nonzero(theirs[:, _VERDICT]) or 0 in theirs[:, _ORIENTATION].tolist():
+            unusual = (theirs[:, _VERDICT] != 0) | (theirs[:, _ORIENTATION] == 0)
             work, rejected = self._settle_unusual(work, unusual.nonzero()[0], summaries)
         if not len(work.places):
             return [], rejected
         return [work] if one_round else self._within_budget(work, summaries), rejected
 
     @staticmethod
-    def _needs(summaries: np.ndarray) -> tuple[int, ScratchCounts]:
+    def _needs(summaries: Ints) -> tuple[int, ScratchCounts]:
         """The files' cost in bytes, and their counts."""
         if len(summaries) == 1:
             most, cost, *amounts = summaries[0].tolist()[WORD["most_tables"] :]
         else:
-            cost, *amounts = summaries.sum(axis=0).tolist()[_COST:]
+            cost, *amounts = np.einsum("ij->j", summaries).tolist()[_COST:]
             most = int(summaries[:, WORD["most_tables"]].max())
         return cost * layout.COST_UNIT, ScratchCounts(most, *amounts)
 
     def _settle_unusual(
-        self, work: Round, unusual: Ints, summaries: np.ndarray
+        self, work: Round, unusual: Ints, summaries: Ints
     ) -> tuple[Round, Rejected]:
         """Takes out what the header pass rejected, and has Pillow read unusual metadata."""
         rejected = {}
@@ -215,8 +215,8 @@ class JpegInspection(Inspection):
         )
         self._busy = True
 
-    def _within_budget(self, work: Round, summaries: np.ndarray) -> list[Round]:
-        ends = summaries[work.places, _COST].cumsum(dtype=np.int64) * layout.COST_UNIT
+    def _within_budget(self, work: Round, summaries: Ints) -> list[Round]:
+        ends = summaries[work.places, _COST].cumsum() * layout.COST_UNIT
         rounds, first = [], 0
         while first < len(ends):
             limit = (ends[first - 1] if first else 0) + self._codec.budget
@@ -235,7 +235,7 @@ class JpegInspection(Inspection):
             self._end_round()
             wanted = 0
             if len(work.places) < self._count:
-                _, needed = self._needs(lane.summaries.take(work.places, 0))
+                _, needed = self._needs(lane.summaries[work.places].astype(np.int64))
                 lane.wanted[: self._count] = 0
                 lane.wanted[work.places] = 1
                 wanted = headers.wanted
@@ -261,7 +261,7 @@ class JpegInspection(Inspection):
     def verdicts(self, work: Round, written: Fence) -> Rejected:
         written.synchronize()  # guard: verdict-wait
         self._busy = False
-        found = self._await_headers().summaries[work.places, _VERDICT]
+        found = self._await_headers().summaries[:, _VERDICT][work.places]
         return {int(work.places[at]): REASONS[found[at]] for at in found.nonzero()[0]}
 
     def _await_given_up(self) -> None:

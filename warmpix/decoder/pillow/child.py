@@ -1,11 +1,10 @@
-"""The processes behind worker.py: a launcher that has imported Pillow, and workers forked from it.
+"""The other processes' side: a launcher that has imported Pillow, and workers forked from it.
 
-A worker's messages, for each job that it is sent with its file:
+A worker is sent a Job, with the descriptor of the tray that has its file. It answers:
 
-    an int         the pixels that it is about to decode; it goes on when it is answered
+    an int         the pixels that it is about to decode; it goes on when it is sent anything
     an Exception   the job has failed
-    a tuple        the job's answer. For `decode`: the shape, where the pixels start in the
-                   memory file that both processes have open, and the losses.
+    a tuple        the orientation; or the shape, where the pixels start in the tray, and the losses
 """
 
 import ctypes
@@ -13,22 +12,21 @@ import faulthandler
 import math
 import mmap
 import os
+import pickle
 import select
 import signal
 import socket
-import sys
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import BinaryIO, NoReturn
 
 from PIL import Image
 
-from warmpix.api.keys import Options
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.pillow import reading
-from warmpix.errors import CorruptImageError, WarmpixError, own_trouble
+from warmpix.decoder.pillow.worker import LONGEST_MESSAGE, Job
+from warmpix.errors import CorruptImageError, WarmpixError, detached, own_trouble
 from warmpix.transform.host import reduced
 
 _PR_SET_PDEATHSIG = 1
@@ -37,19 +35,24 @@ _MOST_BYTES_PER_PIXEL = 21
 _SPARE_BYTES = 256 << 20  # for readers that take memory before they tell the image's size
 
 
+def _tell(owner: socket.socket, message: object) -> None:
+    owner.send(pickle.dumps(message))
+
+
 @dataclass(frozen=True)
 class _AskingLimits(Limits):
-    """An image that passes must still wait for room, before its memory is taken."""
+    """A large image that passes must still wait for room, before its memory is taken."""
 
-    owner: Connection
-    granted: set[int]
+    owner: socket.socket
+    unasked_pixels: int
+    seen: set[int]
 
     def check_pixels(self, width: int, height: int) -> None:
         super().check_pixels(width, height)
-        if width * height not in self.granted:
-            self.owner.send(width * height)
-            self.owner.recv_bytes()
-            self.granted.add(width * height)
+        if width * height > max([self.unasked_pixels, *self.seen]):
+            _tell(self.owner, width * height)
+            self.owner.recv(LONGEST_MESSAGE)
+        self.seen.add(width * height)
 
 
 def _check_memory(pixels: int) -> None:
@@ -57,46 +60,49 @@ def _check_memory(pixels: int) -> None:
     mmap.mmap(-1, _SPARE_BYTES + _MOST_BYTES_PER_PIXEL * pixels, mmap.MAP_PRIVATE).close()
 
 
-def _decode(owner: Connection, memory: int, data: bytes, options: Options, limits: Limits) -> None:
-    limits = _AskingLimits(**vars(limits), owner=owner, granted=set())
+def _answer(owner: socket.socket, job: Job, tray: BinaryIO) -> tuple[object, ...]:
+    tray.seek(0)
+    data, options = tray.read(job.size), job.options
+    if options is None or job.limits is None:
+        return (reading.jpeg_orientation(data),)
+    limits = _AskingLimits(
+        **vars(job.limits), owner=owner, unasked_pixels=job.unasked_pixels, seen=set()
+    )
     try:
         image, losses = reading.decode(data, options, limits)
     except CorruptImageError:
-        _check_memory(max(limits.granted, default=0))
+        _check_memory(max(limits.seen, default=0))
         raise
     if options.store_size:
         image = reduced(image, options.store_size)
     shape = image.height, image.width, 3
-    with open(memory, "r+b", closefd=False) as file:
-        file.seek(0)
-        image.save(file, "PPM")  # raw pixels after a short header, with no copy of them all
-        start = file.tell() - math.prod(shape)
-    owner.send((shape, start, losses))
+    tray.seek(0)
+    image.save(tray, "PPM")  # raw pixels after a short header, with no copy of them all
+    return shape, tray.tell() - math.prod(shape), losses
 
 
-def _work(owner: Connection, memory: int) -> None:
-    owner.send(os.getpid())
+def _work(owner: socket.socket) -> None:
+    owner.setblocking(True)
+    _tell(owner, os.getpid())
     while True:
-        job, data = owner.recv(), owner.recv_bytes()
+        message, (descriptor,), _, _ = socket.recv_fds(owner, LONGEST_MESSAGE, 1)
+        answer: object
         try:
-            if job is None:
-                owner.send((reading.jpeg_orientation(data),))
-            else:
-                _decode(owner, memory, data, *job)
+            with open(descriptor, "r+b", buffering=0) as tray:
+                answer = _answer(owner, pickle.loads(message), tray)
         except WarmpixError as error:
-            owner.send(error)
+            answer = detached(error)
         except Exception as error:
-            owner.send(own_trouble(error) or WarmpixError(f"a worker failed: {error!r}"))
-        del data
+            answer = own_trouble(error) or WarmpixError(f"a worker failed: {error!r:.1000}")
+        _tell(owner, answer)
 
 
-def _become_worker(launcher: int, connection: int, memory: int, crash_log: int) -> NoReturn:
+def _become_worker(launcher: int, connection: int, crash_log: int) -> NoReturn:
     try:
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         faulthandler.enable(crash_log)
         if os.getppid() == launcher:
-            _work(Connection(connection), memory)
+            _work(socket.socket(fileno=connection))
     finally:
         os._exit(0)
 
@@ -112,7 +118,7 @@ def launch(descriptor: int, parent: int) -> None:
     while os.getppid() == parent:
         if not select.select([requests], [], [], _WATCH_SECONDS)[0]:
             continue
-        asked, descriptors, _, _ = socket.recv_fds(requests, 1, 3)
+        asked, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
         if not asked:
             break
         with suppress(OSError):  # the parent finds the connection closed

@@ -1,5 +1,6 @@
 """An engine's Pillow workers, and the bound on the pixels that they decode at once."""
 
+import math
 import queue
 import threading
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 
 from warmpix.api.keys import Options
 from warmpix.decoder.limits import Limits
-from warmpix.decoder.pillow.worker import Decoded, Worker
+from warmpix.decoder.pillow.worker import Decoded, Job, Tray, Worker
 from warmpix.errors import SourceError
 
 
@@ -32,37 +33,62 @@ class _Allowance:
 
 class PillowPool:
     def __init__(self, limits: Limits, size: int, timeout: float, pixels_at_once: int) -> None:
-        self._limits, self._pixels = limits, _Allowance(pixels_at_once)
+        # An eighth of the pixels is shared out beforehand, so that usual images need not ask.
+        self._limits, self._unasked = limits, pixels_at_once // (8 * size)
+        self._pixels = _Allowance(pixels_at_once - size * self._unasked)
         self._workers = [Worker(timeout) for _ in range(size)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # those that run come first
         for worker in self._workers:
             self._idle.put(worker)
+        self._trays: list[Tray] = []
         # One more, so that a file for the GPU never waits behind Pillow's own.
         self._adviser, self._asking = Worker(timeout), threading.Lock()
 
     @contextmanager
+    def _tray_with(self, data: bytes) -> Iterator[Tray]:
+        try:
+            tray = self._trays.pop()
+        except IndexError:
+            tray = Tray()
+        try:
+            tray.load(data)
+            yield tray
+        finally:
+            if tray.is_large():
+                tray.close()
+            else:
+                self._trays.append(tray)
+
+    @contextmanager
     def decode(self, data: bytes, options: Options) -> Iterator[Decoded]:
-        """Blocks. The pixels are valid in the scope. Bad input raises a SourceError."""
-        worker, taken = self._idle.get(), 0
+        """Blocks. The pixels are valid in the scope, while the worker goes on to another file.
+
+        Bad input raises a SourceError.
+        """
+        job, taken = Job(len(data), options, self._limits, self._unasked), 0
 
         def admit(pixels: int) -> None:
             nonlocal taken
-            if pixels > taken:
-                self._pixels.give(taken)
-                self._pixels.take(taken := pixels)
+            self._pixels.give(taken)
+            self._pixels.take(taken := pixels)
 
         try:
-            yield worker.decode(data, options, self._limits, admit)
+            with self._tray_with(data) as tray:
+                worker = self._idle.get()
+                try:
+                    shape, start, losses = worker.ask(job, tray, admit)
+                finally:
+                    self._idle.put(worker)
+                yield Decoded(shape, tray.view(start, start + math.prod(shape)), losses)
         finally:
-            self._pixels.give(taken)
-            worker.rest()
-            self._idle.put(worker)
+            if taken:
+                self._pixels.give(taken)
 
     def jpeg_orientation(self, data: bytes) -> int:
         """1 to 8, or 0 if Pillow refuses the file. Blocks."""
         try:
-            with self._asking:
-                return self._adviser.jpeg_orientation(data)
+            with self._asking, self._tray_with(data) as tray:
+                return int(self._adviser.ask(Job(len(data)), tray, lambda pixels: None)[0])
         except SourceError:
             return 0
 
@@ -75,3 +101,5 @@ class PillowPool:
         """No decode may be running."""
         for worker in (*self._workers, self._adviser):
             worker.close()
+        while self._trays:
+            self._trays.pop().close()

@@ -27,9 +27,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native"};
 
 PyMODINIT_FUNC PyInit__native(void) {
   PyObject *module = PyModule_Create(&definition);
-  if (module && (add_threads(module) || add_packing(module) || add_files(module) ||
-                 add_launching(module) || add_index(module) || add_queues(module) ||
-                 add_regions(module) || add_views(module) || add_signals(module)))
-    Py_CLEAR(module);
+  int (*const parts[])(PyObject *) = {add_threads, add_packing, add_files,  add_launching, add_signals,
+                                      add_columns, add_index,   add_queues, add_regions,   add_views};
+  for (size_t i = 0; module && i < sizeof parts / sizeof *parts; ++i)
+    if (parts[i](module)) Py_CLEAR(module);
   return module;
 }

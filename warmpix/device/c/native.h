@@ -34,6 +34,7 @@ PyObject *finish_call(Arguments *read, i64 result);
 typedef struct Work {
   void (*run)(struct Work *, long unit);
   long units;
+  int bulky;        /* it moves more bytes than a core's caches hold */
   atomic_long next; /* the first unit that no thread has taken */
   atomic_int visitors;
   int posted_in; /* the process's count of forks + 1 while helpers may find it, else 0 */
@@ -44,6 +45,12 @@ void post_work(Work *work, int threads); /* with the GIL; optional */
 void finish_work(Work *work);            /* does what is left, and waits for the helpers */
 int work_is_done(Work *work);
 int work_is_posted(Work *work);
+
+/* A row of the layouts in cache/columns.py. */
+typedef struct {
+  i64 address, height, width, decoder, spill;
+} Layout;
+enum { ALIGNMENT = 256 };
 
 /* A row of device/files.py. */
 typedef struct {
@@ -64,5 +71,6 @@ int add_launching(PyObject *module);
 int add_index(PyObject *module);
 int add_regions(PyObject *module);
 int add_signals(PyObject *module);
+int add_columns(PyObject *module);
 int add_queues(PyObject *module);
 int add_views(PyObject *module);

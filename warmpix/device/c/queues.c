@@ -31,33 +31,20 @@ LEAF(queue_move) {
   return finish_call(&a, 0);
 }
 
-LEAF(queue_pop) {
+LEAF(queue_peek) {
   Arguments a;
   (void)module;
-  if (!read_arguments(&a, "aiaia", args, count)) return NULL;
-  Node *nodes = a.arrays[0].buf;
-  const i64 queue = a.numbers[1], *sizes = a.arrays[2].buf, room = a.arrays[4].len / 8;
-  i64 wanted = a.numbers[3], *slots = a.arrays[4].buf, taken = 0;
-  for (i64 node; wanted > 0 && taken < room && (node = nodes[queue].after) != queue;) {
-    take_out(nodes, node);
-    wanted -= sizes[slots[taken++] = node - QUEUES];
+  if (!read_arguments(&a, "aiaiia", args, count)) return NULL;
+  const Node *nodes = a.arrays[0].buf;
+  const i64 queue = a.numbers[1], *sizes = a.arrays[2].buf, room = a.arrays[5].len / 8;
+  i64 wanted = a.numbers[3], more = a.numbers[4], *slots = a.arrays[5].buf, found = 0;
+  for (i64 node = nodes[queue].after; node != queue && found < room; node = nodes[node].after) {
+    if (wanted <= 0 && !more--) break;
+    wanted -= sizes[slots[found++] = node - QUEUES];
   }
-  return finish_call(&a, taken);
+  return finish_call(&a, found);
 }
 
-/* cache/columns.py has the reference. */
-LEAF(tally) {
-  Arguments a;
-  (void)module;
-  if (!read_arguments(&a, "aaaii", args, count)) return NULL;
-  int32_t *holds = a.arrays[0].buf;
-  i64 *reads = a.arrays[1].buf;
-  const i64 *slots = a.arrays[2].buf;
-  for (i64 i = 0; i < a.arrays[2].len / 8; ++i)
-    holds[slots[i]] += a.numbers[3], reads[slots[i]] += a.numbers[4];
-  return finish_call(&a, 0);
-}
-
-static PyMethodDef functions[] = {ENTRY(tally), ENTRY(queue_move), ENTRY(queue_pop), {0}};
+static PyMethodDef functions[] = {ENTRY(queue_move), ENTRY(queue_peek), {0}};
 
 int add_queues(PyObject *module) { return PyModule_AddFunctions(module, functions); }

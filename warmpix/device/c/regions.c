@@ -2,18 +2,18 @@
 
 #include "native.h"
 
-enum { FIRST = 0, LAST = 1, NONE = -1, BINS = 1024, SAMPLES = 8, LAYOUT_WORDS = 5 };
+enum { FIRST = 0, LAST = 1, NONE = -1, BINS = 1024, SAMPLES = 8 };
 
 typedef struct {
-  int32_t left, right;   /* its neighbours in the blob */
+  int32_t left, right;   /* its neighbours in the blob; left is NONE once it is taken out */
   int32_t before, after; /* in the bin of the hole that follows it */
 } Node;
 
-/* Each function's arguments start with these four. A layout starts with its address. */
+/* Each function's arguments start with these four. */
 typedef struct {
   Node *nodes;
   int32_t *bins;
-  i64 *layouts;
+  Layout *layouts;
   const i64 *sizes;
 } Blob;
 
@@ -21,7 +21,7 @@ static Blob blob_of(const Arguments *a) {
   return (Blob){a->arrays[0].buf, a->arrays[1].buf, a->arrays[2].buf, a->arrays[3].buf};
 }
 
-static i64 start_of(const Blob *blob, i64 slot) { return blob->layouts[slot * LAYOUT_WORDS]; }
+static i64 start_of(const Blob *blob, i64 slot) { return blob->layouts[slot].address; }
 static i64 end_of(const Blob *blob, i64 slot) { return start_of(blob, slot) + blob->sizes[slot]; }
 static i64 hole_after(const Blob *blob, i64 slot) {
   return start_of(blob, blob->nodes[slot].right) - end_of(blob, slot);
@@ -58,26 +58,69 @@ static i64 find_hole(const Blob *blob, i64 size) {
   return NONE;
 }
 
+static void put_after(const Blob *blob, i64 left, i64 slot) {
+  const i64 right = blob->nodes[left].right;
+  unlink_hole(blob, left);
+  blob->layouts[slot].address = end_of(blob, left);
+  blob->nodes[slot].left = left, blob->nodes[slot].right = right;
+  blob->nodes[left].right = blob->nodes[right].left = slot;
+  link_hole(blob, slot);
+}
+
+static void take_out(const Blob *blob, i64 slot) {
+  const i64 left = blob->nodes[slot].left, right = blob->nodes[slot].right;
+  unlink_hole(blob, left), unlink_hole(blob, slot);
+  blob->nodes[left].right = right, blob->nodes[right].left = left;
+  blob->nodes[slot].left = NONE;
+  link_hole(blob, left);
+}
+
+/* Moves the bounds apart, over unheld slots, until `size` bytes lie between. Tells if they do. */
+static int widen(const Blob *blob, const int32_t *holds, i64 *left, i64 *right, i64 size) {
+  while (start_of(blob, *right) - end_of(blob, *left) < size) {
+    if (*right != LAST && !holds[*right]) *right = blob->nodes[*right].right;
+    else if (*left != FIRST && !holds[*left]) *left = blob->nodes[*left].left;
+    else return 0;
+  }
+  return 1;
+}
+
+typedef struct { /* regions.Fitting */
+  i64 free_bytes, slack, giant_size, unplaced, evicted, tried, spared;
+} Fitting;
+
 LEAF(regions_fit) {
   Arguments a;
   (void)module;
-  if (!read_arguments(&a, "aaaaaa", args, count)) return NULL;
+  if (!read_arguments(&a, "aaaaaaaaaa", args, count)) return NULL;
   const Blob blob = blob_of(&a);
-  const i64 *slots = a.arrays[4].buf;
-  i64 *left_over = a.arrays[5].buf, taken = 0;
-  for (i64 i = 0, n = a.arrays[4].len / 8; i < n; ++i) {
-    const i64 slot = slots[i], left = find_hole(&blob, blob.sizes[slot]);
-    left_over[i] = left == NONE;
-    if (left == NONE) continue;
-    const i64 right = blob.nodes[left].right;
-    unlink_hole(&blob, left);
-    blob.layouts[slot * LAYOUT_WORDS] = end_of(&blob, left);
-    blob.nodes[slot].left = left, blob.nodes[slot].right = right;
-    blob.nodes[left].right = blob.nodes[right].left = slot;
-    link_hole(&blob, slot);
-    taken += blob.sizes[slot];
+  const int32_t *holds = a.arrays[4].buf;
+  const i64 *slots = a.arrays[5].buf, *candidates = a.arrays[6].buf;
+  i64 *unplaced = a.arrays[7].buf;
+  int32_t *evicted = a.arrays[8].buf;
+  Fitting *state = a.arrays[9].buf;
+  for (i64 i = 0; i < a.arrays[5].len / 8; ++i) {
+    const i64 size = blob.sizes[slots[i]];
+    i64 hole = find_hole(&blob, size);
+    while (hole == NONE && state->tried < a.arrays[6].len / 8) {
+      const i64 victim = candidates[state->tried++];
+      const Node beside = blob.nodes[victim];
+      i64 left = beside.left, right = beside.right;
+      if (left == NONE) continue;
+      if (holds[victim] || !widen(&blob, holds, &left, &right, size)) {
+        ++state->spared;
+        continue;
+      }
+      if (size <= state->giant_size && state->free_bytes < size + state->slack)
+        left = beside.left, right = beside.right;
+      for (i64 slot; (slot = blob.nodes[left].right) != right; take_out(&blob, slot))
+        evicted[state->evicted++] = slot, state->free_bytes += blob.sizes[slot];
+      if (hole_after(&blob, left) >= size) hole = left;
+    }
+    if (hole == NONE) unplaced[state->unplaced++] = slots[i];
+    else put_after(&blob, hole, slots[i]), state->free_bytes -= size;
   }
-  return finish_call(&a, taken);
+  return finish_call(&a, 0);
 }
 
 LEAF(regions_vacate) {
@@ -87,52 +130,10 @@ LEAF(regions_vacate) {
   const Blob blob = blob_of(&a);
   const i64 *slots = a.arrays[4].buf;
   i64 freed = 0;
-  for (i64 i = 0; i < a.arrays[4].len / 8; ++i) {
-    const i64 slot = slots[i], left = blob.nodes[slot].left, right = blob.nodes[slot].right;
-    unlink_hole(&blob, left), unlink_hole(&blob, slot);
-    blob.nodes[left].right = right, blob.nodes[right].left = left;
-    link_hole(&blob, left);
-    blob.layouts[slot * LAYOUT_WORDS] = 0;
-    freed += blob.sizes[slot];
-  }
+  for (i64 i = 0; i < a.arrays[4].len / 8; ++i) take_out(&blob, slots[i]), freed += blob.sizes[slots[i]];
   return finish_call(&a, freed);
 }
 
-LEAF(regions_widen) {
-  Arguments a;
-  (void)module;
-  if (!read_arguments(&a, "aaaaaaaa", args, count)) return NULL;
-  const Blob blob = blob_of(&a);
-  const int32_t *holds = a.arrays[4].buf;
-  const i64 *anchors = a.arrays[5].buf, *wanted = a.arrays[6].buf;
-  i64 *spans = a.arrays[7].buf, found = 0;
-  for (i64 i = 0; i < a.arrays[5].len / 8; ++i) {
-    i64 left = blob.nodes[anchors[i]].left, right = blob.nodes[anchors[i]].right, length = 1;
-    for (; start_of(&blob, right) - end_of(&blob, left) < wanted[i]; ++length) {
-      if (right != LAST && !holds[right]) right = blob.nodes[right].right;
-      else if (left != FIRST && !holds[left]) left = blob.nodes[left].left;
-      else break;
-    }
-    const int enough = start_of(&blob, right) - end_of(&blob, left) >= wanted[i];
-    spans[2 * i] = blob.nodes[left].right, spans[2 * i + 1] = enough ? length : 0;
-    found += enough;
-  }
-  return finish_call(&a, found);
-}
-
-LEAF(regions_list) {
-  Arguments a;
-  (void)module;
-  if (!read_arguments(&a, "aaa", args, count)) return NULL;
-  const Node *nodes = a.arrays[0].buf;
-  const i64 *spans = a.arrays[1].buf;
-  i64 *out = a.arrays[2].buf;
-  for (i64 i = 0; i < a.arrays[1].len / 16; ++i)
-    for (i64 slot = spans[2 * i], n = spans[2 * i + 1]; n--; slot = nodes[slot].right) *out++ = slot;
-  return finish_call(&a, 0);
-}
-
-static PyMethodDef functions[] = {ENTRY(regions_fit), ENTRY(regions_vacate), ENTRY(regions_widen),
-                                  ENTRY(regions_list), {0}};
+static PyMethodDef functions[] = {ENTRY(regions_fit), ENTRY(regions_vacate), {0}};
 
 int add_regions(PyObject *module) { return PyModule_AddFunctions(module, functions); }

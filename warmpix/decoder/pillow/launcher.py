@@ -1,0 +1,62 @@
+"""The process that forks all of this one's Pillow workers. child.py has its side."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import ExitStack
+
+# Not multiprocessing's start methods: they fork a process with CUDA, or import its main module.
+_PROGRAM = """
+import sys
+sys.path[:] = sys.argv[2:]
+from warmpix.decoder.pillow.child import launch
+launch(0, int(sys.argv[1]))
+"""
+
+
+def _end(process: subprocess.Popen[bytes], requests: socket.socket, owner: int) -> None:
+    requests.close()
+    if os.getpid() == owner:
+        process.kill()
+    process.wait()  # at once in a forked child, whose child it is not
+
+
+class _Launcher:
+    """It is started on first need, and again if it has died."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def request_worker(self, descriptors: list[int]) -> None:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            socket.send_fds(self._socket, [b"w"], descriptors)
+
+    def _start(self) -> None:
+        # Where warmpix was found comes last: an entry of "" may since have come to mean elsewhere.
+        paths = [*map(str, sys.path), __file__.rsplit(os.sep, 4)[0]]
+        ours, theirs = socket.socketpair()
+        with theirs, ExitStack() as undo:
+            undo.enter_context(ours)
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, str(os.getpid()), *paths],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # it forks
+                start_new_session=True,
+            )
+            undo.pop_all()
+        self._socket = ours
+        weakref.finalize(self, _end, self._process, ours, os.getpid())
+
+
+_launchers: dict[int, _Launcher] = {}  # by process id, so that a forked child makes its own
+
+
+def request_worker(descriptors: list[int]) -> None:
+    _launchers.setdefault(os.getpid(), _Launcher()).request_worker(descriptors)

@@ -1,0 +1,79 @@
+/* Updates of the cache's columns, and their rows as Results. cache/columns.py and
+ * engine/outcomes.py have the references. */
+
+#include "native.h"
+
+LEAF(tally) {
+  Arguments a;
+  (void)module;
+  if (!read_arguments(&a, "aaaii", args, count)) return NULL;
+  int32_t *holds = a.arrays[0].buf;
+  i64 *reads = a.arrays[1].buf;
+  const i64 *slots = a.arrays[2].buf;
+  for (i64 i = 0; i < a.arrays[2].len / 8; ++i)
+    holds[slots[i]] += a.numbers[3], reads[slots[i]] += a.numbers[4];
+  return finish_call(&a, 0);
+}
+
+LEAF(lay_out) {
+  Arguments a;
+  (void)module;
+  if (!read_arguments(&a, "aaaai", args, count)) return NULL;
+  Layout *layouts = a.arrays[0].buf;
+  i64 *sizes = a.arrays[1].buf;
+  const i64 *slots = a.arrays[2].buf, *sides = a.arrays[3].buf;
+  for (i64 i = 0; i < a.arrays[2].len / 8; ++i, sides += 2) {
+    layouts[slots[i]] = (Layout){.height = sides[0], .width = sides[1], .decoder = a.numbers[4]};
+    sizes[slots[i]] = (3 * sides[0] * sides[1] + ALIGNMENT - 1) & -ALIGNMENT;
+  }
+  return finish_call(&a, 0);
+}
+
+LEAF(pixel_bytes_of) {
+  Arguments a;
+  (void)module;
+  if (!read_arguments(&a, "aa", args, count)) return NULL;
+  const Layout *layouts = a.arrays[0].buf;
+  const i64 *slots = a.arrays[1].buf;
+  i64 pixels = 0;
+  for (i64 i = 0; i < a.arrays[1].len / 8; ++i) pixels += layouts[slots[i]].height * layouts[slots[i]].width;
+  return finish_call(&a, 3 * pixels);
+}
+
+static PyObject *key_of(PyObject *type, const unsigned char *bytes) {
+  char digits[64];
+  for (int i = 0; i < 64; ++i) digits[i] = "0123456789abcdef"[bytes[i / 2] >> (i % 2 ? 0 : 4) & 15];
+  PyObject *text = PyUnicode_DecodeASCII(digits, sizeof digits, NULL);
+  PyObject *key = text ? PyObject_CallFunctionObjArgs(type, text, NULL) : NULL;
+  Py_XDECREF(text);
+  return key;
+}
+
+LEAF(make_results) {
+  Arguments a;
+  (void)module;
+  if (!read_arguments(&a, "oooaaaa", args, count)) return NULL;
+  const unsigned char *keys = a.arrays[3].buf, *cached = a.arrays[5].buf, *stored = a.arrays[6].buf;
+  const Layout *layouts = a.arrays[4].buf;
+  PyObject *results = PyList_New(a.arrays[6].len);
+  for (i64 i = 0; i < a.arrays[6].len && !PyErr_Occurred(); ++i) {
+    PyObject *result = PyType_GenericAlloc((PyTypeObject *)args[0], 6);
+    if (!result) break;
+    PyObject *fields[] = {key_of(args[1], keys + 32 * i),
+                          Py_BuildValue("LLi", (long long)layouts[i].height, (long long)layouts[i].width, 3),
+                          PyBool_FromLong(cached[i]),
+                          PySequence_GetItem(args[2], layouts[i].decoder),
+                          PyBool_FromLong(stored[i]),
+                          Py_NewRef(Py_None)};
+    for (int field = 0; field < 6; ++field) PyTuple_SetItem(result, field, fields[field]);
+    PyList_SetItem(results, i, result);
+  }
+  Py_XDECREF(finish_call(&a, 0));
+  if (PyErr_Occurred()) Py_CLEAR(results);
+  return results;
+}
+
+static PyMethodDef functions[] = {ENTRY(tally), ENTRY(lay_out), ENTRY(pixel_bytes_of),
+                                  ENTRY(make_results), {0}};
+
+int add_columns(PyObject *module) { return PyModule_AddFunctions(module, functions); }
