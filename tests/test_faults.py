@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +18,7 @@ from tests.support.workers import before_each_decode
 from warmpix.api.keys import Options
 from warmpix.engine import selftest
 from warmpix.service.app import create_app
-from warmpix.service.local import LocalBackend
+from warmpix.service.local import LocalStore
 
 # The service, with a real failure on SIGUSR1. Without a GPU, a made-up one.
 FAILING = """
@@ -145,15 +146,19 @@ def test_sigterm_lets_a_running_request_finish(device):
 
 
 def test_stopping_drops_the_files_that_wait_for_pillow(open_engine, monkeypatch):
-    engine, begun = open_engine("cpu", pillow_threads=1), []
-    before_each_decode(monkeypatch, lambda *args: begun.append(time.sleep(0.2)))
-    backend = LocalBackend(engine)
+    engine, go_on = open_engine("cpu", pillow_threads=1), threading.Event()
+    before_each_decode(monkeypatch, lambda *args: go_on.wait(60))
+    store, files = LocalStore(engine), list(map(jpeg, range(41)))
 
-    async def give_up():
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(backend.add(list(map(jpeg, range(100))), Options()), 0.3)
+    async def stop_beside_a_call():
+        call = asyncio.create_task(store.add(files[:20], Options()))
+        while engine.stats()["misses"] < 20:
+            await asyncio.sleep(0.01)
+        store.close()
+        with pytest.raises(warmpix.ClosedError):
+            await call
 
-    asyncio.run(give_up())
-    backend.close()
-    assert engine.add(jpeg(99))[0][2:5] == (False, "pillow", True)
-    assert len(begun) < 50
+    asyncio.run(stop_beside_a_call())
+    go_on.set()
+    engine.add(files[20:])  # calls take turns, so the queue is empty after a longer one
+    assert len(engine.missing(map(warmpix.Key.of, files))) >= 19

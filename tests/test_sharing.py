@@ -111,7 +111,7 @@ def test_a_client_that_is_killed_in_mid_batch_leaves_nothing_behind(start):
             assert server.stats()["shared_bytes"] > 0
             victim.kill()
         gone = ("sharing_clients", "shared_bytes", "leased_entries", "scratch_used_bytes")
-        wait_until(server, lambda stats: not in_mid_batch(stats) and not any(map(stats.get, gone)))
+        wait_until(server, lambda stats: not any(map(stats.get, [*gone, "requests_in_flight"])))
         with warmpix.Client(server.url, share=True) as client:
             assert_same(client.batch(FILES, SPEC).numpy(), EXPECTED)
         assert "Traceback" not in server.log

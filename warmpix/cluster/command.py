@@ -161,7 +161,7 @@ def run(plan: Plan, detach: bool) -> None:
         raise InvalidArgumentError(
             "--detach needs --address: an embedded Ray ends with this process"
         )
-    logs.configure(plan.service)
+    logs.configure(plan.service.log_format, plan.service.log_level)
     for warning in likely_mistakes(plan.engine):
         log.warning("%s", warning)
     with (

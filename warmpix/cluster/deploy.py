@@ -61,9 +61,8 @@ def start_shards(plan: Plan) -> list[Any]:
         "scheduling_strategy": "SPREAD",
         "enable_task_events": False,
     }
-    return [
-        kind.options(name=n, **options).remote(plan.engine_settings(), plan.service) for n in names
-    ]
+    arguments = plan.engine_settings(), plan.service.log_format, plan.service.log_level
+    return [kind.options(name=name, **options).remote(*arguments) for name in names]
 
 
 def front_of(plan: Plan) -> Any:

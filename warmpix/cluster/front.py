@@ -9,9 +9,9 @@ import uvicorn
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from warmpix.cluster.backend import ClusterBackend
 from warmpix.cluster.plan import Plan
 from warmpix.cluster.shards import Shards
+from warmpix.cluster.store import ClusterStore
 from warmpix.errors import NotReadyError
 from warmpix.service import logs
 from warmpix.service.app import build_app
@@ -41,16 +41,16 @@ class Front:
     """Answers through Serve's proxy, or on a port that it shares with the node's other replicas."""
 
     async def __init__(self, plan: Plan) -> None:  # type: ignore[misc]  # Serve awaits it
-        logs.configure(plan.service)
+        logs.configure(plan.service.log_format, plan.service.log_level)
         if ray.util.get_node_ip_address() == "127.0.0.1":
             _stay_on_loopback()
         actors = [ray.get_actor(name, plan.namespace) for name in plan.shard_names()]
         name = serve.get_replica_context().replica_id.unique_id
         shards = Shards(actors, plan.cluster.shard_timeout)
-        self._backend = ClusterBackend(name, shards, plan.engine)
-        self._app = build_app(self._backend, plan.service)
+        self._store = ClusterStore(name, shards, plan.engine)
+        self._app = build_app(self._store, plan.service)
         with contextlib.suppress(NotReadyError):
-            await self._backend.readiness()
+            await self._store.readiness()
         self._reporting = asyncio.create_task(self._report())
         self._listening: asyncio.Task[None] | None = None
         if plan.cluster.ingress == "direct":
@@ -76,7 +76,7 @@ class Front:
     async def _report(self) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            await self._backend.report([*families_of(self._app.state.load.stats()), *collect_own()])
+            await self._store.report([*families_of(self._app.state.load.stats()), *collect_own()])
 
     async def check_health(self) -> None:
         if self._listening is not None and self._listening.done():

@@ -1,6 +1,7 @@
 """One engine, as a Ray actor."""
 
 import asyncio
+import dataclasses
 import logging
 import os
 import secrets
@@ -11,32 +12,23 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
-from fastapi import Response
 from prometheus_client import Metric
 
-from warmpix.device.base import Bytes
+from warmpix.api.store import Answer, Delivery, HostArray
 from warmpix.engine.engine import Engine
 from warmpix.errors import DeviceFaultError, NotReadyError, WarmpixError, detached, own_trouble
 from warmpix.service import logs
-from warmpix.service.formats import Delivery
 from warmpix.service.load import Load, Ticket
-from warmpix.service.local import LocalBackend
+from warmpix.service.local import LocalStore
 from warmpix.service.metrics import collect_own
-from warmpix.settings import ServiceSettings
 
+_DELIVERING = ("decode", "fetch", "batch")
 _REPORT_LIFE = 15  # seconds; a front end that has been silent for longer is gone
 _RETRY_SECONDS = 10
 _BUNDLE_SECONDS = 0.02  # how long a bundle's quick calls wait for its slow ones
 _PARKED_SECONDS = 60  # how long an answer waits for a front end that may have died
 
 log = logging.getLogger("warmpix")
-
-
-class Answer(NamedTuple):
-    """A Response on its way. Ray does not copy an array to pickle it."""
-
-    headers: list[tuple[bytes, bytes]]
-    body: Bytes
 
 
 class Later(NamedTuple):
@@ -48,32 +40,35 @@ class Later(NamedTuple):
 class Shard:
     """It ends its process when its device fails, and Ray starts another."""
 
-    def __init__(self, engine_settings: dict[str, Any], settings: ServiceSettings) -> None:
-        logs.configure(settings)
-        self._backend: LocalBackend | None = None
+    def __init__(self, engine_settings: dict[str, Any], log_format: str, log_level: str) -> None:
+        logs.configure(log_format, log_level)
+        self._store: LocalStore | None = None
         self._reports: dict[str, tuple[float, list[Metric]]] = {}
         self._parked: dict[str, asyncio.Task[Any]] = {}
         try:
-            backend = LocalBackend(Engine(**engine_settings))
+            store = LocalStore(Engine(**engine_settings))
         except WarmpixError as error:  # raising it here would stop Ray from ever trying again
             self._failure = str(error)
         else:
-            self._failure, self._load = backend.unfit, Load(settings, backend.settings)
-            self._backend = None if backend.unfit else backend
+            self._failure, self._load = store.unfit, Load(store.settings.max_pixels_in_flight)
+            self._store = None if store.unfit else store
         self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     async def call(self, method: str, *args: Any) -> Any:
-        """Runs a method of Backend. A WarmpixError is returned, as Ray would wrap a raised one."""
-        backend = self._backend
-        if backend is None:
+        """Runs a method of Store. A WarmpixError is returned, as Ray would wrap a raised one.
+
+        In a Delivery's place comes only its `pixels`.
+        """
+        store = self._store
+        if store is None:
             if time.monotonic() > self._retry_at:
                 os._exit(1)
             return NotReadyError(self._failure)
         try:
-            await backend.health()
-            if args and isinstance(args[-1], Delivery):
-                return await self._answer(getattr(backend, method), *args)
-            return await getattr(backend, method)(*args)
+            await store.health()
+            if method in _DELIVERING:
+                return await self._answer(getattr(store, method), *args)
+            return await getattr(store, method)(*args)
         except DeviceFaultError:
             os._exit(1)
         except WarmpixError as error:
@@ -84,14 +79,17 @@ class Shard:
             log.exception("unexpected error")
             return WarmpixError(f"internal error in a shard: {type(error).__name__}")
 
-    async def _answer(self, method: Callable[..., Awaitable[Response]], *args: Any) -> Answer:
+    async def _answer(self, method: Callable[..., Awaitable[Answer]], *args: Any) -> Answer:
         """Its pixels count as in flight until Ray has taken them."""
         with ExitStack() as scope:
             ticket = scope.enter_context(Ticket(self._load))
-            response = await method(*args[:-1], Delivery(args[-1].format, ticket.take_answer))
-            body = np.frombuffer(response.body, np.uint8)
-            weakref.finalize(body, scope.pop_all().close)
-            return Answer(response.raw_headers, body)
+            answer = await method(*args[:-1], Delivery(args[-1], ticket.take_answer))
+            if not isinstance(answer.array, HostArray):
+                return answer
+            # Answers may share their memory's owner, so this one gets an owner of its own.
+            own = np.frombuffer(answer.array.memory, np.uint8)
+            weakref.finalize(own, scope.pop_all().close)
+            return answer._replace(array=dataclasses.replace(answer.array, memory=own.data))
 
     async def call_all(self, bundle: list[tuple[Any, ...]]) -> list[Any]:
         """Many calls for the price of one, which is several times that of a hit."""
@@ -134,8 +132,8 @@ class Shard:
         return {name: report for name, report in self._reports.items() if report[0] > oldest}
 
     async def close(self) -> None:
-        if self._backend is not None:
-            backend, self._backend = self._backend, None
+        if self._store is not None:
+            store, self._store = self._store, None
             self._failure, self._retry_at = "the shard is closing", float("inf")
-            await asyncio.to_thread(backend.close)
-            await asyncio.to_thread(backend.engine.close)
+            await asyncio.to_thread(store.close)
+            await asyncio.to_thread(store.engine.close)

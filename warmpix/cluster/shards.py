@@ -63,7 +63,7 @@ class Link:
         return answer
 
     async def call(self, method: str, *args: Any) -> Any:
-        """Calls a method of the shard's Backend."""
+        """Calls a method of the shard's Store."""
         return await self.ask("call", method, *args)
 
     async def call_in_bundle(self, method: str, *args: Any) -> Any:
@@ -167,7 +167,7 @@ class Shards:
         raise NotReadyError(_TWO_LOST)
 
     async def at_home(self, key: str, method: str, *args: Any) -> Any:
-        """`spread` for one key and a method of Backend."""
+        """`spread` for one key and a method of Store."""
         for retry in (False, True):
             if retry:
                 await self._check_homes([key])

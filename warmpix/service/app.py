@@ -8,14 +8,15 @@ from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
 import warmpix
+from warmpix.api.store import Store
 from warmpix.decoder.limits import Limits
 from warmpix.engine.engine import Engine
 from warmpix.service import openapi, page, problems
 from warmpix.service.access import RequireKey
-from warmpix.service.backend import Backend
+from warmpix.service.admission import Admission
 from warmpix.service.expectations import CloseIfBodyIsUnwanted
-from warmpix.service.load import Admission, Load
-from warmpix.service.local import LocalBackend
+from warmpix.service.load import Load
+from warmpix.service.local import LocalStore
 from warmpix.service.observing import Observing
 from warmpix.service.origins import RefuseOtherSites
 from warmpix.service.root import Root
@@ -35,27 +36,32 @@ def create_app(engine: Engine, settings: ServiceSettings | None = None) -> FastA
     """The routes over `engine`, which the caller closes after the application has stopped."""
     settings = settings or ServiceSettings.load()
     sharing = Sharing(engine._runtime.device, settings.share, settings) if settings.share else None
-    return build_app(LocalBackend(engine), settings, sharing)
+    return build_app(LocalStore(engine, sharing), settings)
 
 
-def build_app(
-    backend: Backend, settings: ServiceSettings, sharing: Sharing | None = None
-) -> FastAPI:
-    """Closes `backend` and `sharing` when it stops."""
+def build_app(store: Store, settings: ServiceSettings) -> FastAPI:
+    """Closes `store` when it stops."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
-        backend.close()
-        if sharing:
-            sharing.close()
+        store.close()
 
-    file_limits, load = Limits.of(backend.settings), Load(settings, backend.settings)
+    load = Load(
+        store.settings.max_pixels_in_flight,
+        settings.max_requests_in_flight,
+        settings.max_bytes_in_flight,
+    )
+    file_limits = Limits.of(store.settings)
     limits = BodyLimits(
-        file_limits.file_size, settings.max_request_size, settings.max_json_size, settings.max_items
+        file_limits.file_size,
+        settings.max_request_size,
+        settings.max_json_size,
+        settings.max_items,
+        settings.stall_timeout,
     )
     selector = Selector(limits, file_limits, Root(settings.root) if settings.root else None)
-    router = build_router(backend, selector, load, sharing)
+    router = build_router(store, selector, load)
     app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
     app.state.load = load
     app.include_router(router)

@@ -9,7 +9,7 @@ import termios
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from warmpix.service.load import BODY_IS_HERE, PROGRESS_BYTES
+from warmpix.service.admission import BODY_IS_HERE, PROGRESS_BYTES
 from warmpix.service.writer import Writer
 
 _LONGEST_HEAD = 64 << 10

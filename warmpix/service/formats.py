@@ -1,23 +1,23 @@
-"""Results as responses. `deliver` blocks, so it is called on worker threads."""
+"""A store's answers as responses. Pixels are copied only to be encoded as a picture."""
 
+import asyncio
 import functools
 import io
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, TypeAlias
 
 import numpy as np
 from fastapi import Response
-from numpy.typing import NDArray
 from PIL import Image
+from starlette.types import Receive, Scope, Send
 
 from warmpix.api import wire
 from warmpix.api.results import Result
-from warmpix.api.tensors import Tensor
-from warmpix.engine.answers import HEADROOM
-from warmpix.engine.batching import Admit, admit_all
+from warmpix.api.store import Answer, HostArray, SharedArray
 from warmpix.errors import InvalidArgumentError
+from warmpix.service.metrics import timed
 from warmpix.service.schemas import ImageResult
-from warmpix.service.sharing import Session
 
 Format: TypeAlias = Literal["npy", "raw", "png", "jpeg", "json", "frame"]
 
@@ -32,24 +32,21 @@ MEDIA_TYPES: dict[Format, str] = {
 
 LARGEST_JPEG_SIDE = 65500
 
-
-class Array(Protocol):
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
+_encoders = ThreadPoolExecutor(8, "encoder")
 
 
-class Delivery(NamedTuple):
-    """How a client wants an array."""
+class _Prefixed(Response):
+    """Sends `prefix` before its body, without joining them."""
 
-    format: Format
-    admit: Admit = admit_all
-    session: Session | None = None
-    returned: tuple[int, ...] = ()
+    def __init__(self, prefix: bytes, body: memoryview, headers: dict[str, str], kind: str) -> None:
+        length = {"Content-Length": str(len(prefix) + len(body))}
+        super().__init__(body, headers=headers | length, media_type=kind)
+        self._prefix = prefix
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self._prefix, "more_body": True})
+        await send({"type": "http.response.body", "body": self.body})
 
 
 def image_headers(result: Result) -> dict[str, str]:
@@ -61,74 +58,69 @@ def image_headers(result: Result) -> dict[str, str]:
     }
 
 
-def describe(result: Result) -> Response:
-    body = ImageResult.of(result).model_dump_json(exclude_none=True)
-    return Response(body, headers=image_headers(result), media_type=MEDIA_TYPES["json"])
+async def image_response(answer: Answer, format: Format) -> Response:
+    (result,), array = answer
+    headers = image_headers(result)
+    body: str | memoryview
+    if array is None:
+        body = ImageResult.of(result).model_dump_json(exclude_none=True)
+    elif format in ("png", "jpeg") and isinstance(array, HostArray):
+        body = await asyncio.get_running_loop().run_in_executor(_encoders, _picture, array, format)
+    else:
+        return _array_response(answer.results, array, format, headers)
+    return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
 
 
-def wrap(pixels: memoryview, result: Result, format: Format) -> Response:
-    """npy or raw, from pixels that follow HEADROOM spare bytes. Does not block."""
-    header = _npy_header("|u1", result.shape) if format == "npy" else b""
-    body = pixels[HEADROOM - len(header) :]
-    body[: len(header)] = header
-    return Response(body, headers=image_headers(result), media_type=MEDIA_TYPES[format])
+def batch_response(answer: Answer, format: Format) -> Response:
+    results, array = answer
+    assert array is not None
+    headers = {"X-Batch-Shape": ",".join(map(str, array.shape))}
+    if array.shape[0] < len(results) and format != "frame":
+        headers["X-Skipped"] = ",".join(str(i) for i, result in enumerate(results) if result.error)
+    return _array_response(results, array, format, headers)
 
 
-def frame(results: Sequence[Result]) -> Response:
-    """One with no array."""
+def results_response(results: Sequence[Result]) -> Response:
+    """In the frame format, with no array."""
     line = wire.pack_line(results)
     return Response(
         line, headers={wire.LINE_LENGTH: str(len(line))}, media_type=MEDIA_TYPES["frame"]
     )
 
 
-def deliver_batch(tensor: Array, results: Sequence[Result], delivery: Delivery) -> Response:
-    headers = {"X-Batch-Shape": ",".join(map(str, tensor.shape))}
-    if tensor.shape[0] < len(results) and delivery.format != "frame":
-        headers["X-Skipped"] = ",".join(str(i) for i, result in enumerate(results) if result.error)
-    return deliver(tensor, results, delivery, headers)
-
-
-def deliver(
-    tensor: Array, results: Sequence[Result], delivery: Delivery, headers: dict[str, str]
+def _array_response(
+    results: list[Result], array: HostArray | SharedArray, format: Format, headers: dict[str, str]
 ) -> Response:
-    format = delivery.format
-    body: bytes | memoryview
-    if format == "frame":
-        buffer = None
-        if delivery.session and isinstance(tensor, Tensor):
-            buffer = delivery.session.lend(tensor, delivery.returned)
-        line = wire.pack_line(results, shape=tensor.shape, dtype=tensor.dtype.name, buffer=buffer)
-        headers[wire.LINE_LENGTH] = str(len(line))
-        body = line if buffer else _after(line, tensor)
-    elif format in ("npy", "raw"):
-        body = _after(
-            _npy_header(tensor.dtype.str, tensor.shape) if format == "npy" else b"", tensor
-        )
-    else:
-        body = _picture(tensor, format)
-    return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
+    prefix, kind = b"", MEDIA_TYPES[format]
+    if format == "npy":
+        prefix = _npy_header(array.dtype, array.shape)
+    elif format == "frame":
+        loan = array.loan if isinstance(array, SharedArray) else None
+        prefix = wire.pack_line(results, shape=array.shape, dtype=array.dtype.name, buffer=loan)
+        headers[wire.LINE_LENGTH] = str(len(prefix))
+    if isinstance(array, SharedArray):
+        return Response(prefix, headers=headers, media_type=kind)
+    if len(prefix) > array.headroom:
+        return _Prefixed(prefix, array.memory[array.headroom :], headers, kind)
+    body = array.memory[array.headroom - len(prefix) :]
+    if prefix:
+        body[: len(prefix)] = prefix
+    return Response(body, headers=headers, media_type=kind)
 
 
 @functools.lru_cache(4096)
-def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+def _npy_header(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> bytes:
     header = io.BytesIO()
-    fields = {"descr": dtype, "fortran_order": False, "shape": shape}
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(header, fields)
     return header.getvalue()
 
 
-def _after(header: bytes, tensor: Array) -> memoryview:
-    body = np.empty(len(header) + tensor.nbytes, np.uint8)
-    body.data[: len(header)] = header
-    tensor.numpy(body[len(header) :].view(tensor.dtype).reshape(tensor.shape))
-    return body.data
-
-
-def _picture(tensor: Array, format: Format) -> memoryview:
-    if format == "jpeg" and max(tensor.shape) > LARGEST_JPEG_SIDE:
+def _picture(array: HostArray, format: Format) -> memoryview:
+    if format == "jpeg" and max(array.shape) > LARGEST_JPEG_SIDE:
         raise InvalidArgumentError(f"a JPEG's sides are at most {LARGEST_JPEG_SIDE:,}; use png")
     file = io.BytesIO()
     options = {"compress_level": 1} if format == "png" else {"quality": 95}
-    Image.fromarray(tensor.numpy()).save(file, format, **options)
+    with timed("render"):
+        Image.fromarray(array.numpy()).save(file, format, **options)
     return file.getbuffer()

@@ -1,32 +1,17 @@
 """Bounds on what all requests together may hold. Past one, a request is refused at once."""
 
+import sys
 import threading
 from typing import Self
 
-from starlette.requests import Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
 from warmpix.errors import OverloadedError
-from warmpix.service.access import route_path
-from warmpix.service.metrics import timed
-from warmpix.service.problems import Problem
-from warmpix.settings import EngineSettings, ServiceSettings
-
-PROGRESS_BYTES = 64 << 10  # what a client must move in each stall_timeout
-BODY_IS_HERE = "warmpix.body_is_here"  # in a scope: its server holds all the rest of the body
-
-_LONGEST_WRITE = 64 << 20  # uvloop gives up on one of 2 GiB
-_TICKET = "warmpix.ticket"
 
 
 class Load:
-    def __init__(self, settings: ServiceSettings, engine_settings: EngineSettings) -> None:
-        self.stall_timeout = settings.stall_timeout
-        self.limits = {
-            "requests": settings.max_requests_in_flight,
-            "bytes": settings.max_bytes_in_flight,
-            "pixels": engine_settings.max_pixels_in_flight,
-        }
+    def __init__(
+        self, pixels: int, requests: int = sys.maxsize, body_bytes: int = sys.maxsize
+    ) -> None:
+        self.limits = {"requests": requests, "bytes": body_bytes, "pixels": pixels}
         self.held = dict.fromkeys(self.limits, 0)
         self.lock = threading.RLock()  # a finalizer may end a ticket
 
@@ -42,11 +27,11 @@ class Ticket:
     """
 
     def __init__(self, load: Load) -> None:
-        self.load = load
+        self._load = load
         self._held: dict[str, int] | None = dict.fromkeys(load.limits, 0)
 
     def _take(self, kind: str, amount: int, keep: bool = True) -> None:
-        load = self.load
+        load = self._load
         with load.lock:
             if self._held is None:
                 raise OverloadedError("the request was given up")
@@ -71,41 +56,7 @@ class Ticket:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with self.load.lock:
+        with self._load.lock:
             for kind, amount in (self._held or {}).items():
-                self.load.held[kind] -= amount
+                self._load.held[kind] -= amount
             self._held = None
-
-
-def ticket_of(request: Request) -> Ticket:
-    ticket: Ticket = request.scope[_TICKET]
-    return ticket
-
-
-class Admission:
-    """Gives each request a ticket, which lasts until its answer has left this process."""
-
-    def __init__(self, app: ASGIApp, load: Load, exempt: frozenset[str]) -> None:
-        self._app, self._load, self._exempt = app, load, exempt
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or route_path(scope) in self._exempt:
-            await self._app(scope, receive, send)
-            return
-
-        async def send_and_wait(message: Message) -> None:
-            body = message.get("body", b"")
-            if len(body) > PROGRESS_BYTES and not message.get("more_body"):
-                with timed("send"):  # a server waits for its buffer only before the next message
-                    for start in range(0, len(body), _LONGEST_WRITE):
-                        piece = body[start : start + _LONGEST_WRITE]
-                        await send({"type": "http.response.body", "body": piece, "more_body": True})
-                    await send({"type": "http.response.body"})
-            else:
-                await send(message)
-
-        try:
-            with Ticket(self._load) as scope[_TICKET]:
-                await self._app(scope, receive, send_and_wait)
-        except OverloadedError as error:
-            await Problem.of(error).send(scope, receive, send)

@@ -7,8 +7,6 @@ import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
-from warmpix.settings import ServiceSettings
-
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
@@ -37,13 +35,11 @@ class Formatter(logging.Formatter):
         return f"{line}\n{trace}" if trace else line
 
 
-def configure(settings: ServiceSettings) -> None:
+def configure(format: str, level: str) -> None:
     """Sends all of this process's logging to standard error."""
-    as_json = settings.log_format == "json" or (
-        settings.log_format == "auto" and not sys.stderr.isatty()
-    )
+    as_json = format == "json" or (format == "auto" and not sys.stderr.isatty())
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter(as_json))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    logging.getLogger("warmpix").setLevel(settings.log_level.upper())
+    logging.getLogger("warmpix").setLevel(level.upper())

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, cast
 
-from fastapi import Response
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import choose_encoder
@@ -117,6 +116,7 @@ class _Scrape(Collector):
         return joined.values()
 
 
-def exposition(families: list[Metric], accept: str) -> Response:
+def exposition(families: list[Metric], accept: str) -> tuple[bytes, str]:
+    """The text, and its media type."""
     encode, media_type = choose_encoder(accept)
-    return Response(encode(_Scrape(families)), media_type=media_type)
+    return encode(_Scrape(families)), media_type

@@ -11,20 +11,22 @@ from fastapi.responses import JSONResponse
 from warmpix.api import wire
 from warmpix.api.keys import Key
 from warmpix.api.results import Result
-from warmpix.errors import InvalidArgumentError, NotCachedError, PreconditionFailedError
+from warmpix.api.store import Delivery, Store
+from warmpix.errors import NotCachedError, PreconditionFailedError
 from warmpix.service import openapi
-from warmpix.service.backend import Backend
+from warmpix.service.admission import ticket_of
 from warmpix.service.conditions import etag_of, fails_if_match, has_current_copy, refuse_if_match
 from warmpix.service.disconnects import while_connected
 from warmpix.service.formats import (
     LARGEST_JPEG_SIDE,
     MEDIA_TYPES,
-    Delivery,
     Format,
-    frame,
+    batch_response,
     image_headers,
+    image_response,
+    results_response,
 )
-from warmpix.service.load import Load, ticket_of
+from warmpix.service.load import Load
 from warmpix.service.metrics import collect_own, exposition, families_of
 from warmpix.service.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
 from warmpix.service.schemas import (
@@ -38,12 +40,19 @@ from warmpix.service.schemas import (
     SharingInfo,
 )
 from warmpix.service.selection import Selector
-from warmpix.service.sharing import Sharing
 from warmpix.settings import EngineSettings
 from warmpix.transform.spec import Transform
 from warmpix.transform.views import plan
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+
+def _delivery_for(request: Request, format: Format, session: str | None) -> Delivery:
+    admit = ticket_of(request).take_answer
+    if session is None or format != "frame":
+        return Delivery(format != "json", admit)
+    returned = re.findall(r"[0-9]{1,18}", request.headers.get(wire.RETURNED, ""))
+    return Delivery(True, admit, session, tuple(map(int, returned)))
 
 
 def _measure_view(
@@ -58,25 +67,19 @@ def _measure_view(
     return (height, width, 3), height * width > most_pixels or longest > LARGEST_JPEG_SIDE
 
 
-def build_router(
-    backend: Backend, selector: Selector, load: Load, sharing: Sharing | None
-) -> APIRouter:
+def build_router(store: Store, selector: Selector, load: Load) -> APIRouter:
     router = APIRouter(responses=openapi.PROBLEMS, generate_unique_id_function=openapi.name_of)
 
-    def own_stats() -> dict[str, Any]:
-        return load.stats() | (sharing.stats() if sharing else {})
+    async def prove_session(request: Request) -> str | None:
+        """Before a long upload, which an unproven sharing session would not outlast."""
+        if (session := request.headers.get(wire.SESSION)) is not None:
+            await store.prove_session(session)
+        return session
 
-    def require_sharing() -> Sharing:
-        if sharing is None:
-            raise InvalidArgumentError("the server was not started with --share")
-        return sharing
-
-    def delivery_for(request: Request, format: Format) -> Delivery:
-        token, admit = request.headers.get(wire.SESSION), ticket_of(request).take_answer
-        if token is None:
-            return Delivery(format, admit)
-        returned = re.findall(r"[0-9]{1,18}", request.headers.get(wire.RETURNED, ""))
-        return Delivery(format, admit, require_sharing().session(token), tuple(map(int, returned)))
+    async def fetch(request: Request, key: str, query: Viewing) -> Response:
+        delivery = _delivery_for(request, query.format, await prove_session(request))
+        answer = await store.fetch(Key(key), query.transform(), delivery)
+        return await image_response(answer, query.format)
 
     def get(path: str, **options: Any) -> Callable[[Endpoint], Endpoint]:
         """Adds a route for GET and HEAD, whose answers have no ETag."""
@@ -86,7 +89,7 @@ def build_router(
 
     async def check_if_match(request: Request, key: str, tag_start: str) -> None:
         if fails_if_match(request, tag_start):
-            await backend.info(Key(key))  # an absent image is a 404 in any case
+            await store.info(Key(key))  # an absent image is a 404 in any case
             raise PreconditionFailedError("If-Match names no current ETag of this image")
 
     async def key_to_change(request: Request, key: str) -> Key:
@@ -98,49 +101,50 @@ def build_router(
     async def decode(request: Request) -> Response:
         """Decode one image, sent raw or as a multipart file, and return its pixels."""
         in_url = DecodeQuery.of(request)
-        options, delivery = in_url.options(), delivery_for(request, in_url.format)
+        options, session = in_url.options(), await prove_session(request)
         query, spec, data = await selector.one_file(request, in_url)
         if query is not in_url:
-            options, delivery = query.options(), delivery._replace(format=query.format)
-        return await backend.decode(data, options, spec, delivery)
+            options = query.options()
+        delivery = _delivery_for(request, query.format, session)
+        return await image_response(await store.decode(data, options, spec, delivery), query.format)
 
     @router.post("/v1/images", **openapi.ADD)
     async def add_images(request: Request) -> Response:
         """Decode and cache images. Each has its own result, in order."""
         query, _, sources, names = await selector.select(request, AddQuery.of(request), Selection)
         async with while_connected(request):
-            results = await backend.add(sources, query.options())
+            results = await store.add(sources, query.options())
         if query.format == "frame":
-            return frame(results)
+            return results_response(results)
         images = ImageResults(images=list(map(ImageResult.of, results, names)))
         return Response(images.model_dump_json(exclude_none=True), media_type=MEDIA_TYPES["json"])
 
     @router.post("/v1/batch", **openapi.BATCH)
     async def batch(request: Request) -> Response:
         """One tensor from many images."""
-        query = BatchQuery.of(request)
-        delivery = delivery_for(request, query.format)  # proves a session before a long upload
+        query, session = BatchQuery.of(request), await prove_session(request)
         query, body, sources, _ = await selector.select(request, query, BatchBody)
-        delivery = delivery._replace(format=query.format)
+        delivery = _delivery_for(request, query.format, session)
         async with while_connected(request):
-            return await backend.batch(sources, body, query.options(), delivery)
+            answer = await store.batch(sources, query.options(), body.request(), delivery)
+        return batch_response(answer, query.format)
 
     @router.post("/v1/images/missing", **openapi.MISSING)
     async def missing_images(request: Request) -> MissingKeys:
         """Which of these keys need uploading."""
         keys = (await selector.json(request, Keys)).keys
         selector.limits.check_items(len(keys))
-        return MissingKeys(missing=list(await backend.missing(list(map(Key.parse, keys)))))
+        return MissingKeys(missing=list(await store.missing(list(map(Key.parse, keys)))))
 
     @get("/v1/images")
     async def list_images() -> Keys:
         """The key of every cached image."""
-        return Keys(keys=list(await backend.keys()))
+        return Keys(keys=list(await store.keys()))
 
     @router.delete("/v1/images", status_code=204)
     async def clear_images() -> None:
         """Empty the cache."""
-        await backend.clear()
+        await store.clear()
 
     @router.head("/v1/images/{key}", **openapi.HEAD)
     @router.get("/v1/images/{key}", **openapi.GET)
@@ -152,59 +156,60 @@ def build_router(
         await check_if_match(request, key, etag)
         unchanged = has_current_copy(request, etag)
         if unchanged or request.method == "HEAD":  # a cache adopts these headers for its copy
-            info = await backend.info(Key(key))
-            shape, doubtful = _measure_view(info.shape, spec, backend.settings)
+            info = await store.info(Key(key))
+            shape, doubtful = _measure_view(info.shape, spec, store.settings)
             if doubtful:
-                await backend.fetch(Key(key), spec, delivery_for(request, query.format))
+                await fetch(request, key, query)
             headers = image_headers(Result(info.key, shape, True, info.decoder, True))
             headers |= {"X-Reads": str(info.reads), "X-Pinned": str(info.pinned).lower()}
             response = Response(None, 304 if unchanged else 200, headers, MEDIA_TYPES[query.format])
             del response.headers["content-length"]
         else:
-            response = await backend.fetch(Key(key), spec, delivery_for(request, query.format))
+            response = await fetch(request, key, query)
         response.headers["ETag"] = etag
         return response
 
     @router.delete("/v1/images/{key}", status_code=204)
     async def delete_image(request: Request, key: str) -> None:
         """Drop an image from the cache."""
-        if not await backend.remove(await key_to_change(request, key)):
+        if not await store.remove(await key_to_change(request, key)):
             raise NotCachedError.of(key)
 
     @router.put("/v1/images/{key}/pin", status_code=204)
     async def pin_image(request: Request, key: str) -> None:
         """Exempt an image from eviction."""
-        await backend.set_pinned(await key_to_change(request, key), True)
+        await store.set_pinned(await key_to_change(request, key), True)
 
     @router.delete("/v1/images/{key}/pin", status_code=204)
     async def unpin_image(request: Request, key: str) -> None:
         """Let an image be evicted again."""
-        await backend.set_pinned(await key_to_change(request, key), False)
+        await store.set_pinned(await key_to_change(request, key), False)
 
     @get("/v1/sharing")
     async def sharing_info() -> SharingInfo:
         """Where a client on this machine connects to get device tensors."""
-        return SharingInfo(socket=require_sharing().path)
+        return SharingInfo(socket=await store.sharing_socket())
 
     @get("/v1/stats", **openapi.STATS)
     async def stats() -> Response:
         """Live counters and memory use."""
-        return JSONResponse(await backend.stats() | own_stats())
+        return JSONResponse(await store.stats() | load.stats())
 
     @get("/metrics", **openapi.METRICS)
     async def metrics(request: Request) -> Response:
         """For Prometheus."""
-        families = await backend.metrics([*families_of(own_stats()), *collect_own()])
-        return exposition(families, request.headers.get("accept", ""))
+        families = await store.metrics([*families_of(load.stats()), *collect_own()])
+        text, media_type = exposition(families, request.headers.get("accept", ""))
+        return Response(text, media_type=media_type)
 
     @get("/healthz")
     async def health() -> Health:
         """Fails once the GPU has failed for good, so that a supervisor restarts the process."""
-        return await backend.health()
+        return Health(status="ok", **(await store.health())._asdict())
 
     @get("/readyz")
     async def readiness() -> Health:
         """Passes only once the kernels are compiled and a test decode was right."""
-        return await backend.readiness()
+        return Health(status="ok", **(await store.readiness())._asdict())
 
     return router

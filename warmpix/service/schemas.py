@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from warmpix.api.results import Result
-from warmpix.engine.batching import Share
+from warmpix.api.store import BatchRequest
 from warmpix.service.problems import Problem
 from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import OnError, Transform
@@ -58,7 +58,6 @@ class BatchBody(Selection):
     )
     flips: list[bool] | None = None
     on_error: OnError = "raise"
-    _share: Share | None = None  # set by a cluster
 
     @field_validator("transform", "boxes", mode="before")
     @classmethod
@@ -67,6 +66,9 @@ class BatchBody(Selection):
         if _has_boolean(value):
             raise ValueError("true and false are not numbers")
         return value
+
+    def request(self) -> BatchRequest:
+        return BatchRequest(self.transform, self.boxes, self.flips, self.on_error)
 
 
 class SharingInfo(BaseModel):

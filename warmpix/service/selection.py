@@ -19,9 +19,9 @@ from warmpix.errors import (
     detached,
 )
 from warmpix.service import documents
+from warmpix.service.admission import ticket_of
 from warmpix.service.forms import Form, is_inline
 from warmpix.service.ignored import note_ignored
-from warmpix.service.load import ticket_of
 from warmpix.service.parameters import DecodeQuery, Parameters, Resizing
 from warmpix.service.root import Root
 from warmpix.service.schemas import BatchBody, Selection

@@ -53,7 +53,7 @@ def calm_collector() -> None:
 
 def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
     """Returns after SIGINT or SIGTERM, once requests have drained and the engine has closed."""
-    logs.configure(settings)
+    logs.configure(settings.log_format, settings.log_level)
     for warning in likely_mistakes(engine_settings):
         log.warning("%s", warning)
     bound = (

@@ -14,7 +14,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect
 
 from warmpix.errors import InvalidArgumentError, StalledError, TooLargeError
-from warmpix.service.load import BODY_IS_HERE, PROGRESS_BYTES, ticket_of
+from warmpix.service.admission import BODY_IS_HERE, PROGRESS_BYTES, ticket_of
 from warmpix.service.metrics import timed
 
 _START = 4096  # bytes by which a part's kind is judged
@@ -29,6 +29,7 @@ class BodyLimits:
     request_size: int
     json_size: int
     items: int
+    stall_timeout: float
 
     @property
     def description_size(self) -> int:
@@ -95,7 +96,7 @@ class Upload:
 
 
 async def _read(
-    request: Request, limit: int, setting: str, take: Callable[[bytes], object]
+    request: Request, limit: int, setting: str, patience: float, take: Callable[[bytes], object]
 ) -> None:
     def check(size: int) -> None:
         if size > limit:
@@ -104,7 +105,7 @@ async def _read(
     ticket, declared = ticket_of(request), int(request.headers.get("content-length", 0))
     check(declared)
     ticket.take_body(declared, keep=False)  # counted as it comes, or mere promises could fill us
-    size, more, patience = 0, True, ticket.load.stall_timeout
+    size, more = 0, True
     try:
         with timed("upload"):
             while more:
@@ -147,11 +148,12 @@ async def read_parts(
             whole.size += len(chunk)
             check(whole)
 
-        await _read(request, *limit, add)
+        await _read(request, *limit, limits.stall_timeout, add)
         return [whole]
     try:
         form = _Form(options[b"boundary"], limits, check)
-        await _read(request, limits.request_size, "max_request_size", form.parser.write)
+        limit = limits.request_size, "max_request_size"
+        await _read(request, *limit, limits.stall_timeout, form.parser.write)
     except FormParserError as error:
         raise InvalidArgumentError(f"the multipart body is malformed: {error}") from None
     if not form.ended:

@@ -1,4 +1,4 @@
-"""The back end over many shards."""
+"""The store over many shards."""
 
 import asyncio
 import contextlib
@@ -8,21 +8,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastapi import Response
 from prometheus_client import Metric
 
 from warmpix.api.keys import Key, Options, keys_of
 from warmpix.api.results import EntryInfo, Result
+from warmpix.api.store import Answer, Backing, BatchRequest, Delivery, HostArray, Store
 from warmpix.cluster.batches import Gathered, part_of
-from warmpix.cluster.shard import Answer
 from warmpix.cluster.shards import Link, ShardLostError, Shards
 from warmpix.device import Sizing
 from warmpix.engine.batching import AdmitPeak
 from warmpix.errors import NotCachedError, NotReadyError, SourceError, TooLargeError
-from warmpix.service.backend import Backend
-from warmpix.service.formats import Delivery, deliver_batch
 from warmpix.service.metrics import families_of, timed
-from warmpix.service.schemas import BatchBody, Health
 from warmpix.settings import EngineSettings
 from warmpix.sources.kinds import Source
 from warmpix.sources.paths import Paths
@@ -48,13 +44,13 @@ def _total(values: list[Any]) -> Any:
     return sum(values)
 
 
-class ClusterBackend(Backend):
+class ClusterStore(Store):
     """A shard hashes again what it decodes, so a key here decides only where a source goes."""
 
     def __init__(self, name: str, shards: Shards, settings: EngineSettings) -> None:
         self.name, self.settings, self._shards = name, settings, shards
         self._paths = Paths(Sizing(1, 1), 1)
-        self._health = Health(status="ok", device=settings.device, decoder=settings.decoder)
+        self._backing = Backing(settings.device, settings.decoder)
 
     async def _keys_of(self, sources: Sequence[Source], options: Options) -> Sequence[str]:
         def find() -> Sequence[str]:
@@ -66,23 +62,21 @@ class ClusterBackend(Backend):
         sizes = [len(s) if isinstance(s, bytes | Key) else _QUICK_BYTES for s in sources]
         return find() if sum(sizes) < _QUICK_BYTES else await asyncio.to_thread(find)
 
-    async def _respond(self, key: str, method: str, *args: Any, delivery: Delivery) -> Response:
+    async def _one(self, key: str, method: str, *args: Any, delivery: Delivery) -> Answer:
         with timed("shard"):
-            answer = await self._shards.at_home(key, method, *args, Delivery(delivery.format))
-        if delivery.format != "json":
-            delivery.admit(answer.body.size)
-        response = Response(answer.body.data)
-        response.raw_headers = answer.headers
-        return response
+            answer: Answer = await self._shards.at_home(key, method, *args, delivery.pixels)
+        if isinstance(answer.array, HostArray):
+            delivery.admit(answer.array.nbytes)
+        return answer
 
     async def decode(
         self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
-    ) -> Response:
+    ) -> Answer:
         (key,) = await self._keys_of([data], options)
-        return await self._respond(key, "decode", data, options, spec, delivery=delivery)
+        return await self._one(key, "decode", data, options, spec, delivery=delivery)
 
-    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Response:
-        return await self._respond(key, "fetch", key, spec, delivery=delivery)
+    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Answer:
+        return await self._one(key, "fetch", key, spec, delivery=delivery)
 
     async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
         async def add_there(link: Link, places: list[int]) -> Any:
@@ -95,10 +89,10 @@ class ClusterBackend(Backend):
         return [results[place] for place in range(len(sources))]
 
     async def batch(
-        self, sources: Sequence[Source], body: BatchBody, options: Options, delivery: Delivery
-    ) -> Response:
-        count, spec = len(sources), body.transform
-        Items(count, body.boxes, body.flips)  # checks them
+        self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
+    ) -> Answer:
+        count, spec = len(sources), request.transform
+        Items(count, request.boxes, request.flips)  # checks them
         admit_peak = AdmitPeak(delivery.admit)
 
         def admit(size: int) -> None:
@@ -107,20 +101,20 @@ class ClusterBackend(Backend):
             admit_peak(size)
 
         async def make_there(link: Link, places: list[int]) -> Answer:
-            theirs = [sources[place] for place in places], part_of(body, places, count), options
-            answer: Answer = await link.call("batch", *theirs, Delivery("frame"))
+            theirs = [sources[place] for place in places], options, part_of(request, places, count)
+            answer: Answer = await link.call("batch", *theirs, True)
             return answer
 
         admit(math.prod(spec.shape_of(count, *(spec.output_size or (0, 0)))) * spec.values.itemsize)
         keys = await self._keys_of(sources, options)
         with timed("shard"):
-            whole = Gathered(count, body, await self._shards.spread(keys, make_there))
+            whole = Gathered(count, spec, await self._shards.spread(keys, make_there))
         for index, result in enumerate(whole.results):
-            if body.on_error == "raise" and isinstance(result.error, SourceError):
+            if request.on_error == "raise" and isinstance(result.error, SourceError):
                 raise result.error.at(index)
         admit(whole.nbytes)
         with timed("render"):
-            return await asyncio.to_thread(deliver_batch, whole, whole.results, delivery)
+            return Answer(whole.results, await asyncio.to_thread(whole.joined))
 
     async def missing(self, keys: Sequence[Key]) -> list[Key]:
         async def ask_there(link: Link, places: list[int]) -> Any:
@@ -186,14 +180,14 @@ class ClusterBackend(Backend):
             families += _labelled(report, replica=name)
         return families
 
-    async def health(self) -> Health:
+    async def health(self) -> Backing:
         """Restarting a front end would not bring a shard back."""
-        return self._health
+        return self._backing
 
-    async def readiness(self) -> Health:
-        health: Health = await self._shards.at_home(self.name, "readiness")
-        self._health = health
-        return health
+    async def readiness(self) -> Backing:
+        backing: Backing = await self._shards.at_home(self.name, "readiness")
+        self._backing = backing
+        return backing
 
     def close(self) -> None:
         self._shards.close()

@@ -1,0 +1,172 @@
+"""What a service asks of one engine, or of many: decoded images, as data.
+
+But for `Delivery.admit`, arguments, answers and errors can all be pickled. So a store may pass its
+calls on to another process.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.api.keys import Key, Options
+from warmpix.api.results import EntryInfo, Result
+from warmpix.errors import InvalidArgumentError
+from warmpix.settings import EngineSettings
+from warmpix.sources.kinds import Source
+from warmpix.transform.items import Boxes, Flips
+from warmpix.transform.spec import OnError, Transform
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+
+@dataclass(slots=True)
+class HostArray:
+    """A C-ordered array in host memory, after `headroom` bytes that its receiver may overwrite.
+
+    A header that fits there joins the array without a copy.
+    """
+
+    memory: memoryview
+    headroom: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], dtype: np.dtype[Any], headroom: int = 0) -> "HostArray":
+        memory = np.empty(headroom + math.prod(shape) * dtype.itemsize, np.uint8)
+        return cls(memory.data, headroom, shape, dtype)
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "HostArray":
+        return cls(array.reshape(-1).view(np.uint8).data, 0, array.shape, array.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.memory) - self.headroom
+
+    def numpy(self) -> NDArray[Any]:
+        """A view, which may be read-only."""
+        return np.frombuffer(self.memory[self.headroom :], self.dtype).reshape(self.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HostArray.of, (self.numpy(),)  # pickle's protocol 5 need not copy an ndarray
+
+
+class SharedArray(NamedTuple):
+    """An array that was copied into memory of a sharing session's."""
+
+    loan: dict[str, Any]  # tells the session's client where
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Answer(NamedTuple):
+    results: list[Result]  # one for each source
+    array: HostArray | SharedArray | None
+
+
+class Delivery(NamedTuple):
+    """How the caller wants an array."""
+
+    pixels: bool = True  # else only the result of one image, with its shape after any transform
+    # Given the bytes that an answer is about to hold, on any thread. It refuses by raising a
+    # WarmpixError.
+    admit: Callable[[int], None] = lambda size: None
+    session: str | None = None  # the sharing session whose memory is to hold it
+    returned: tuple[int, ...] = ()  # loans that the session's client has finished with
+
+
+class BatchRequest(NamedTuple):
+    """As `Engine.batch` takes them."""
+
+    transform: Transform
+    boxes: Boxes = None
+    flips: Flips = None
+    on_error: OnError = "raise"
+    within: tuple[Sequence[int], int] | None = None  # its places in a larger batch, and that's size
+
+
+class Backing(NamedTuple):
+    """What a store runs on."""
+
+    device: str
+    decoder: str
+
+
+class Store(ABC):
+    """Its methods raise WarmpixErrors, and never block the event loop.
+
+    Cancelling a call gives up its work. Arrays are complete when they are returned.
+    """
+
+    settings: EngineSettings
+
+    @abstractmethod
+    async def decode(
+        self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
+    ) -> Answer:
+        """One image, which is cached on the way."""
+
+    @abstractmethod
+    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Answer:
+        """One cached image."""
+
+    @abstractmethod
+    async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
+        """A bad source gets a result with `error`. The store's own trouble fails the call."""
+
+    @abstractmethod
+    async def batch(
+        self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
+    ) -> Answer: ...
+
+    @abstractmethod
+    async def missing(self, keys: Sequence[Key]) -> list[Key]: ...
+
+    @abstractmethod
+    async def info(self, key: Key) -> EntryInfo: ...
+
+    @abstractmethod
+    async def keys(self) -> list[Key]: ...
+
+    @abstractmethod
+    async def set_pinned(self, key: Key, pinned: bool) -> None: ...
+
+    @abstractmethod
+    async def remove(self, key: Key) -> bool: ...
+
+    @abstractmethod
+    async def clear(self) -> None: ...
+
+    async def sharing_socket(self) -> str:
+        """Where a client on this machine gets a sharing session."""
+        raise InvalidArgumentError("the server was not started with --share")
+
+    async def prove_session(self, session: str) -> None:
+        """Notes that a sharing session's client has been let in. Raises if there is none such."""
+        await self.sharing_socket()
+
+    @abstractmethod
+    async def stats(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    async def metrics(self, own: "list[Metric]") -> "list[Metric]":
+        """All of them, with the caller's `own`. Does not raise when a device has failed."""
+
+    @abstractmethod
+    async def health(self) -> Backing:
+        """Raises if only a restart of this process can help."""
+
+    @abstractmethod
+    async def readiness(self) -> Backing:
+        """Raises unless images can be decoded."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Gives up the work in progress, and blocks until that has ended."""
