@@ -1,5 +1,6 @@
 """warmpix.torch.ImageLoader."""
 
+import math
 import tempfile
 from contextlib import ExitStack
 
@@ -139,3 +140,38 @@ def test_bad_files(paths, open_engine):
     for data in (paths, paths[0].parent, paths[0].parent / "absent", []):
         with pytest.raises(warmpix.InvalidArgumentError):
             ImageLoader(data, open_engine("cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:skipping")
+@pytest.mark.parametrize("bad", [[], [1, 5], [0, 1, 2, 3, 8]])
+def test_batches_are_the_same_however_many_are_made_together(paths, open_engine, bad):
+    for number in bad:
+        paths[number].write_bytes(b"no image")
+    one_batch = 4 * math.prod(SMALL.output_size) * 3 * SMALL.values.itemsize
+    options = {"on_error": "skip", "random_crop": True, "random_flip": True}
+    expected = list(numbered(paths, open_engine("cpu"), prefetch=0, **options))
+    assert [n for _, labels in expected for n in labels] == sorted({*range(len(paths))} - {*bad})
+    for prefetch, most in ((2, "1GiB"), (3, "1GiB"), (3, one_batch), (3, 2 * one_batch)):
+        engine = open_engine("cpu", max_output_size=most)
+        got = list(numbered(paths, engine, prefetch=prefetch, **options))
+        for ours, theirs in zip(got, expected, strict=True):
+            assert all(map(torch.equal, ours, theirs))
+
+
+def test_a_bad_file_raises_after_the_batches_before_it(paths, open_engine):
+    paths[5].write_bytes(b"no image")
+    batches = iter(numbered(paths, open_engine("cpu")))
+    assert next(batches)[1].tolist() == [0, 1, 2, 3]
+    with pytest.raises(warmpix.SourceError, match=r"05\.JPG"):
+        next(batches)
+
+
+def test_changing_one_batch_leaves_the_gradients_of_another(paths, open_engine):
+    _, (first, _), (second, _), *_ = ImageLoader(
+        paths, open_engine("cpu"), 4, labels=range(len(paths))
+    )
+    weight = torch.ones((), requires_grad=True)
+    loss = (first * weight).sum()
+    second.zero_()
+    loss.backward()
+    assert weight.grad == first.sum()

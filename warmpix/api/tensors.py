@@ -279,6 +279,10 @@ class Batch(Tensor):
         self._results: Callable[[], list[Result]] | list[Result] = results
         self._keys = keys  # a row for every source
 
+    def _rows(self, first: int, count: int) -> Tensor:
+        offset = first * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return Tensor(self._live(), self._address + offset, (count, *self.shape[1:]), self.dtype)
+
     @property
     def results(self) -> list[Result]:
         """For every source, what `add` would report."""

@@ -52,7 +52,7 @@ def _read_options(args: argparse.Namespace) -> Options:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from warmpix.service.server import serve  # FastAPI is slow to import
+    from warmpix.service.server.run import serve  # FastAPI is slow to import
 
     serve(_read_flags(args, EngineSettings), _read_flags(args, ServiceSettings))
     return 0
@@ -60,7 +60,7 @@ def _serve(args: argparse.Namespace) -> int:
 
 def _cluster(args: argparse.Namespace) -> int:
     from warmpix.cluster import command
-    from warmpix.cluster.plan import Plan
+    from warmpix.cluster.config import ClusterConfig as Plan
 
     names = [name for kind in _CLUSTER_SETTINGS for name in kind.model_fields]
     plan = Plan.load(**{name: getattr(args, name, None) for name in names})

@@ -67,9 +67,10 @@ def answers_of(
         ):
             downloads[at] = layout[ADDRESS], size
         else:
-            cache.share(chunk.slots[at : at + 1])
+            slot, key = chunk.slots[at : at + 1], Key(result.key)
             home = runtime.device.stream(None)
-            outcomes[row] = result, lease_of(runtime, chunk, at, Key(result.key), home)
+            cache.share(slot)
+            outcomes[row] = result, lease_of(runtime, slot, key, result.cached, home)
     if downloads:
         wanted = chunk.slots[np.array(list(downloads))]
         cache.order_reads(wanted, stream)  # guard: download-after-ready

@@ -1,24 +1,36 @@
-"""The work behind `Engine.get` and `Engine.read`: a chunk's images as leases, or as copies."""
+"""The work behind `Engine.get` and `Engine.read`: cached images as leases, or as copies."""
 
 import functools
 import itertools
 from collections.abc import Iterator
 
-from warmpix.api.keys import Key
+from warmpix.api.keys import Key, parse_keys
 from warmpix.api.tensors import UINT8, Lease, MemoryHold, Tensor
 from warmpix.cache.columns import ADDRESS, DECODER, DECODERS, HEIGHT, WIDTH
 from warmpix.device import Scratch, Stream
+from warmpix.device.base import Ints
 from warmpix.engine.resolve import Chunk
 from warmpix.engine.runtime import Runtime
+from warmpix.errors import NotCachedError
 
 
-def lease_of(runtime: Runtime, chunk: Chunk, at: int, key: Key, stream: Stream) -> Lease:
-    """On one image of the chunk. It takes over a hold on its slot."""
-    cache, slot, layout = runtime.cache, chunk.slots[at : at + 1], chunk.layouts[at].tolist()
+def lease_of(runtime: Runtime, slot: Ints, key: Key, cached: bool, stream: Stream) -> Lease:
+    """It takes over a hold on `slot`, which is an array of one."""
+    cache = runtime.cache
     hold = MemoryHold(runtime, stream, release=functools.partial(cache.release, slot))
     hold.written = cache.order_reads(slot, stream)
+    layout = cache.columns.layouts[slot.item()].tolist()
     shape, decoder = (layout[HEIGHT], layout[WIDTH], 3), DECODERS[layout[DECODER]]
-    return Lease(hold, layout[ADDRESS], shape, key, decoder, chunk.was_cached(at))
+    return Lease(hold, layout[ADDRESS], shape, key, decoder, cached)
+
+
+def lease_by_key(runtime: Runtime, key: Key, stream: Stream) -> Lease:
+    """A key has no file to resolve. Raises NotCachedError."""
+    slot, found = runtime.cache.acquire(parse_keys([key]))
+    if not found:
+        runtime.counters.add("misses", 1)
+        raise NotCachedError.of(key)
+    return lease_of(runtime, slot, key, True, stream)
 
 
 def copies_of(runtime: Runtime, chunk: Chunk, stream: Stream) -> Iterator[Tensor]:

@@ -16,7 +16,7 @@ from warmpix.cache.columns import DECODER, DECODERS, HEIGHT, WIDTH
 from warmpix.device import Device, Stream, open_device
 from warmpix.engine.answers import Report, Want, answers_of
 from warmpix.engine.batching import Admit, BatchSpec, BatchWriter
-from warmpix.engine.copies import copies_of, lease_of
+from warmpix.engine.copies import copies_of, lease_by_key, lease_of
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk, Resolution
 from warmpix.engine.runtime import Runtime
@@ -158,14 +158,17 @@ class Engine:
         A hit does not block the host; a miss blocks while it is decoded. Here a str of 64 hex
         digits is a key. `stream` must outlive the lease.
         """
-        if type(source) is not Key and looks_like_key(source):
-            source = Key(source)
-        table = self._table([source], Options(exif, store_size, allow_truncated, background))
+        options = Options(exif, store_size, allow_truncated, background)
+        if isinstance(source, Key) or looks_like_key(source):
+            with self._call() as runtime:
+                return lease_by_key(runtime, Key(source), runtime.device.stream(stream))
+        table = self._table([source], options)
         with self._call() as runtime, Resolution(runtime, table) as resolution:
             adopted = runtime.device.stream(stream)
             for chunk in resolution:
                 chunk.keep()
-                lease = lease_of(runtime, chunk, 0, keys_of(table.keys)[0], adopted)
+                key, cached = keys_of(table.keys)[0], chunk.was_cached(0)
+                lease = lease_of(runtime, chunk.slots, key, cached, adopted)
             resolution.outcomes.check(skip=False, name_index=False)
             return lease
 

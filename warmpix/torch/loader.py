@@ -1,12 +1,14 @@
 """A loader of labelled images."""
 
 import dataclasses
+import math
 import os
 import threading
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -15,7 +17,7 @@ from numpy.typing import NDArray
 
 from warmpix.api.interrupts import stopping_when
 from warmpix.api.keys import Colour, Options
-from warmpix.api.tensors import Batch
+from warmpix.api.tensors import Batch, Tensor
 from warmpix.cache.columns import KEY_WORDS
 from warmpix.errors import InvalidArgumentError, WarmpixError
 from warmpix.sources.folders import Search
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
     from warmpix import Client, Engine
 
 Path: TypeAlias = str | os.PathLike[str]
-
-_THREADS = 2  # one reads a batch's files while the GPU decodes the other's
 
 IMAGENET = Transform(
     resize=256,
@@ -44,6 +44,14 @@ class _Epoch(NamedTuple):
     samples: NDArray[np.int64]
     seeds: NDArray[np.int64]
     flips: NDArray[np.bool_]
+
+
+class _Made(NamedTuple):
+    """One batch, which has a row for each of its samples that has no error."""
+
+    images: Tensor
+    part: slice  # of the epoch
+    errors: dict[int, WarmpixError]  # by place in the batch
 
 
 def _read_tree(root: Path, search: Search) -> tuple[list[str], list[tuple[Path, int]]]:
@@ -75,7 +83,7 @@ class ImageLoader:
     """Yields (images, labels) on the engine's device, valid on the current torch stream.
 
     `data` is an ImageFolder tree, a list of (path, label), or paths with `labels` beside them.
-    Batches are made ahead on threads and a side stream; the host blocks only if that falls behind.
+    Batches are made ahead on a thread and a side stream; the host blocks only if that falls behind.
     Each pass is a new epoch, and depends only on `seed`, the rank and the epoch's number. A file
     is not looked at again while its image stays cached.
 
@@ -165,6 +173,12 @@ class ImageLoader:
         self._device = torch.device(engine.device)
         # Not torch's: they come from a pool, so one of them could also be capturing a graph.
         self._stream = engine._new_stream()
+        # In one call, the engine reads one batch's files while the GPU decodes another's.
+        self._batches_per_call = 1
+        if transform.output_size and (settings := getattr(engine, "settings", None)):
+            values = math.prod(transform.shape_of(batch_size, *transform.output_size))
+            fitting = settings.max_output_size // (values * transform.values.itemsize)
+            self._batches_per_call = max(min(prefetch, fitting), 1)
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self._shard), self.batch_size)
@@ -185,24 +199,28 @@ class ImageLoader:
         labels = self._labels[epoch.samples]
         if self._device.type == "cuda":  # from pinned memory, or the copy would wait for the model
             labels = labels.pin_memory().to(self._device, non_blocking=True)
-        parts = [slice(n * self.batch_size, (n + 1) * self.batch_size) for n in range(len(self))]
-        threads, left = ThreadPoolExecutor(_THREADS, "loader"), threading.Event()
-        ahead: deque[Future[Batch]] = deque()
+        # The first batch is made alone, since the caller is waiting for it.
+        bounds = 0, *range(1, len(self), self._batches_per_call), len(self)
+        calls = [slice(a * self.batch_size, b * self.batch_size) for a, b in pairwise(bounds) if b]
+        calls_ahead = self._prefetch // self._batches_per_call
+        thread, left = ThreadPoolExecutor(1, "loader"), threading.Event()
+        ahead: deque[Future[list[_Made]]] = deque()
         try:
-            for number, part in enumerate(parts):
-                for coming in parts[number + len(ahead) : number + self._prefetch + 1]:
-                    ahead.append(threads.submit(self._load, epoch, coming, left))
-                batch, targets = ahead.popleft().result(), labels[part]
-                if batch.shape[0] < len(targets):
-                    self._report(batch, epoch.samples[part])
-                    targets = targets[batch.indices]
-                if len(targets):
-                    yield torch.from_dlpack(batch), targets
+            for number in range(len(calls)):
+                for coming in calls[number + len(ahead) : number + calls_ahead + 1]:
+                    ahead.append(thread.submit(self._load, epoch, coming, left))
+                for images, part, errors in ahead.popleft().result():
+                    targets = labels[part]
+                    if errors:
+                        self._report(errors, epoch.samples[part])
+                        targets = targets[[at for at in range(len(targets)) if at not in errors]]
+                    if images.shape[0]:
+                        yield torch.from_dlpack(images), targets
         finally:
             left.set()
-            threads.shutdown(cancel_futures=True)
+            thread.shutdown(cancel_futures=True)
 
-    def _load(self, epoch: _Epoch, part: slice, left: threading.Event) -> Batch:
+    def _load(self, epoch: _Epoch, part: slice, left: threading.Event) -> list[_Made]:
         samples = epoch.samples[part]
         sources = Hinted(self._sources[samples].tolist())
         sources.hints = self._keys.take(samples, 0)
@@ -220,10 +238,20 @@ class ImageLoader:
                 **self._options,
             )
         self._keys[samples] = batch._keys
-        return batch
+        return list(self._split(batch, part.start, len(samples)))
 
-    def _report(self, batch: Batch, samples: NDArray[np.int64]) -> None:
-        for index, error in batch.errors.items():
+    def _split(self, whole: Batch, start: int, count: int) -> Iterator[_Made]:
+        """Not by torch's views, which autograd would take to be changed together."""
+        all_errors, row = whole.errors if whole.shape[0] < count else {}, 0
+        for first in range(0, count, self.batch_size):
+            end = min(first + self.batch_size, count)
+            errors = {at - first: error for at, error in all_errors.items() if first <= at < end}
+            kept = end - first - len(errors)
+            yield _Made(whole._rows(row, kept), slice(start + first, start + end), errors)
+            row += kept
+
+    def _report(self, errors: dict[int, WarmpixError], samples: NDArray[np.int64]) -> None:
+        for index, error in errors.items():
             source = self.samples[samples[index]][0]
             named = isinstance(source, str | os.PathLike)
             path = source if named else f"sample {samples[index]}"

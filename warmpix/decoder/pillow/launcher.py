@@ -15,6 +15,8 @@ sys.path[:] = sys.argv[2:]
 from warmpix.decoder.pillow.child import launch
 launch(0, int(sys.argv[1]))
 """
+# A worker keeps a usual image's memory for the next one. Fresh pages cost a fault each.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(48 << 20)}
 
 
 def _end(process: subprocess.Popen[bytes], requests: socket.socket, owner: int) -> None:
@@ -47,7 +49,7 @@ class _Launcher:
                 [sys.executable, "-c", _PROGRAM, str(os.getpid()), *paths],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # it forks
+                env=_ALLOCATOR | os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # it forks
                 start_new_session=True,
             )
             undo.pop_all()

@@ -34,7 +34,6 @@ PyObject *finish_call(Arguments *read, i64 result);
 typedef struct Work {
   void (*run)(struct Work *, long unit);
   long units;
-  int bulky;        /* it moves more bytes than a core's caches hold */
   atomic_long next; /* the first unit that no thread has taken */
   atomic_int visitors;
   int posted_in; /* the process's count of forks + 1 while helpers may find it, else 0 */

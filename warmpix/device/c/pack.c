@@ -132,7 +132,7 @@ static PyObject *begin(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   int threads;
   (void)keywords;
   if (!job) return NULL;
-  job->work.run = run_unit, job->work.bulky = 1;
+  job->work.run = run_unit;
   if (!PyArg_ParseTuple(args, "w*nO!O!ip|O", &job->target, &start, &PyList_Type, &offsets,
                         &PyList_Type, &parts, &threads, &job->for_device, &statuses) ||
       (statuses != Py_None && PyObject_GetBuffer(statuses, &job->statuses, PyBUF_WRITABLE)) ||

@@ -17,8 +17,6 @@
 enum {
   MAX_HELPERS = 15,
   SPIN_NS = 400000, /* how long a thread stays awake: work comes in quick succession */
-  ENOUGH_HELPERS = 7,
-  PATIENCE_NS = 150000,
   NAP_NS = 50000,   /* of an owner whose helpers wait for a disk */
 };
 
@@ -27,7 +25,7 @@ static atomic_int sleepers; /* that nobody has begun to wake */
 static atomic_flag queue_lock = ATOMIC_FLAG_INIT; /* a mutex would put helpers to sleep */
 static Work *queue;
 static atomic_uint posts;
-static int helpers, forks, can_sleep; /* macOS has no such semaphores, and so no helpers */
+static int helpers, forks, can_sleep; /* without semaphores there are no helpers */
 
 static void relax(unsigned turn) {
 #if defined(__x86_64__)
@@ -122,17 +120,7 @@ int work_is_posted(Work *work) { return work->posted_in == forks + 1; }
 
 int work_is_done(Work *work) { return work->next >= work->units && !work->visitors; }
 
-/* Leaves the work to the helpers for as long as they get on with it. It would push the interpreter
- * out of this core's caches, and it is the interpreter that limits the rate. */
-static void watch_helpers(Work *work) {
-  long long moved_at = now_ns();
-  for (long seen = work->next; seen < work->units && now_ns() < moved_at + PATIENCE_NS; relax(0))
-    if (work->next != seen) seen = work->next, moved_at = now_ns();
-}
-
-int watching = 1;
 void finish_work(Work *work) {
-  if (watching && work->bulky && helpers >= ENOUGH_HELPERS && work_is_posted(work)) watch_helpers(work);
   run_units(work);
   if (!work_is_posted(work)) return;
   requeue(work, 0);
