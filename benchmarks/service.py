@@ -23,7 +23,7 @@ from PIL import Image
 
 from benchmarks.common import commented, read_folder
 from tests.support.server import Server
-from warmpix.service.sockets import bind_port
+from warmpix.service.server.sockets import bind_port
 
 PROCESSES, CONNECTIONS_EACH = 8, 8
 ROUNDS = 5

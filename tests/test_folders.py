@@ -11,7 +11,7 @@ from tests.support.images import assert_same, jpeg
 from tests.support.pipeline import expected_batch
 from tests.support.server import Server
 from warmpix.cli import main
-from warmpix.service.root import Root
+from warmpix.service.bodies.path_sandbox import PathSandbox as Root
 from warmpix.sources.folders import Search
 
 NAMES = ["a b.JPG", "deep/er/é 猫.jpeg", "z.Png"]

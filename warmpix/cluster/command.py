@@ -15,11 +15,11 @@ from typing import Any
 
 from warmpix.api.interrupts import Deferred
 from warmpix.cluster import embedded
-from warmpix.cluster.plan import Plan
+from warmpix.cluster.config import ClusterConfig
 from warmpix.errors import InvalidArgumentError, NotReadyError, ServerError, WarmpixError
 from warmpix.service import logs
-from warmpix.service.server import announce
-from warmpix.service.sockets import bind_port
+from warmpix.service.server.run import announce
+from warmpix.service.server.sockets import bind_port
 from warmpix.settings import likely_mistakes
 
 log = logging.getLogger("warmpix")
@@ -29,22 +29,22 @@ _QUIET_RAY = {"RAY_DEDUP_LOGS": "0", "RAY_DISABLE_WORKER_LOG_PREFIX": "1"}  # ou
 
 
 @contextmanager
-def _joined(plan: Plan) -> Iterator[Plan]:
+def _joined(config: ClusterConfig) -> Iterator[ClusterConfig]:
     if importlib.util.find_spec("ray") is None:
         raise InvalidArgumentError('this needs Ray; install warmpix with the extra "cluster"')
     os.environ.update(_QUIET_RAY | dict(os.environ))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    address = plan.cluster.address
+    address = config.cluster.address
     try:
         with Deferred():  # a start that is cut short leaves processes behind
             signal.signal(signal.SIGTERM, _interrupt)
             if address is None:
-                plan = embedded.start(plan)
+                config = embedded.start(config)
             else:
                 _join(address)
             signal.signal(signal.SIGTERM, _interrupt)  # in place of Ray's
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-        yield plan
+        yield config
     finally:
         if ray := sys.modules.get("ray"):
             ray.shutdown()
@@ -64,14 +64,14 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 @contextmanager
-def _with_port(plan: Plan) -> Iterator[Plan]:
+def _with_port(config: ClusterConfig) -> Iterator[ClusterConfig]:
     """Settles how replicas are reached. They would share a port with another cluster's unawares."""
-    if plan.cluster.ingress == "auto":
-        plan = plan.changed("cluster", ingress="proxy" if plan.cluster.address else "direct")
-    if plan.cluster.address and plan.service.port:
-        yield plan
+    if config.cluster.ingress == "auto":
+        config = config.changed("cluster", ingress="proxy" if config.cluster.address else "direct")
+    if config.cluster.address and config.service.port:
+        yield config
         return
-    with bind_port(plan.service.host, plan.service.port) as probe:
+    with bind_port(config.service.host, config.service.port) as probe:
         host, port = probe.getsockname()[:2]
     with socket.socket(socket.AF_UNIX) as claim:
         try:
@@ -79,17 +79,17 @@ def _with_port(plan: Plan) -> Iterator[Plan]:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise InvalidArgumentError(f"another cluster is starting on port {port}") from None
-        yield plan.changed("service", port=port)
+        yield config.changed("service", port=port)
 
 
-def _await_shards(plan: Plan, shards: list[Any]) -> str:
+def _await_shards(config: ClusterConfig, shards: list[Any]) -> str:
     """Returns what they run on."""
     import ray
 
-    share, gpus = plan.cluster.shard_gpus, ray.cluster_resources().get("GPU", 0)
-    if share and plan.cluster.shards > (room := int(gpus) * int(1 / share)):
+    share, gpus = config.cluster.shard_gpus, ray.cluster_resources().get("GPU", 0)
+    if share and config.cluster.shards > (room := int(gpus) * int(1 / share)):
         shortage = f"Ray's {gpus:g} GPUs hold {room} shards with shard_gpus={share:g}; lower that"
-        if plan.cluster.address is None:
+        if config.cluster.address is None:
             raise InvalidArgumentError(shortage)
         log.warning("%s, or wait for the autoscaler", shortage)
     kinds = set()
@@ -104,17 +104,17 @@ def _await_shards(plan: Plan, shards: list[Any]) -> str:
     return ", ".join(sorted(kinds))
 
 
-def _deploy(plan: Plan) -> None:
+def _deploy(config: ClusterConfig) -> None:
     import ray
     from ray import serve
 
     from warmpix.cluster import deploy
 
-    plan = deploy.with_gpus(plan)
-    address = plan.service.host, plan.service.port
-    kinds = _await_shards(plan, deploy.start_shards(plan))
+    config = deploy.with_gpus(config)
+    address = config.service.host, config.service.port
+    kinds = _await_shards(config, deploy.start_shards(config))
     try:
-        if plan.cluster.ingress == "proxy":
+        if config.cluster.ingress == "proxy":
             serve.start(
                 "EveryNode", {"host": address[0], "port": address[1]}, logging_config=deploy.QUIET
             )
@@ -122,30 +122,30 @@ def _deploy(plan: Plan) -> None:
             address = proxy.host, proxy.port
         else:
             serve.start("Disabled", logging_config=deploy.QUIET)
-        serve.run(deploy.front_of(plan), name=plan.cluster.name)
+        serve.run(deploy.front_of(config), name=config.cluster.name)
     except Exception as error:
         cause = str(error).strip().rpartition("\n")[2]
         raise NotReadyError(f"the replicas did not start: {cause}") from None
-    size = plan.engine.cache_size >> 20
+    size = config.engine.cache_size >> 20
     log.info("Ray is at %s", ray.get_runtime_context().gcs_address)
-    log.info("%d shards of %d MiB: %s", plan.cluster.shards, size, kinds)
-    announce(plan.service, address)
+    log.info("%d shards of %d MiB: %s", config.cluster.shards, size, kinds)
+    announce(config.service, address)
 
 
-def _remove(plan: Plan) -> None:
+def _remove(config: ClusterConfig) -> None:
     from ray import serve
 
     from warmpix.cluster import deploy
 
-    if _is_deployed(plan):
-        serve.delete(plan.cluster.name)
-    deploy.stop_shards(plan.namespace)
+    if _is_deployed(config):
+        serve.delete(config.cluster.name)
+    deploy.stop_shards(config.namespace)
 
 
-def _is_deployed(plan: Plan) -> bool:
+def _is_deployed(config: ClusterConfig) -> bool:
     from ray import serve
 
-    return plan.cluster.name in serve.status().applications
+    return config.cluster.name in serve.status().applications
 
 
 def _await_end_of_ray() -> None:
@@ -155,23 +155,23 @@ def _await_end_of_ray() -> None:
         time.sleep(2)
 
 
-def run(plan: Plan, detach: bool) -> None:
+def run(config: ClusterConfig, detach: bool) -> None:
     """Unless `detach`, returns after SIGINT or SIGTERM, once all that it started is gone."""
-    if detach and plan.cluster.address is None:
+    if detach and config.cluster.address is None:
         raise InvalidArgumentError(
             "--detach needs --address: an embedded Ray ends with this process"
         )
-    logs.configure(plan.service.log_format, plan.service.log_level)
-    for warning in likely_mistakes(plan.engine):
+    logs.configure(config.service.log_format, config.service.log_level)
+    for warning in likely_mistakes(config.engine):
         log.warning("%s", warning)
     with (
         suppress(*() if detach else [KeyboardInterrupt]),
-        _with_port(plan) as plan,
-        _joined(plan) as plan,
+        _with_port(config) as config,
+        _joined(config) as config,
     ):
-        keep = detach and _is_deployed(plan)  # a failed change leaves what was there
+        keep = detach and _is_deployed(config)  # a failed change leaves what was there
         try:
-            _deploy(plan)
+            _deploy(config)
             keep = detach
             if not detach:
                 _await_end_of_ray()
@@ -179,14 +179,14 @@ def run(plan: Plan, detach: bool) -> None:
                 raise ServerError("every node of Ray has died")
         finally:
             if not keep:
-                removal = threading.Thread(target=_remove, args=[plan], daemon=True)
+                removal = threading.Thread(target=_remove, args=[config], daemon=True)
                 removal.start()
-                removal.join(plan.service.drain_timeout + _REMOVAL_SECONDS)
+                removal.join(config.service.drain_timeout + _REMOVAL_SECONDS)
 
 
-def stop(plan: Plan) -> None:
+def stop(config: ClusterConfig) -> None:
     """Removes what a detached run left."""
-    if plan.cluster.address is None:
+    if config.cluster.address is None:
         raise InvalidArgumentError("--stop needs --address")
-    with _joined(plan):
-        _remove(plan)
+    with _joined(config):
+        _remove(config)

@@ -1,4 +1,4 @@
-"""Puts a plan's shards and replicas on the Ray cluster that this process has joined."""
+"""Puts a config's shards and replicas on the Ray cluster that this process has joined."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import ray
 from ray import serve
 
+from warmpix.cluster.config import ClusterConfig
 from warmpix.cluster.front import Front
-from warmpix.cluster.plan import Plan
 from warmpix.cluster.shard import Shard
 from warmpix.errors import InvalidArgumentError
 
@@ -17,17 +17,17 @@ _CLOSE_SECONDS = 30
 _UNBOUNDED = 100_000  # our own limits come first, and give a 429 that says why
 
 
-def with_gpus(plan: Plan) -> Plan:
+def with_gpus(config: ClusterConfig) -> ClusterConfig:
     """Settles and checks each shard's share of a GPU, before any shard is replaced."""
-    share, device = plan.cluster.shard_gpus, plan.engine.device
+    share, device = config.cluster.shard_gpus, config.engine.device
     if share is None:
         has_gpus = device != "auto" or ray.cluster_resources().get("GPU", 0) > 0
         share = float(device != "cpu" and has_gpus)
     if device != "auto" and bool(share) == (device == "cpu"):
         raise InvalidArgumentError(f"shard_gpus={share:g} does not go with device={device}")
-    if not share and (decoder := plan.engine.decoder) not in ("auto", "pillow"):
+    if not share and (decoder := config.engine.decoder) not in ("auto", "pillow"):
         raise InvalidArgumentError(f"decoder {decoder!r} needs a GPU, and the shards have none")
-    return plan.changed("cluster", shard_gpus=share)
+    return config.changed("cluster", shard_gpus=share)
 
 
 def stop_shards(namespace: str, keep: Collection[str] = ()) -> None:
@@ -45,42 +45,42 @@ def stop_shards(namespace: str, keep: Collection[str] = ()) -> None:
         ray.kill(actor)
 
 
-def start_shards(plan: Plan) -> list[Any]:
+def start_shards(config: ClusterConfig) -> list[Any]:
     """They outlive the replicas, so deploying again keeps the caches of all that are unchanged."""
-    names = plan.shard_names()
-    stop_shards(plan.namespace, keep=names)
+    names = config.shard_names()
+    stop_shards(config.namespace, keep=names)
     kind = ray.remote(Shard)
     options = {
-        "namespace": plan.namespace,
+        "namespace": config.namespace,
         "get_if_exists": True,
         "lifetime": "detached",
         "max_restarts": -1,
         "max_concurrency": _UNBOUNDED,
         "num_cpus": 0,
-        "num_gpus": plan.cluster.shard_gpus,
+        "num_gpus": config.cluster.shard_gpus,
         "scheduling_strategy": "SPREAD",
         "enable_task_events": False,
     }
-    arguments = plan.engine_settings(), plan.service.log_format, plan.service.log_level
+    arguments = config.engine_settings(), config.service.log_format, config.service.log_level
     return [kind.options(name=name, **options).remote(*arguments) for name in names]
 
 
-def front_of(plan: Plan) -> Any:
+def front_of(config: ClusterConfig) -> Any:
     deployment = serve.deployment(
         serve.ingress()(Front),
         name="front",
-        num_replicas=plan.cluster.replicas,
+        num_replicas=config.cluster.replicas,
         max_ongoing_requests=_UNBOUNDED,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=plan.service.drain_timeout + 2,
+        graceful_shutdown_timeout_s=config.service.drain_timeout + 2,
         logging_config=QUIET,
-        ray_actor_options={"num_cpus": plan.cluster.replica_cpus},
+        ray_actor_options={"num_cpus": config.cluster.replica_cpus},
     )
-    return deployment.bind(plan)
+    return deployment.bind(config)
 
 
 def build(args: dict[str, Any]) -> Any:
     """The application builder, for a Serve config's `import_path`. `args` are settings."""
-    plan = with_gpus(Plan.load(**args))
-    start_shards(plan)
-    return front_of(plan)
+    config = with_gpus(ClusterConfig.load(**args))
+    start_shards(config)
+    return front_of(config)

@@ -5,7 +5,7 @@ import os
 import secrets
 from unittest import mock
 
-from warmpix.cluster.plan import Plan
+from warmpix.cluster.config import ClusterConfig
 from warmpix.device.select import find_gpu
 
 _OBJECT_STORE_BYTES = 2 << 30
@@ -36,9 +36,9 @@ def _count_gpus(device: str) -> int:
     return 1
 
 
-def start(plan: Plan) -> Plan:
-    """Returns the plan with the GPUs shared out among its shards."""
-    gpus = _count_gpus(plan.engine.device)
+def start(config: ClusterConfig) -> ClusterConfig:
+    """Returns the config with the GPUs shared out among its shards."""
+    gpus = _count_gpus(config.engine.device)
     _prepare_environment()
     import ray
 
@@ -56,8 +56,10 @@ def start(plan: Plan) -> Plan:
             include_dashboard=False,
             logging_level="warning",
         )
-    plan = plan.changed("cluster", replica_cpus=0)
-    if plan.cluster.shard_gpus is None:
-        share = 1 / math.ceil(plan.cluster.shards / gpus) if gpus else 0
-        return plan.changed("cluster", shard_gpus=math.floor(share * 10_000) / 10_000)  # Ray's unit
-    return plan
+    config = config.changed("cluster", replica_cpus=0)
+    if config.cluster.shard_gpus is None:
+        share = 1 / math.ceil(config.cluster.shards / gpus) if gpus else 0
+        return config.changed(
+            "cluster", shard_gpus=math.floor(share * 10_000) / 10_000
+        )  # Ray's unit
+    return config

@@ -9,16 +9,16 @@ import uvicorn
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from warmpix.cluster.plan import Plan
+from warmpix.cluster.config import ClusterConfig
 from warmpix.cluster.shards import Shards
 from warmpix.cluster.store import ClusterStore
 from warmpix.errors import NotReadyError
 from warmpix.service import logs
 from warmpix.service.app import build_app
 from warmpix.service.metrics import collect_own, families_of
-from warmpix.service.observing import CANCELS_ON_LEAVING
-from warmpix.service.server import calm_collector, configure_uvicorn
-from warmpix.service.sockets import bind_port
+from warmpix.service.middleware.scope import CANCELS_ON_LEAVING
+from warmpix.service.server.run import configure_uvicorn, freeze_gc
+from warmpix.service.server.sockets import bind_port
 
 _REPORT_SECONDS = 3
 
@@ -40,27 +40,27 @@ def _stay_on_loopback() -> None:
 class Front:
     """Answers through Serve's proxy, or on a port that it shares with the node's other replicas."""
 
-    async def __init__(self, plan: Plan) -> None:  # type: ignore[misc]  # Serve awaits it
-        logs.configure(plan.service.log_format, plan.service.log_level)
+    async def __init__(self, config: ClusterConfig) -> None:  # type: ignore[misc]  # Serve awaits it
+        logs.configure(config.service.log_format, config.service.log_level)
         if ray.util.get_node_ip_address() == "127.0.0.1":
             _stay_on_loopback()
-        actors = [ray.get_actor(name, plan.namespace) for name in plan.shard_names()]
+        actors = [ray.get_actor(name, config.namespace) for name in config.shard_names()]
         name = serve.get_replica_context().replica_id.unique_id
-        shards = Shards(actors, plan.cluster.shard_timeout)
-        self._store = ClusterStore(name, shards, plan.engine)
-        self._app = build_app(self._store, plan.service)
+        shards = Shards(actors, config.cluster.shard_timeout)
+        self._store = ClusterStore(name, shards, config.engine)
+        self._app = build_app(self._store, config.service)
         with contextlib.suppress(NotReadyError):
             await self._store.readiness()
         self._reporting = asyncio.create_task(self._report())
         self._listening: asyncio.Task[None] | None = None
-        if plan.cluster.ingress == "direct":
-            config = configure_uvicorn(self._app, plan.service)
-            config.lifespan = "off"  # Serve sees to that
-            self._listener = _Listener(config)
-            bound = bind_port(plan.service.host, plan.service.port, shared=True)
+        if config.cluster.ingress == "direct":
+            options = configure_uvicorn(self._app, config.service)
+            options.lifespan = "off"  # Serve sees to that
+            self._listener = _Listener(options)
+            bound = bind_port(config.service.host, config.service.port, shared=True)
             bound.listen()
             self._listening = asyncio.create_task(self._listener.serve([bound]))
-        calm_collector()
+        freeze_gc()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def for_proxy(scope: Scope, receive: Receive, send: Send) -> None:

@@ -19,7 +19,7 @@ from warmpix.engine.engine import Engine
 from warmpix.errors import DeviceFaultError, NotReadyError, WarmpixError, detached, own_trouble
 from warmpix.service import logs
 from warmpix.service.load import Load, Ticket
-from warmpix.service.local import LocalStore
+from warmpix.service.local.store import LocalStore
 from warmpix.service.metrics import collect_own
 
 _DELIVERING = ("decode", "fetch", "batch")

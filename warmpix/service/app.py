@@ -11,20 +11,22 @@ import warmpix
 from warmpix.api.store import Store
 from warmpix.decoder.limits import Limits
 from warmpix.engine.engine import Engine
-from warmpix.service import openapi, page, problems
-from warmpix.service.access import RequireKey
-from warmpix.service.admission import Admission
-from warmpix.service.expectations import CloseIfBodyIsUnwanted
+from warmpix.service import problems
+from warmpix.service.bodies.limits import BodyLimits
+from warmpix.service.bodies.path_sandbox import PathSandbox
+from warmpix.service.bodies.request_sources import RequestReader
 from warmpix.service.load import Load
-from warmpix.service.local import LocalStore
-from warmpix.service.observing import Observing
-from warmpix.service.origins import RefuseOtherSites
-from warmpix.service.root import Root
-from warmpix.service.routes import build_router
-from warmpix.service.selection import Selector
-from warmpix.service.sharing import Sharing
-from warmpix.service.shortcut import Shortcut
-from warmpix.service.uploads import BodyLimits
+from warmpix.service.local.sharing import Sharing
+from warmpix.service.local.store import LocalStore
+from warmpix.service.middleware.admission import Admission
+from warmpix.service.middleware.api_key import RequireKey
+from warmpix.service.middleware.expectations import CloseIfBodyIsUnwanted
+from warmpix.service.middleware.observing import Observing
+from warmpix.service.middleware.origins import RefuseOtherSites
+from warmpix.service.middleware.shortcut import Shortcut
+from warmpix.service.page import router as page
+from warmpix.service.routes import openapi
+from warmpix.service.routes.router import build_router
 from warmpix.settings import ServiceSettings
 
 _PROBES = frozenset({"/healthz", "/readyz"})
@@ -60,8 +62,10 @@ def build_app(store: Store, settings: ServiceSettings) -> FastAPI:
         settings.max_items,
         settings.stall_timeout,
     )
-    selector = Selector(limits, file_limits, Root(settings.root) if settings.root else None)
-    router = build_router(store, selector, load)
+    reader = RequestReader(
+        limits, file_limits, PathSandbox(settings.root) if settings.root else None
+    )
+    router = build_router(store, reader, load)
     app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
     app.state.load = load
     app.include_router(router)

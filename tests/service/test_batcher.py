@@ -1,0 +1,114 @@
+import asyncio
+import threading
+import time
+
+from tests.support.images import jpeg
+from tests.support.workers import before_each_decode
+from warmpix.api.keys import Options
+from warmpix.engine.answers import Payload, Want
+from warmpix.service.local.batcher import Batcher
+
+NOTHING = Want(Payload.NOTHING)
+
+
+def test_requests_that_arrive_while_the_workers_are_busy_form_one_batch(open_engine, monkeypatch):
+    engine = open_engine("emulated")
+    submit, sizes = engine._submit, []
+    entered, go_on = threading.Semaphore(0), threading.Event()
+
+    def slow_submit(sources, *args):
+        sizes.append(len(sources))
+        entered.release()
+        go_on.wait()
+        return submit(sources, *args)
+
+    monkeypatch.setattr(engine, "_submit", slow_submit)
+    batcher = Batcher(engine)
+
+    async def scenario():
+        tasks = []
+        for seed in range(12):
+            tasks.append(
+                asyncio.create_task(batcher.submit([jpeg(seed, 8 + seed)], Options(), NOTHING))
+            )
+            await asyncio.sleep(0.001)
+            if seed < 2:
+                assert entered.acquire(timeout=30)  # the second passes the slow first
+        go_on.set()
+        return [outcomes[0][0].shape[1] for outcomes in await asyncio.gather(*tasks)]
+
+    assert asyncio.run(scenario()) == list(range(8, 20))
+    batcher.close()
+    assert (sizes[:2], sum(sizes)) == ([1, 1], 12)
+    assert len(sizes) <= 4  # the two workers may share the ten
+
+
+def test_a_second_batch_starts_only_when_the_first_has_become_slow(open_engine, monkeypatch):
+    engine = open_engine("cpu")
+    submit, sizes, go_on = engine._submit, [], threading.Event()
+
+    def held_submit(sources, *args):
+        sizes.append(len(sources))
+        go_on.wait(60)
+        return submit(sources, *args)
+
+    monkeypatch.setattr(engine, "_submit", held_submit)
+    monkeypatch.setattr("warmpix.service.local.batcher._SLOW_SECONDS", 60)
+    batcher = Batcher(engine)
+
+    async def scenario():
+        tasks = []
+        for seed in range(6):
+            tasks.append(asyncio.create_task(batcher.submit([jpeg(seed)], Options(), NOTHING)))
+            await asyncio.sleep(0.01)
+            while not sizes:
+                await asyncio.sleep(0.01)
+        assert sizes == [1]
+        go_on.set()
+        await asyncio.gather(*tasks)
+
+    asyncio.run(scenario())
+    batcher.close()
+    assert sizes == [1, 5]
+
+
+def test_later_requests_do_not_overtake_one_that_waits(open_engine, monkeypatch):
+    engine = open_engine("cpu")
+    submit, order = engine._submit, []
+
+    def slow_submit(sources, *args):
+        order.extend(sources)
+        time.sleep(0.002)
+        return submit(sources, *args)
+
+    monkeypatch.setattr(engine, "_submit", slow_submit)
+    monkeypatch.setattr("warmpix.service.local.batcher._SLOW_SECONDS", 60)
+    batcher, files = Batcher(engine), [jpeg(seed, 8, 8) for seed in range(200)]
+
+    async def scenario():
+        tasks = []
+        for data in files:
+            tasks.append(asyncio.create_task(batcher.submit([data], Options(), NOTHING)))
+            await asyncio.sleep(0.0005)
+        await asyncio.gather(*tasks)
+
+    asyncio.run(scenario())
+    batcher.close()
+    assert order == files
+
+
+def test_a_slow_fallback_holds_up_neither_its_batch_nor_the_loop(open_engine, monkeypatch):
+    go_on = threading.Event()
+    before_each_decode(monkeypatch, lambda *args: go_on.wait(60))
+    batcher = Batcher(open_engine("emulated"))
+
+    async def scenario():
+        files = [jpeg(0, progressive=True), jpeg(1, progressive=True), jpeg(2), jpeg(3)]
+        tasks = [asyncio.create_task(batcher.submit([data], Options(), NOTHING)) for data in files]
+        await asyncio.gather(*tasks[2:])
+        assert not any(task.done() for task in tasks[:2])
+        go_on.set()
+        return [outcomes[0][0].decoder for outcomes in await asyncio.gather(*tasks)]
+
+    assert asyncio.run(scenario()) == ["pillow", "pillow", "cuda", "cuda"]
+    batcher.close()

@@ -1,0 +1,34 @@
+"""Lets requests name files under one folder, and nothing outside it."""
+
+import os
+from pathlib import Path
+
+from warmpix.errors import ForbiddenPathError
+from warmpix.sources.kinds import Refused, Vetted, unreadable
+
+
+class PathSandbox:
+    def __init__(self, folder: Path) -> None:
+        self._folder = Path(os.path.realpath(folder))
+
+    def vet(self, name: str) -> Vetted | Refused:
+        """`name` is relative to the root, or absolute. Links may lead anywhere within the root."""
+        try:
+            path = Path(os.path.realpath(self._folder / name))
+            if not path.is_relative_to(self._folder):  # the same answer whether it exists or not
+                return Refused(ForbiddenPathError(f"{name!r} is outside the server's root"))
+            return Vetted(str(path), self._stat(path.relative_to(self._folder).parts), name)
+        except (OSError, ValueError, RecursionError) as error:
+            return Refused(unreadable(name, error))
+
+    def _stat(self, parts: tuple[str, ...]) -> os.stat_result:
+        """Follows no link, so one that was put in since the path was resolved leads nowhere."""
+        folder = os.open(self._folder, os.O_DIRECTORY)
+        try:
+            for part in parts[:-1]:
+                inner = os.open(part, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+                os.close(folder)
+                folder = inner
+            return os.stat(parts[-1] if parts else ".", dir_fd=folder, follow_symlinks=False)
+        finally:
+            os.close(folder)

@@ -1,0 +1,243 @@
+"""What a request asks for, and of which images: uploads, base64, keys, or paths under the root."""
+
+import asyncio
+import re
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from fastapi import Request
+
+from warmpix.api import wire
+from warmpix.api.keys import Key
+from warmpix.decoder.limits import Limits
+from warmpix.errors import (
+    EmptyImageError,
+    ForbiddenPathError,
+    InvalidArgumentError,
+    NotAnImageError,
+    SourceError,
+    TooLargeError,
+    detached,
+)
+from warmpix.service.bodies import documents
+from warmpix.service.bodies.forms import Form, is_inline
+from warmpix.service.bodies.limits import BodyLimits
+from warmpix.service.bodies.parameters import DecodeQuery, Parameters, Resizing
+from warmpix.service.bodies.parts import BodyPart, read_parts
+from warmpix.service.bodies.path_sandbox import PathSandbox
+from warmpix.service.bodies.schemas import BatchBody, Selection
+from warmpix.service.middleware.admission import ticket_of
+from warmpix.service.middleware.ignored import note_ignored
+from warmpix.sources import inline
+from warmpix.sources.kinds import Refused, Source
+from warmpix.transform.spec import Transform
+
+Body = TypeVar("Body", bound=Selection)
+Query = TypeVar("Query", bound=Parameters)
+
+_QUICK_JSON = 512 << 10  # parsing more would hold the event loop up
+_JSON_COPIES = 2  # besides the body: its text and its strings, or those and their files
+_URLENCODED = re.compile(r"[\w.%+\[\]-]{1,64}=")
+
+
+class Requested(NamedTuple, Generic[Query, Body]):
+    query: Query
+    body: Body
+    sources: list[Source]
+    names: list[str | None]
+
+
+def _refusal_of_text(body: BodyPart) -> NotAnImageError | None:
+    """For a body that was meant as a form, or as JSON, where an image belongs."""
+    start = "" if body.is_binary() else body.text().lstrip()
+    if start.startswith("{"):
+        return NotAnImageError(
+            "the body is JSON, and /v1/decode takes the image's own bytes; "
+            '{"images": [base64]}, keys and paths go to /v1/images or /v1/batch'
+        )
+    if _URLENCODED.match(start):
+        return NotAnImageError(
+            "the body is a urlencoded form, which no route takes; "
+            "send the image's own bytes, or multipart/form-data (curl -F, not -d)"
+        )
+    return None
+
+
+class RequestReader:
+    """Where two places give one value, the URL and `request` beat a form's other fields."""
+
+    def __init__(
+        self, limits: BodyLimits, file_limits: Limits, sandbox: PathSandbox | None
+    ) -> None:
+        self.limits, self._file_limits, self._sandbox = limits, file_limits, sandbox
+
+    def _source_of(self, part: BodyPart) -> bytes | Refused:
+        if is_inline(part):
+            return self._source_of_text(part.take().decode(errors="replace"))
+        refusal = self._file_limits.refusal_of_size(part.size)
+        if refusal is None and part.field is None:
+            refusal = _refusal_of_text(part)
+        return Refused(refusal) if refusal else part.take()
+
+    def _source_of_text(self, text: str | None) -> bytes | Refused:
+        try:
+            if text is None:
+                raise EmptyImageError("null stands in this image's place")
+            data = inline.bytes_of(text)
+        except SourceError as error:
+            return Refused(detached(error))
+        refusal = self._file_limits.refusal_of_size(len(data))
+        return Refused(refusal) if refusal else data
+
+    def _check_file(self, part: BodyPart) -> None:
+        if part.size > (limit := self.limits.file_size):
+            raise TooLargeError(f"the file is larger than max_file_size, {limit:,} bytes")
+
+    def _check_part(self, part: BodyPart) -> None:
+        """Only base64, and JSON that has come to its `images`, may outgrow a description."""
+        limits = self.limits
+        if part.size <= min(limits.description_size, limits.file_size, limits.json_size):
+            return
+        if not part.holds_images and part.field in (None, wire.REQUEST_FIELD) and part.is_json():
+            part.holds_images = '"images"' in part.text(limits.description_size)
+            if not part.holds_images:
+                limits.check_description(part.size)
+        part.holds_images = part.holds_images or is_inline(part)
+        if part.holds_images:
+            limits.check_json(part.size)
+        elif part.field is None:
+            self._check_file(part)
+
+    async def read_json(self, request: Request, model: type[documents.Model]) -> documents.Model:
+        """Under any content type."""
+        limits = self.limits
+        parts = await read_parts(request, limits, lambda part: limits.check_description(part.size))
+        note_ignored(request.scope, [str(part.field) for part in parts[1:]])
+        document = documents.load_object(parts[0].take() if parts else b"", limits)
+        return documents.validate(model, document, limits)
+
+    def _take_text(self, part: BodyPart) -> bytes:
+        if not part.holds_images:
+            self._check_file(part)
+            self.limits.check_description(part.size)
+        return part.take()
+
+    def _with_fields(self, query: Query, form: Form) -> Query:
+        """Takes the fields that it uses out of `form`."""
+        names = (form.fields.keys() & type(query).model_fields) - query.model_fields_set
+        given = {name: self._take_text(form.fields.pop(name)) for name in names}
+        return query.with_fields(given) if given else query
+
+    def _take_json(self, form: Form, name: str) -> Any:
+        text = self._take_text(form.fields.pop(name))
+        if text.strip().isalpha() and text.strip() != b"null":  # as in on_error=skip
+            return text.strip().decode()
+        return documents.load(text, self.limits, f"the field {name!r}")
+
+    def _take_view(self, form: Form, query: Resizing) -> Transform | None:
+        """The transform of one image."""
+        given = self._take_json(form, "transform") if "transform" in form.fields else None
+        if given is None:
+            return query.transform()
+        document = {"transform": query.added_to(given)}
+        spec = documents.validate(BatchBody, document, self.limits).transform
+        if spec != Transform(resize=spec.resize, crop=spec.crop, filter=spec.filter):
+            raise InvalidArgumentError(
+                "/v1/decode gives RGB bytes, height by width by 3, so its transform takes only "
+                "resize, crop and filter; /v1/batch takes the other members"
+            )
+        return spec if spec.resize or spec.crop else None
+
+    async def read_one(
+        self, request: Request, query: DecodeQuery
+    ) -> tuple[DecodeQuery, Transform | None, bytes]:
+        spec = query.transform()
+        files = await read_parts(request, self.limits, self._check_file)
+        if not files or files[0].field is not None:
+            form = Form(files, {*DecodeQuery.model_fields, "transform"})
+            query = self._with_fields(query, form)
+            spec, files = self._take_view(form, query), form.likeliest()
+            note_ignored(request.scope, form.ignored(files))
+        if len(files) != 1:
+            raise InvalidArgumentError(
+                f"expected one image, got {len(files)}; /v1/images takes several"
+            )
+        source = self._source_of(files[0])
+        if isinstance(source, Refused):
+            raise detached(source.error)
+        return query, spec, source
+
+    async def read_many(
+        self, request: Request, query: Query, model: type[Body]
+    ) -> Requested[Query, Body]:
+        parts = await read_parts(request, self.limits, self._check_part, may_be_json=True)
+        if parts and parts[0].field is None and parts[0].is_json():
+            form = Form([], ())
+            form.fields[wire.REQUEST_FIELD] = parts[0]
+        else:
+            names = {wire.REQUEST_FIELD, *type(query).model_fields, *model.model_fields}
+            form = Form(parts, {*names, *Resizing.model_fields} if model is BatchBody else names)
+        query = self._with_fields(query, form)
+        texts = [*form.fields.values(), *filter(is_inline, form.rows())]
+        if (size := sum(part.size for part in texts)) > _QUICK_JSON:
+            ticket_of(request).take_body(_JSON_COPIES * size)
+            requested = await asyncio.to_thread(self._gather, request, query, form, model)
+        else:
+            requested = self._gather(request, query, form, model)
+        if (paths := requested.body.paths) is None:
+            return requested
+        return requested._replace(sources=await self._vet(paths), names=list(paths))
+
+    def _gather(
+        self, request: Request, query: Query, form: Form, model: type[Body]
+    ) -> Requested[Query, Body]:
+        """All but the paths' sources."""
+        body, images = self._describe(form, model)
+        wants_files = images is None and body.paths is None and None in (body.keys or [None])
+        files = form.rows() if wants_files else form.files()
+        note_ignored(request.scope, form.ignored(files))
+        return Requested(query, body, *self._sources(body, files, images))
+
+    def _describe(self, form: Form, model: type[Body]) -> tuple[Body, list[Source] | None]:
+        """The body, and its `images`. Takes the fields that it uses out of `form`."""
+        document: dict[str, Any] = {}
+        if described := form.fields.pop(wire.REQUEST_FIELD, None):
+            document = documents.load_object(self._take_text(described), self.limits)
+        given = document.get("transform")
+        names = Resizing.model_fields.keys() - (given if isinstance(given, dict) else ())
+        for name in (form.fields.keys() & model.model_fields) - document.keys():
+            document[name] = self._take_json(form, name)
+        if steps := {n: self._take_text(form.fields.pop(n)) for n in names & form.fields.keys()}:
+            resizing = Resizing.model_validate({}).with_fields(steps)
+            document["transform"] = resizing.added_to(document.get("transform", {}))
+        texts = documents.take_images(document, self.limits)
+        body = documents.validate(model, document, self.limits)
+        return body, None if texts is None else list(map(self._source_of_text, texts))
+
+    def _sources(
+        self, body: Selection, files: list[BodyPart], images: list[Source] | None
+    ) -> tuple[list[Source], list[str | None]]:
+        """With their names. None for paths."""
+        if body.paths is not None:
+            if files or images is not None or body.keys is not None:
+                raise InvalidArgumentError("paths cannot be mixed with keys, images or uploads")
+            self.limits.check_items(len(body.paths))
+            return [], []
+        if files and images is not None:
+            raise InvalidArgumentError("images cannot be mixed with uploads")
+        if body.keys is None and images is None and not files:
+            raise InvalidArgumentError("the request holds no file, images, keys or paths")
+        sent = images or files
+        keys = [None] * len(sent) if body.keys is None else body.keys
+        self.limits.check_items(len(keys))
+        if keys.count(None) != len(sent):
+            raise InvalidArgumentError(f"keys has {keys.count(None)} nulls for {len(sent)} files")
+        remaining = iter(sent)
+        picked = [next(remaining) if key is None else Key.parse(key) for key in keys]
+        sources = [self._source_of(p) if isinstance(p, BodyPart) else p for p in picked]
+        return sources, [p.name if isinstance(p, BodyPart) else None for p in picked]
+
+    async def _vet(self, paths: list[str]) -> list[Source]:
+        sandbox = self._sandbox
+        if sandbox is None:
+            raise ForbiddenPathError("paths need a server that was started with --root")
+        return await asyncio.to_thread(lambda: list[Source](map(sandbox.vet, paths)))

@@ -1,0 +1,126 @@
+"""A store's answers as responses. Pixels are copied only to be encoded as a picture."""
+
+import asyncio
+import functools
+import io
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, TypeAlias
+
+import numpy as np
+from fastapi import Response
+from PIL import Image
+from starlette.types import Receive, Scope, Send
+
+from warmpix.api import wire
+from warmpix.api.results import Result
+from warmpix.api.store import Answer, HostArray, SharedArray
+from warmpix.errors import InvalidArgumentError
+from warmpix.service.bodies.schemas import ImageResult
+from warmpix.service.metrics import timed
+
+Format: TypeAlias = Literal["npy", "raw", "png", "jpeg", "json", "frame"]
+
+MEDIA_TYPES: dict[Format, str] = {
+    "npy": "application/x-npy",
+    "raw": "application/octet-stream",
+    "png": "image/png",
+    "jpeg": "image/jpeg",
+    "json": "application/json",
+    "frame": "application/x-warmpix-frame",
+}
+
+LARGEST_JPEG_SIDE = 65500
+
+_encoders = ThreadPoolExecutor(8, "encoder")
+
+
+class _Prefixed(Response):
+    """Sends `prefix` before its body, without joining them."""
+
+    def __init__(self, prefix: bytes, body: memoryview, headers: dict[str, str], kind: str) -> None:
+        length = {"Content-Length": str(len(prefix) + len(body))}
+        super().__init__(body, headers=headers | length, media_type=kind)
+        self._prefix = prefix
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self._prefix, "more_body": True})
+        await send({"type": "http.response.body", "body": self.body})
+
+
+def image_headers(result: Result) -> dict[str, str]:
+    return {
+        "X-Image-Key": str(result.key),
+        "X-Cache": "HIT" if result.cached else "MISS",
+        "X-Decoder": str(result.decoder),
+        "X-Image-Shape": ",".join(map(str, result.shape or ())),
+    }
+
+
+async def image_response(answer: Answer, format: Format) -> Response:
+    (result,), array = answer
+    headers = image_headers(result)
+    body: str | memoryview
+    if array is None:
+        body = ImageResult.of(result).model_dump_json(exclude_none=True)
+    elif format in ("png", "jpeg") and isinstance(array, HostArray):
+        body = await asyncio.get_running_loop().run_in_executor(_encoders, _picture, array, format)
+    else:
+        return _array_response(answer.results, array, format, headers)
+    return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
+
+
+def batch_response(answer: Answer, format: Format) -> Response:
+    results, array = answer
+    assert array is not None
+    headers = {"X-Batch-Shape": ",".join(map(str, array.shape))}
+    if array.shape[0] < len(results) and format != "frame":
+        headers["X-Skipped"] = ",".join(str(i) for i, result in enumerate(results) if result.error)
+    return _array_response(results, array, format, headers)
+
+
+def results_response(results: Sequence[Result]) -> Response:
+    """In the frame format, with no array."""
+    line = wire.pack_line(results)
+    return Response(
+        line, headers={wire.LINE_LENGTH: str(len(line))}, media_type=MEDIA_TYPES["frame"]
+    )
+
+
+def _array_response(
+    results: list[Result], array: HostArray | SharedArray, format: Format, headers: dict[str, str]
+) -> Response:
+    prefix, kind = b"", MEDIA_TYPES[format]
+    if format == "npy":
+        prefix = _npy_header(array.dtype, array.shape)
+    elif format == "frame":
+        loan = array.loan if isinstance(array, SharedArray) else None
+        prefix = wire.pack_line(results, shape=array.shape, dtype=array.dtype.name, buffer=loan)
+        headers[wire.LINE_LENGTH] = str(len(prefix))
+    if isinstance(array, SharedArray):
+        return Response(prefix, headers=headers, media_type=kind)
+    if len(prefix) > array.headroom:
+        return _Prefixed(prefix, array.memory[array.headroom :], headers, kind)
+    body = array.memory[array.headroom - len(prefix) :]
+    if prefix:
+        body[: len(prefix)] = prefix
+    return Response(body, headers=headers, media_type=kind)
+
+
+@functools.lru_cache(4096)
+def _npy_header(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> bytes:
+    header = io.BytesIO()
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return header.getvalue()
+
+
+def _picture(array: HostArray, format: Format) -> memoryview:
+    if format == "jpeg" and max(array.shape) > LARGEST_JPEG_SIDE:
+        raise InvalidArgumentError(f"a JPEG's sides are at most {LARGEST_JPEG_SIDE:,}; use png")
+    file = io.BytesIO()
+    options = {"compress_level": 1} if format == "png" else {"quality": 95}
+    with timed("render"):
+        Image.fromarray(array.numpy()).save(file, format, **options)
+    return file.getbuffer()

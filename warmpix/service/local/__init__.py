@@ -1,0 +1,1 @@
+"""The store over an engine in this process. Nothing here knows HTTP."""

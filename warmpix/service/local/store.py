@@ -1,0 +1,197 @@
+"""The store's methods as calls to an engine, each on a thread that may block."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from prometheus_client import Metric
+
+from warmpix.api.interrupts import stopping_when
+from warmpix.api.keys import Key, Options
+from warmpix.api.results import EntryInfo, Result
+from warmpix.api.store import Answer, Backing, BatchRequest, Delivery, HostArray, SharedArray, Store
+from warmpix.api.tensors import UINT8, Lease, Tensor
+from warmpix.engine import selftest
+from warmpix.engine.answers import HEADROOM, Payload, Want
+from warmpix.engine.batching import BatchSpec, Share
+from warmpix.engine.engine import Engine
+from warmpix.errors import (
+    DeviceError,
+    NotReadyError,
+    ResourceError,
+    WarmpixError,
+    detached,
+    own_trouble,
+)
+from warmpix.service.local.batcher import UNBOUNDED, Batcher
+from warmpix.service.local.sharing import Sharing
+from warmpix.service.metrics import families_of, timed
+from warmpix.sources.kinds import Source
+from warmpix.transform.items import Items
+from warmpix.transform.spec import Transform
+
+T = TypeVar("T")
+
+log = logging.getLogger("warmpix")
+
+
+def _raise_own_trouble(result: Result) -> None:
+    """It is no fault of an image's, and so fails the whole request."""
+    error = result.error
+    if error is not None and error.__cause__ is not None:
+        error = own_trouble(error.__cause__) or error
+    if isinstance(error, ResourceError):
+        raise detached(error)
+
+
+class LocalStore(Store):
+    """Closes `sharing` with itself, but not the engine."""
+
+    def __init__(self, engine: Engine, sharing: Sharing | None = None) -> None:
+        self.engine, self.settings, self._sharing = engine, engine.settings, sharing
+        self.unfit = ""  # why the test decode failed
+        try:
+            selftest.check(engine)
+        except WarmpixError as error:
+            self.unfit = str(error)
+            log.error("not ready: %s", error)
+        self._batcher = Batcher(engine)
+        self._threads = ThreadPoolExecutor(8, "reader")
+        # One for each batch, as it may wait for Pillow, and one of hits must not wait behind it.
+        self._batch_threads = ThreadPoolExecutor(UNBOUNDED, "batch")
+        self._closing = False
+
+    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+
+    async def decode(
+        self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
+    ) -> Answer:
+        """Hits go through the batcher as well: together they are hashed and fetched faster."""
+        plain = Payload.PIXELS if delivery.pixels else Payload.NOTHING
+        is_plain = spec is None and delivery.session is None
+        want = Want(plain if is_plain else Payload.LEASE, delivery.admit)
+        ((result, payload),) = await self._batcher.submit([data], options, want)
+        if result.error is not None:
+            _raise_own_trouble(result)
+            raise detached(result.error) from result.error.__cause__
+        if isinstance(payload, Lease):
+            return await self._call(self._read, payload, spec, delivery)
+        if payload is None:
+            return Answer([result], None)
+        return Answer([result], HostArray(payload, HEADROOM, result.shape or (), UINT8))
+
+    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Answer:
+        def run() -> Answer:
+            with self.engine.get(key) as lease:
+                if spec is None and delivery.pixels:
+                    delivery.admit(lease.nbytes)
+                return self._read(lease, spec, delivery)
+
+        return await self._call(run)
+
+    def _read(self, lease: Lease, spec: Transform | None, delivery: Delivery) -> Answer:
+        with lease, timed("render"):
+            image: Tensor = self.engine._transform(lease, spec, delivery.admit) if spec else lease
+            height, width, _ = image.shape
+            stored = lease.key in self.engine
+            result = Result(lease.key, (height, width, 3), lease.cached, lease.decoder, stored)
+            return Answer([result], self._deliver(image, delivery) if delivery.pixels else None)
+
+    def _deliver(self, tensor: Tensor, delivery: Delivery) -> HostArray | SharedArray:
+        """Blocks until the copy is complete."""
+        if self._sharing and delivery.session is not None:
+            loan = self._sharing.session(delivery.session).lend(tensor, delivery.returned)
+            return SharedArray(loan, tensor.shape, tensor.dtype)
+        array = HostArray.empty(tensor.shape, tensor.dtype, HEADROOM)
+        tensor.numpy(array.numpy())
+        return array
+
+    async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
+        outcomes = await self._batcher.submit(sources, options, Want(Payload.NOTHING))
+        if self.engine.fault:  # no fault of the images'
+            raise detached(self.engine.fault)
+        for result, _ in outcomes:
+            _raise_own_trouble(result)
+        return [result for result, _ in outcomes]
+
+    async def batch(
+        self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
+    ) -> Answer:
+        given_up = threading.Event()
+
+        def run() -> Answer:
+            items = Items(len(sources), request.boxes, request.flips)
+            share = Share(*request.within) if request.within else None
+            spec = BatchSpec(request.transform, items, admit=delivery.admit, share=share)
+            with timed("batch"), stopping_when(lambda: given_up.is_set() or self._closing):
+                batch = self.engine._batch(
+                    self.engine._table(sources, options), spec, request.on_error
+                )
+            with timed("render"):
+                return Answer(batch.results, self._deliver(batch, delivery))
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._batch_threads, run)
+        finally:
+            given_up.set()
+
+    async def missing(self, keys: Sequence[Key]) -> list[Key]:
+        return self.engine.missing(keys)
+
+    async def info(self, key: Key) -> EntryInfo:
+        return self.engine.info(key)
+
+    async def keys(self) -> list[Key]:
+        return await self._call(self.engine.keys)
+
+    async def set_pinned(self, key: Key, pinned: bool) -> None:
+        await self._call(self.engine.pin if pinned else self.engine.unpin, key)
+
+    async def remove(self, key: Key) -> bool:
+        return await self._call(self.engine.remove, key)
+
+    async def clear(self) -> None:
+        await self._call(self.engine.clear)
+
+    async def sharing_socket(self) -> str:
+        return self._sharing.path if self._sharing else await super().sharing_socket()
+
+    async def prove_session(self, session: str) -> None:
+        if self._sharing:
+            self._sharing.session(session)
+        else:
+            await super().prove_session(session)
+
+    async def stats(self) -> dict[str, Any]:
+        """On a thread of the loop's, so that a scrape does not queue behind answers."""
+        stats = await asyncio.to_thread(self.engine.stats) | self._batcher.stats()
+        return stats | (self._sharing.stats() if self._sharing else {})
+
+    async def metrics(self, own: list[Metric]) -> list[Metric]:
+        try:
+            return own + families_of(await self.stats() | {"up": 1})
+        except DeviceError:
+            return own + families_of({"up": 0})
+
+    async def health(self) -> Backing:
+        if self.engine.fault:
+            raise detached(self.engine.fault)
+        return Backing(self.engine.device, self.engine.decoder)
+
+    async def readiness(self) -> Backing:
+        backing = await self.health()
+        if self.unfit:
+            raise NotReadyError(self.unfit)
+        return backing
+
+    def close(self) -> None:
+        self._closing = True
+        self._batcher.close()
+        self._threads.shutdown(cancel_futures=True)
+        self._batch_threads.shutdown(cancel_futures=True)
+        if self._sharing:
+            self._sharing.close()

@@ -1,0 +1,89 @@
+"""Keeps other sites' pages, in the owner's browser, from using a service that has no key.
+
+Such a page shows in `Origin`. If its site has pointed its own name at 127.0.0.1 (DNS rebinding),
+the browser takes the service for part of that site, and the name shows in `Host` instead.
+"""
+
+import functools
+import re
+import socket
+from fnmatch import fnmatchcase
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from warmpix.errors import ForbiddenOriginError
+from warmpix.service.middleware.scope import route_path
+from warmpix.service.problems import Problem
+from warmpix.settings import ServiceSettings
+
+
+def _address(host: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return ip_address(host.strip("[]"))
+    except ValueError:
+        return None
+
+
+@functools.lru_cache(64)
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+def _name_of(authority: str) -> str:
+    return re.sub(r"\.?(:[0-9]*)?$", "", authority, count=1)
+
+
+def _refusal(header: str, value: str) -> ForbiddenOriginError:
+    return ForbiddenOriginError(
+        f"a service without a key refuses the {header} {value[:200]!r}; "
+        "list that name in allowed_hosts, or set WARMPIX_API_KEY"
+    )
+
+
+class RefuseOtherSites:
+    """Refuses a request before its body is read."""
+
+    def __init__(self, app: ASGIApp, settings: ServiceSettings, open_paths: frozenset[str]) -> None:
+        self._app, self._open_paths = app, open_paths
+        self._allowed = settings.allowed_hosts.split(",") if settings.allowed_hosts else []
+        self._own_names = {"localhost", socket.gethostname().lower(), settings.host.lower()}
+        address = _address(settings.host)
+        # There is no knowing the names that lead to a service on all interfaces.
+        self._checks_host = not (address.is_unspecified if address else settings.host == "")
+        self._knows_host = functools.lru_cache(64)(self._is_known_host)
+
+    def _is_listed(self, authority: str) -> bool:
+        forms = authority, _name_of(authority)
+        return any(
+            form == entry or fnmatchcase(form, entry) for form in forms for entry in self._allowed
+        )
+
+    def _is_known_host(self, host: str) -> bool:
+        """No site can point an address, or a name under localhost, anywhere."""
+        name = _name_of(host)
+        is_own = name in self._own_names or name.endswith(".localhost")
+        return is_own or _address(name) is not None or self._is_listed(host)
+
+    def _check(self, scope: Scope) -> ForbiddenOriginError | None:
+        headers = dict(scope["headers"])
+        host = headers.get(b"host", b"").decode("latin-1").lower()
+        reached_at = (scope.get("server") or [""])[0]
+        if host and self._checks_host and is_loopback(reached_at) and not self._knows_host(host):
+            return _refusal("Host", host)
+        # A proxy may have rewritten Host, but only a browser can say same-origin for a page.
+        if b"origin" not in headers or headers.get(b"sec-fetch-site") == b"same-origin":
+            return None
+        origin = headers[b"origin"].decode("latin-1").lower()
+        authority = origin.rpartition("://")[2]
+        if authority == host or self._is_listed(authority):
+            return None
+        return _refusal("Origin", origin)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._check(scope) if scope["type"] == "http" else None
+        if refusal is None or route_path(scope) in self._open_paths:
+            await self._app(scope, receive, send)
+        else:
+            await Problem.of(refusal).send(scope, receive, send)

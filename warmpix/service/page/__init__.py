@@ -1,0 +1,1 @@
+"""The page for trying images and watching the cache."""

@@ -1,0 +1,220 @@
+"""The routes. docs/api.md describes them."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse
+
+from warmpix.api import wire
+from warmpix.api.keys import Key
+from warmpix.api.results import Result
+from warmpix.api.store import Delivery, Store
+from warmpix.errors import NotCachedError, PreconditionFailedError
+from warmpix.service.bodies.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
+from warmpix.service.bodies.request_sources import RequestReader
+from warmpix.service.bodies.responses import (
+    LARGEST_JPEG_SIDE,
+    MEDIA_TYPES,
+    Format,
+    batch_response,
+    image_headers,
+    image_response,
+    results_response,
+)
+from warmpix.service.bodies.schemas import (
+    BatchBody,
+    Health,
+    ImageResult,
+    ImageResults,
+    Keys,
+    MissingKeys,
+    Selection,
+    SharingInfo,
+)
+from warmpix.service.load import Load
+from warmpix.service.metrics import collect_own, exposition, families_of
+from warmpix.service.middleware.admission import ticket_of
+from warmpix.service.routes import openapi
+from warmpix.service.routes.conditions import (
+    etag_of,
+    fails_if_match,
+    has_current_copy,
+    refuse_if_match,
+)
+from warmpix.service.routes.disconnects import while_connected
+from warmpix.settings import EngineSettings
+from warmpix.transform.spec import Transform
+from warmpix.transform.views import plan
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+
+def _delivery_for(request: Request, format: Format, session: str | None) -> Delivery:
+    admit = ticket_of(request).take_answer
+    if session is None or format != "frame":
+        return Delivery(format != "json", admit)
+    returned = re.findall(r"[0-9]{1,18}", request.headers.get(wire.RETURNED, ""))
+    return Delivery(True, admit, session, tuple(map(int, returned)))
+
+
+def _measure_view(
+    shape: tuple[int, int, int], spec: Transform | None, settings: EngineSettings
+) -> tuple[tuple[int, int, int], bool]:
+    """Its shape, and whether it is so large that GET might refuse it."""
+    if spec is None:
+        return shape, max(shape) > LARGEST_JPEG_SIDE
+    (view,), longest = plan(np.array([shape[:2]]), None, spec)
+    height, width = view["axes"]["window"].tolist()
+    most_pixels = min(settings.max_pixels, settings.max_output_size // 3)
+    return (height, width, 3), height * width > most_pixels or longest > LARGEST_JPEG_SIDE
+
+
+def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
+    router = APIRouter(responses=openapi.PROBLEMS, generate_unique_id_function=openapi.name_of)
+
+    async def prove_session(request: Request) -> str | None:
+        """Before a long upload, which an unproven sharing session would not outlast."""
+        if (session := request.headers.get(wire.SESSION)) is not None:
+            await store.prove_session(session)
+        return session
+
+    async def fetch(request: Request, key: str, query: Viewing) -> Response:
+        delivery = _delivery_for(request, query.format, await prove_session(request))
+        answer = await store.fetch(Key(key), query.transform(), delivery)
+        return await image_response(answer, query.format)
+
+    def get(path: str, **options: Any) -> Callable[[Endpoint], Endpoint]:
+        """Adds a route for GET and HEAD, whose answers have no ETag."""
+        options["dependencies"] = [Depends(refuse_if_match)]
+        head = router.head(path, **options, include_in_schema=False)
+        return lambda endpoint: head(router.get(path, **options)(endpoint))
+
+    async def check_if_match(request: Request, key: str, tag_start: str) -> None:
+        if fails_if_match(request, tag_start):
+            await store.info(Key(key))  # an absent image is a 404 in any case
+            raise PreconditionFailedError("If-Match names no current ETag of this image")
+
+    async def key_to_change(request: Request, key: str) -> Key:
+        """The ETag of any view of the image satisfies If-Match."""
+        await check_if_match(request, key.lower(), f'"{key.lower()}.')
+        return Key(key.lower())
+
+    @router.post("/v1/decode", **openapi.DECODE)
+    async def decode(request: Request) -> Response:
+        """Decode one image, sent raw or as a multipart file, and return its pixels."""
+        in_url = DecodeQuery.of(request)
+        options, session = in_url.options(), await prove_session(request)
+        query, spec, data = await reader.read_one(request, in_url)
+        if query is not in_url:
+            options = query.options()
+        delivery = _delivery_for(request, query.format, session)
+        return await image_response(await store.decode(data, options, spec, delivery), query.format)
+
+    @router.post("/v1/images", **openapi.ADD)
+    async def add_images(request: Request) -> Response:
+        """Decode and cache images. Each has its own result, in order."""
+        query, _, sources, names = await reader.read_many(request, AddQuery.of(request), Selection)
+        async with while_connected(request):
+            results = await store.add(sources, query.options())
+        if query.format == "frame":
+            return results_response(results)
+        images = ImageResults(images=list(map(ImageResult.of, results, names)))
+        return Response(images.model_dump_json(exclude_none=True), media_type=MEDIA_TYPES["json"])
+
+    @router.post("/v1/batch", **openapi.BATCH)
+    async def batch(request: Request) -> Response:
+        """One tensor from many images."""
+        query, session = BatchQuery.of(request), await prove_session(request)
+        query, body, sources, _ = await reader.read_many(request, query, BatchBody)
+        delivery = _delivery_for(request, query.format, session)
+        async with while_connected(request):
+            answer = await store.batch(sources, query.options(), body.request(), delivery)
+        return batch_response(answer, query.format)
+
+    @router.post("/v1/images/missing", **openapi.MISSING)
+    async def missing_images(request: Request) -> MissingKeys:
+        """Which of these keys need uploading."""
+        keys = (await reader.read_json(request, Keys)).keys
+        reader.limits.check_items(len(keys))
+        return MissingKeys(missing=list(await store.missing(list(map(Key.parse, keys)))))
+
+    @get("/v1/images")
+    async def list_images() -> Keys:
+        """The key of every cached image."""
+        return Keys(keys=list(await store.keys()))
+
+    @router.delete("/v1/images", status_code=204)
+    async def clear_images() -> None:
+        """Empty the cache."""
+        await store.clear()
+
+    @router.head("/v1/images/{key}", **openapi.HEAD)
+    @router.get("/v1/images/{key}", **openapi.GET)
+    async def get_image(request: Request, key: str) -> Response:
+        """A cached image's pixels. HEAD gives only their headers, and counts no hit or miss."""
+        query = Viewing.of(request)
+        key, spec = key.lower(), query.transform()
+        etag = etag_of(key, query)
+        await check_if_match(request, key, etag)
+        unchanged = has_current_copy(request, etag)
+        if unchanged or request.method == "HEAD":  # a cache adopts these headers for its copy
+            info = await store.info(Key(key))
+            shape, doubtful = _measure_view(info.shape, spec, store.settings)
+            if doubtful:
+                await fetch(request, key, query)
+            headers = image_headers(Result(info.key, shape, True, info.decoder, True))
+            headers |= {"X-Reads": str(info.reads), "X-Pinned": str(info.pinned).lower()}
+            response = Response(None, 304 if unchanged else 200, headers, MEDIA_TYPES[query.format])
+            del response.headers["content-length"]
+        else:
+            response = await fetch(request, key, query)
+        response.headers["ETag"] = etag
+        return response
+
+    @router.delete("/v1/images/{key}", status_code=204)
+    async def delete_image(request: Request, key: str) -> None:
+        """Drop an image from the cache."""
+        if not await store.remove(await key_to_change(request, key)):
+            raise NotCachedError.of(key)
+
+    @router.put("/v1/images/{key}/pin", status_code=204)
+    async def pin_image(request: Request, key: str) -> None:
+        """Exempt an image from eviction."""
+        await store.set_pinned(await key_to_change(request, key), True)
+
+    @router.delete("/v1/images/{key}/pin", status_code=204)
+    async def unpin_image(request: Request, key: str) -> None:
+        """Let an image be evicted again."""
+        await store.set_pinned(await key_to_change(request, key), False)
+
+    @get("/v1/sharing")
+    async def sharing_info() -> SharingInfo:
+        """Where a client on this machine connects to get device tensors."""
+        return SharingInfo(socket=await store.sharing_socket())
+
+    @get("/v1/stats", **openapi.STATS)
+    async def stats() -> Response:
+        """Live counters and memory use."""
+        return JSONResponse(await store.stats() | load.stats())
+
+    @get("/metrics", **openapi.METRICS)
+    async def metrics(request: Request) -> Response:
+        """For Prometheus."""
+        families = await store.metrics([*families_of(load.stats()), *collect_own()])
+        text, media_type = exposition(families, request.headers.get("accept", ""))
+        return Response(text, media_type=media_type)
+
+    @get("/healthz")
+    async def health() -> Health:
+        """Fails once the GPU has failed for good, so that a supervisor restarts the process."""
+        return Health(status="ok", **(await store.health())._asdict())
+
+    @get("/readyz")
+    async def readiness() -> Health:
+        """Passes only once the kernels are compiled and a test decode was right."""
+        return Health(status="ok", **(await store.readiness())._asdict())
+
+    return router

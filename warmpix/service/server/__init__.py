@@ -1,0 +1,1 @@
+"""The process around the application: uvicorn, its sockets and its connections."""

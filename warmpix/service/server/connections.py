@@ -1,0 +1,100 @@
+"""Drops the connections that would hold memory for ever, in ways that no route can see."""
+
+import asyncio
+import contextlib
+import fcntl
+import re
+import sys
+import termios
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from warmpix.service.middleware.admission import PROGRESS_BYTES
+from warmpix.service.middleware.scope import BODY_IS_HERE
+from warmpix.service.server.transport import DirectTransport
+
+_LONGEST_HEAD = 64 << 10
+_MOST_PIPELINED = 64
+# uvicorn stops reading at 64 KiB, which costs most photos two system calls.
+_UNREAD_BODY = 256 << 10
+# The parser would take the body of such a request for HTTP/2. Declining the offer is allowed.
+_OFFER_OF_HTTP2 = re.compile(rb"\r\nupgrade: *h2c *(?=\r\n)", re.IGNORECASE)
+
+
+class _Watched(HttpToolsProtocol):
+    """Closes when a head is too long or never ends, when too many requests wait their turn, or
+    when an answer is not being read."""
+
+    patience: float
+    _received = 0
+    _head = 0  # bytes since the last that belonged to a body: a head, or trailers
+    _in_body = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._direct = DirectTransport(transport)
+        self._watch(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += len(data)
+        self._head += len(data)
+        if not self._in_body:
+            offer = _OFFER_OF_HTTP2.search(data, 0, data.find(b"\r\n\r\n") + 2)
+            data = data[: offer.start()] + data[offer.end() :] if offer else data
+        super().data_received(data)
+        if self._head > _LONGEST_HEAD and not self.transport.is_closing():
+            self.send_400_response(f"The request's head is longer than {_LONGEST_HEAD:,} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head, self._in_body = 0, True
+        if len(self.pipeline) < _MOST_PIPELINED and not self.transport.is_closing():
+            super().on_headers_complete()
+            self.cycle.transport = self._direct  # type: ignore[assignment]
+        else:
+            self.pipeline.clear()
+            self.transport.abort()
+
+    def on_body(self, body: bytes) -> None:
+        self._head = 0
+        cycle = self.cycle
+        if cycle.response_complete or len(cycle.body) + len(body) > _UNREAD_BODY:
+            super().on_body(body)
+        else:
+            cycle.body += body
+            cycle.message_event.set()
+
+    def on_message_complete(self) -> None:
+        self._in_body = False
+        self.scope[BODY_IS_HERE] = True  # type: ignore[literal-required]
+        super().on_message_complete()
+
+    def _unread(self) -> int:
+        """Ours moves only when the kernel's far larger buffer has room, so count that too."""
+        size = self.transport.get_write_buffer_size()
+        if size:
+            with contextlib.suppress(OSError):
+                descriptor = self.transport.get_extra_info("socket").fileno()
+                queued = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+                size += int.from_bytes(queued, sys.byteorder)
+        return size
+
+    def _watch(self, former: object) -> None:
+        unread = self._unread()
+        working = self.cycle is not None and not self.cycle.response_complete
+        idle = self.timeout_keep_alive_task is not None
+        moved = self._received // PROGRESS_BYTES, unread // PROGRESS_BYTES
+        progress = self.cycle, working, idle, moved
+        if progress == former and (unread or not (working or idle)):
+            self.transport.abort()
+        else:
+            self._timer: asyncio.TimerHandle = self.loop.call_later(
+                self.patience, self._watch, progress
+            )
+
+
+def watched_connections(stall_timeout: float) -> type[asyncio.Protocol]:
+    return type("Watched", (_Watched,), {"patience": stall_timeout})
