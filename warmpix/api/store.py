@@ -89,7 +89,7 @@ class BatchRequest(NamedTuple):
     boxes: Boxes = None
     flips: Flips = None
     on_error: OnError = "raise"
-    within: tuple[Sequence[int], int] | None = None  # its places in a larger batch, and that's size
+    within: tuple[Sequence[int], int] | None = None  # its places in a larger batch; the size
 
 
 class Backing(NamedTuple):

@@ -59,7 +59,6 @@ def start(config: ClusterConfig) -> ClusterConfig:
     config = config.changed("cluster", replica_cpus=0)
     if config.cluster.shard_gpus is None:
         share = 1 / math.ceil(config.cluster.shards / gpus) if gpus else 0
-        return config.changed(
-            "cluster", shard_gpus=math.floor(share * 10_000) / 10_000
-        )  # Ray's unit
+        share = math.floor(share * 10_000) / 10_000  # Ray's unit
+        return config.changed("cluster", shard_gpus=share)
     return config

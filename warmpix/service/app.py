@@ -62,10 +62,8 @@ def build_app(store: Store, settings: ServiceSettings) -> FastAPI:
         settings.max_items,
         settings.stall_timeout,
     )
-    reader = RequestReader(
-        limits, file_limits, PathSandbox(settings.root) if settings.root else None
-    )
-    router = build_router(store, reader, load)
+    sandbox = PathSandbox(settings.root) if settings.root else None
+    router = build_router(store, RequestReader(limits, file_limits, sandbox), load)
     app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
     app.state.load = load
     app.include_router(router)
