@@ -133,7 +133,10 @@ def test_the_host_lays_structs_out_as_the_compiler_does():
     from tests.support.emulated import SHIM
     from warmpix.decoder.jpeg import layout
 
-    names = {layout.PROGRAM: [*layout.BYTES, "Summary", "JpegFrame"], views.PROGRAM: ["View", "Axis"]}
+    names = {
+        layout.PROGRAM: [*layout.BYTES, "Summary", "JpegFrame"],
+        views.PROGRAM: ["View", "Axis"],
+    }
     assert names.keys() <= set(PROGRAMS)
     for program, structs in names.items():
         checks = []

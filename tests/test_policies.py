@@ -144,3 +144,19 @@ def test_a_second_try_at_one_file_does_not_end_the_survey(open_engine):
     for _ in range(2):
         results = [engine.add(data)[0] for data in (damaged, jpeg(1, 200, 200))]
     assert [result.stored for result in results] == [False, True]
+
+
+@pytest.mark.parametrize("policy", ["lru", "s3fifo"])
+def test_reading_pinned_entries_leaves_the_order_of_eviction(open_engine, policy):
+    engine, files = open_engine("cpu", 20 * 48 * 64 * 3, cache_policy=policy), map(jpeg, range(99))
+
+    def add(count):
+        return [engine.add(next(files))[0].key for _ in range(count)]
+
+    pinned = add(4)
+    for key in pinned:
+        engine.pin(key)
+    add(40)
+    engine.read(pinned)
+    keys = add(50)
+    assert engine.missing(keys[:20] + keys[-10:] + pinned) == keys[:20]

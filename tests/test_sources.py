@@ -148,3 +148,20 @@ def test_running_out_of_descriptors_is_not_the_images_fault(engine, path):
             engine.batch([source], on_error="skip")
     assert engine.batch([path, save(picture(0), "PNG")]).shape == (2, 48, 64, 3)
     assert engine.stats()["leased_entries"] == 0
+
+
+@pytest.mark.parametrize("padding", [0, 600_000])
+def test_a_replaced_file_does_not_turn_the_former_one(open_engine, tmp_path, padding):
+    xmp = b'<x:xmpmeta><rdf:Description tiff:Orientation="%d"/></x:xmpmeta>'
+    first, old, new = (
+        jpeg(seed, xmp=xmp % turn) + bytes(padding) for seed, turn in ((0, 1), (1, 1), (1, 6))
+    )
+    (path := tmp_path / "a.jpg").write_bytes(old)
+    engine = open_engine("emulated")
+    codec = engine._runtime.codec
+    ask = codec.ask_orientation
+    codec.ask_orientation = lambda data: (data == first and path.write_bytes(new), ask(data))[1]
+    engine.add([first, path])
+    assert path.read_bytes() == new
+    for data in (old, new):
+        assert_same(engine.read(data)[0].numpy(), reference(data))

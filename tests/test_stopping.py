@@ -7,12 +7,15 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import warmpix
 from tests.support.images import assert_same, jpeg, picture, reference, save
 from tests.support.workers import before_each_decode
 from warmpix.api.interrupts import stopping_when
+from warmpix.engine import fallback
+from warmpix.transform import host
 
 SLOW = [save(picture(seed), "PNG") for seed in range(40)]
 
@@ -158,3 +161,83 @@ def test_calls_keep_a_native_handler_of_sigint(open_engine, tmp_path):
         finally:
             faulthandler.unregister(signal.SIGINT)
     assert "test_calls_keep_a_native_handler" in (tmp_path / "trace").read_text()
+
+
+def test_a_path_that_vanishes_fails_only_who_gave_it(open_engine, pillow, tmp_path):
+    engine, data = open_engine("cpu", pillow_threads=1), save(picture(99), "PNG")
+    (path := tmp_path / "private.png").write_bytes(data)
+    with ThreadPoolExecutor(3) as threads:
+        threads.submit(engine.add, SLOW[0])
+        wait_until(lambda: pillow.begun)
+        by_path = threads.submit(engine.add, path)
+        wait_until(lambda: engine._runtime.fallback._unfinished == 2)
+        by_bytes = threads.submit(engine.read, data)
+        wait_until(lambda: engine.stats()["coalesced"])
+        path.unlink()
+        pillow.go_on.set()
+    assert isinstance(by_path.result()[0].error, warmpix.UnreadablePathError)
+    assert_same(by_bytes.result()[0].numpy(), reference(data))
+
+
+@pytest.fixture
+def resizing(monkeypatch):
+    """Holds resizing on the host back until `go_on` is set. `begun` lists the threads."""
+    content = host._content
+
+    def hold(*args):
+        hold.begun.append(threading.get_ident())
+        hold.go_on.wait(60)
+        return content(*args)
+
+    hold.begun, hold.go_on = [], threading.Event()
+    monkeypatch.setattr(host, "_content", hold)
+    yield hold
+    hold.go_on.set()
+
+
+def test_decoding_waits_for_a_batch_that_falls_behind(open_engine, resizing, monkeypatch):
+    monkeypatch.setattr(fallback, "_MOST_UNTAKEN", 2 * 48 * 64 * 3)
+    engine = open_engine("cpu", pillow_threads=1)
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(engine.batch, SLOW)
+        wait_until(lambda: resizing.begun)
+        for seed in range(len(SLOW)):  # its files would have had a turn after each of these
+            assert engine.add(jpeg(seed))[0].stored
+        assert engine.stats()["decodes"] <= len(SLOW) + 6
+        resizing.go_on.set()
+    assert_same(call.result().numpy(), np.stack([reference(data) for data in SLOW]))
+    assert not engine._runtime.fallback._untaken
+
+
+def test_resizing_on_the_host_holds_up_neither_misses_nor_close(open_engine, resizing):
+    engine = open_engine("cpu")
+    engine.add(jpeg(0))
+    with ThreadPoolExecutor(4) as threads:
+        calls = [threads.submit(engine.batch, [jpeg(0)] * 50) for _ in range(3)]
+        wait_until(lambda: len(resizing.begun) == 3)
+        assert engine.add(jpeg(1))[0].stored
+        threads.submit(engine.close)
+        wait_until(lambda: engine._runtime.gate.closed)
+        resizing.go_on.set()
+    assert all(isinstance(call.exception(), warmpix.ClosedError) for call in calls)
+    assert len(resizing.begun) == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_handler_that_raises_never_runs_inside_the_cache(open_engine, monkeypatch, number):
+    engine, locked = open_engine("cpu"), []
+    cache, (result,) = engine._runtime.cache, engine.add(jpeg(0))
+
+    def leave(*args):
+        locked.append(cache._lock.locked())
+        raise SystemExit
+
+    monkeypatch.setattr(cache._policy, "touch", lambda slots: signal.raise_signal(number))
+    former = signal.signal(number, leave)
+    try:
+        with pytest.raises(SystemExit):
+            engine.add(result.key)
+        assert signal.getsignal(number) is leave
+    finally:
+        signal.signal(number, former)
+    assert (locked, engine.stats()["leased_entries"]) == ([False], 0)

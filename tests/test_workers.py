@@ -80,6 +80,15 @@ def test_a_worker_that_is_killed_is_not_the_images_fault(open_engine, workers):
     assert engine.missing(map(warmpix.Key.of, FILES)) == [warmpix.Key.of(FILES[1])]
 
 
+def test_a_file_whose_worker_is_killed_once_is_decoded_again(open_engine, workers):
+    class Once(dict):
+        __getitem__ = dict.pop
+
+    workers.signals = Once({FILES[0]: signal.SIGKILL})
+    assert_same(open_engine("cpu").get(FILES[0]).numpy(), reference(FILES[0]))
+    assert len({process.pid for process in workers.processes}) == 2
+
+
 @pytest.mark.parametrize(
     "options",
     [{"progressive": True, "subsampling": 0}, {"format": "WEBP"}, {"format": "AVIF", "speed": 10}],

@@ -106,6 +106,13 @@ class UsageError(WarmpixError):
 class InvalidArgumentError(UsageError, ValueError):
     code = "invalid_argument"
 
+    @classmethod
+    def of_capture(cls) -> "InvalidArgumentError":
+        return cls(
+            "the stream is being captured, and a CUDA graph cannot hold this call; "
+            "make it outside the graph, with `out=` for the graph's input"
+        )
+
 
 class NoSourceError(EmptyImageError, InvalidArgumentError):
     """None or NaN stood in a source's place, as in a table with gaps."""

@@ -3,6 +3,7 @@
 import os
 import threading
 
+from warmpix.api import interrupts
 from warmpix.errors import ClosedError, ForkedError
 
 
@@ -28,6 +29,12 @@ class Gate:
         self.check_process()
         if self.closed:
             raise ClosedError(f"the {self._owner} is closed")
+
+    def checkpoint(self) -> None:
+        """For long calls: raises if they have been interrupted, given up or shut out."""
+        interrupts.checkpoint()
+        if self.closed:
+            self.check()
 
     def __enter__(self) -> None:
         self.check_process()  # first: a fork may have copied the lock while it was taken

@@ -19,15 +19,22 @@ from warmpix.errors import ClosedError
 
 _ACTION_BYTES = 512  # more than any system's struct sigaction
 _given_up: ContextVar[Callable[[], bool] | None] = ContextVar("given_up", default=None)
-_former: Any = None  # the handler that is being stood in for
-_pending = False
+_STOPPING = _signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP  # whose handlers commonly raise
+_former: dict[int, Any] = {}  # the handlers that are being stood in for
+_pending: list[int] = []
 
 
 def _note(number: int, frame: FrameType | None) -> None:
-    global _pending
-    if _pending:  # pressed again: the call may be waiting for a GPU that will never answer
-        _former(number, frame)
-    _pending = True
+    if number in _pending:  # sent again: the call may be waiting for a GPU that will never answer
+        _former[number](number, frame)
+    else:
+        _pending.append(number)
+
+
+def _deliver() -> None:
+    while _pending:
+        number = _pending.pop(0)
+        _former[number](number, None)
 
 
 def _on_main_thread() -> bool:
@@ -35,11 +42,9 @@ def _on_main_thread() -> bool:
 
 
 def checkpoint() -> None:
-    """Delivers a Ctrl-C that is being held back, and raises if this thread's work is given up."""
-    global _pending
+    """Delivers signals that are being held back, and raises if this thread's work is given up."""
     if _pending and _on_main_thread():
-        _pending = False
-        _former(_signal.SIGINT, None)
+        _deliver()
     if (given_up := _given_up.get()) is not None and given_up():
         raise ClosedError("the call was given up")
 
@@ -65,26 +70,30 @@ def keeping_native_handler(number: int, install: Callable[[int, Any], Any], hand
 
 
 class Deferred:
-    """Within this scope, a first Ctrl-C takes effect only at a `checkpoint` or at the end."""
+    """Within this scope, a first Ctrl-C takes effect only at a `checkpoint` or at the end.
 
-    __slots__ = ("_installed",)
+    So does a Python handler of SIGTERM or SIGHUP.
+    """
+
+    __slots__ = ("_numbers",)
 
     def __enter__(self) -> None:
-        global _former
-        handler = _signal.getsignal(_signal.SIGINT)
-        self._installed = handler is not _note and callable(handler) and _on_main_thread()
-        if self._installed:
-            _former = handler
-            keeping_native_handler(_signal.SIGINT, _signal.signal, _note)
+        self._numbers = []
+        for number in _STOPPING:
+            handler = _signal.getsignal(number)
+            if callable(handler):
+                if handler is _note or not _on_main_thread():
+                    return
+                _former[number] = handler
+                keeping_native_handler(number, _signal.signal, _note)
+                self._numbers.append(number)
 
     def __exit__(self, *error: object) -> None:
-        global _pending
-        if self._installed:
-            pending, _pending = _pending, False
-            keeping_native_handler(_signal.SIGINT, _signal.signal, _former)
-            if pending or _pending:
-                _pending = False
-                _former(_signal.SIGINT, None)
+        for number in reversed(self._numbers):
+            if _signal.getsignal(number) is _note:  # unless a handler has set another meanwhile
+                keeping_native_handler(number, _signal.signal, _former[number])
+        if _pending and self._numbers:
+            _deliver()
 
 
 @contextmanager

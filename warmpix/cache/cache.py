@@ -67,7 +67,8 @@ class Cache:
     def __exit__(self, *error: object) -> None:
         self._lock.release()
         if self._released:
-            self._apply_releases()
+            with self.device.active():  # they ask fences, which this caller may not expect
+                self._apply_releases()
 
     # From keys to held slots
 

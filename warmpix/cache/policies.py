@@ -74,7 +74,8 @@ class Lru(Policy):
     def insert(self, slots: Ints) -> None:
         self._queues.append(slots)
 
-    touch = insert
+    def touch(self, slots: Ints) -> None:
+        self._queues.renew(slots)
 
     def remove(self, slots: Ints) -> None:
         self._queues.discard(slots)

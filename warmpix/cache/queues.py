@@ -22,8 +22,10 @@ def _take_out(nodes: NDArray[np.int32], node: int) -> None:
 
 
 @leaf
-def queue_move(nodes: NDArray[np.int32], slots: Ints, queue: int) -> None:
+def queue_move(nodes: NDArray[np.int32], slots: Ints, queue: int, only_queued: int) -> None:
     for node in (slots + _QUEUES).tolist():
+        if only_queued and nodes[node, 0] < 0:
+            continue
         _take_out(nodes, node)
         if queue != _NOWHERE:
             last = nodes[queue, 0]
@@ -63,10 +65,14 @@ class Queues:
 
     def append(self, slots: Ints, queue: int = 0) -> None:
         """Moves slots to the end of a queue, from wherever they are."""
-        queue_move(self._nodes, slots, queue)
+        queue_move(self._nodes, slots, queue, 0)
+
+    def renew(self, slots: Ints) -> None:
+        """Moves slots to the end of queue 0, but only those that are in a queue."""
+        queue_move(self._nodes, slots, 0, 1)
 
     def discard(self, slots: Ints) -> None:
-        queue_move(self._nodes, slots, _NOWHERE)
+        queue_move(self._nodes, slots, _NOWHERE, 0)
 
     def peek(self, sizes: Ints, wanted: int, more: int, queue: int = 0) -> Ints:
         """The first slots whose `sizes` reach `wanted`, and then `more`; some thousands at most."""

@@ -74,9 +74,7 @@ class CudaStream(Stream):
         return CudaFence(self)
 
     def is_capturing(self) -> bool:
-        state = ctypes.c_int()
-        status = driver().cuStreamIsCapturing(ctypes.c_void_p(self.ptr), ctypes.byref(state))
-        return bool(state.value) or status == _CAPTURE_IMPLICIT
+        return _is_capturing(self.ptr)
 
     def wait(self, fence: Fence) -> None:
         assert isinstance(fence, CudaFence)
@@ -84,8 +82,16 @@ class CudaStream(Stream):
             runtime.streamWaitEvent(self.ptr, fence.event)
 
 
+def _is_capturing(ptr: int) -> bool:
+    state = ctypes.c_int()
+    status = driver().cuStreamIsCapturing(ctypes.c_void_p(ptr), ctypes.byref(state))
+    return bool(state.value) or status == _CAPTURE_IMPLICIT
+
+
 def _stream_id(ptr: int) -> int:
     """Unlike its address, a stream's id is not reused after the stream is destroyed."""
+    if _is_capturing(ptr):  # even asking for its id would break the capture
+        raise InvalidArgumentError.of_capture()
     identity = ctypes.c_ulonglong()
     check(driver().cuStreamGetId(ctypes.c_void_p(ptr), ctypes.byref(identity)))
     return identity.value

@@ -112,10 +112,7 @@ class Engine:
     def _stream_for_work(self, given: object) -> Stream:
         stream = self._runtime.device.stream(given)
         if stream.is_capturing():
-            raise InvalidArgumentError(
-                "the stream is being captured, and a CUDA graph cannot hold this call; "
-                "make it outside the graph, with `out=` for the graph's input"
-            )
+            raise InvalidArgumentError.of_capture()
         return stream
 
     def _new_stream(self) -> Stream:
@@ -158,11 +155,10 @@ class Engine:
         A hit does not block the host; a miss blocks while it is decoded. Here a str of 64 hex
         digits is a key. `stream` must outlive the lease.
         """
-        options = Options(exif, store_size, allow_truncated, background)
         if isinstance(source, Key) or looks_like_key(source):
             with self._call() as runtime:
                 return lease_by_key(runtime, Key(source), runtime.device.stream(stream))
-        table = self._table([source], options)
+        table = self._table([source], Options(exif, store_size, allow_truncated, background))
         with self._call() as runtime, Resolution(runtime, table) as resolution:
             adopted = runtime.device.stream(stream)
             for chunk in resolution:

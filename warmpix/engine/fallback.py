@@ -1,5 +1,6 @@
 """Decodes on the host what the codec leaves, and publishes it."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -16,8 +17,10 @@ from warmpix.decoder.pillow.worker import Decoded
 from warmpix.device import Transfers
 from warmpix.device.base import Ints
 from warmpix.engine.counters import Counters
-from warmpix.errors import ClosedError, detached, own_trouble
+from warmpix.errors import ClosedError, SourceError, detached, own_trouble
 from warmpix.sources.table import SourceTable
+
+_MOST_UNTAKEN = 64 << 20  # bytes of pixels
 
 
 class _Job(NamedTuple):
@@ -48,6 +51,7 @@ class Fallback:
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._unfinished = 0
+        self._untaken: dict[SourceTable, int] = {}  # of the calls that set the pace
         self._closing = False
 
     def submit(self, table: SourceTable, rows: Ints, slots: Ints) -> None:
@@ -62,6 +66,25 @@ class Fallback:
             self._unfinished += len(rows)
             self._changed.notify(len(rows))
 
+    def pace(self, table: SourceTable) -> None:
+        """Tells that a call is about to take all that has been published for it.
+
+        From then on, its files wait whenever it falls behind, as in resizing on the host.
+        """
+        with self._changed:
+            if self._untaken.get(table, 0) >= _MOST_UNTAKEN:
+                self._changed.notify_all()
+            self._untaken[table] = 0
+
+    def stop_pacing(self, table: SourceTable) -> None:
+        if table in self._untaken:
+            with self._changed:
+                self.pace(table)
+                del self._untaken[table]
+
+    def _is_due(self, job: _Job) -> bool:
+        return self._closing or self._untaken.get(job.table, 0) < _MOST_UNTAKEN
+
     def _work(self) -> None:
         while self._work_on_next():
             with self._changed:
@@ -69,9 +92,11 @@ class Fallback:
 
     def _work_on_next(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closing)
+            self._changed.wait_for(lambda: any(map(self._is_due, self._jobs)) or self._closing)
             if not self._jobs:
                 return False
+            while not self._is_due(self._jobs[0]):
+                self._jobs.rotate(-1)
             job = self._jobs.popleft()
             row, slot = job.left.popleft()
             if job.left:
@@ -89,16 +114,23 @@ class Fallback:
         return True
 
     def _decode_into_cache(self, table: SourceTable, row: int, slots: Ints) -> None:
-        data, stream = table.read(row), self.stream
-        # A key must never name other bytes' pixels, whatever a file's stamp says.
-        if data is not table.sources[row]:
-            table.check_key(row, table.options.keys(digests_of([data])))
+        try:
+            data, stream = table.read(row), self.stream
+            # A key must never name other bytes' pixels, whatever a file's stamp says.
+            if data is not table.sources[row]:
+                table.check_key(row, table.options.keys(digests_of([data])))
+        except SourceError:  # it is this path's: each who waits tries again with their own source
+            self._cache.fail(slots, None, release=True)
+            return
         with self.decode(data, table.options) as ((shape, pixels, losses), decoder):
             with self._cache.writing(slots, np.array([shape[:2]]), decoder, stream) as (target,):
                 # On this thread alone: the cores are the workers'.
                 self._transfers.upload(int(target), len(pixels), [0], [pixels], stream, alone=True)
             self._counters.add_decodes(decoder, 1)
             self._counters.add_labels("lossy_conversions", losses)
+        with self._changed:
+            if table in self._untaken:
+                self._untaken[table] += math.prod(shape)
         self._cache.publish(slots, stream.record(), release=True)
 
     @contextmanager

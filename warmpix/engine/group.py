@@ -1,6 +1,6 @@
 """One group of files on its way into the cache: hash, claim, decode, publish."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from warmpix.transform.views import REDUCTION, Views, plan_reduction
 
 
 class Group:
-    """Call `inspection.send`, then `claim`, run `steps` to its end, and `close` in any case.
+    """Call `inspection.send`, `claim`, `launch` and `finish` in turn, and `close` in any case.
 
     A file's place is its position in the group, and its row that in the table.
     """
@@ -26,7 +26,7 @@ class Group:
         self._table, self._rows, self._files = table, rows, files
         self._owned = NO_ROWS  # places that are claimed, and neither settled nor handed on
         self.inspection = runtime.codec.inspect(files, table.options.exif)
-        self.steps = self._decode()
+        self._steps = self._decode()
 
     def claim(self) -> tuple[Ints, Ints, Ints | None]:
         """The rows that could be read, with what `Cache.claim` gave them. Their holds are the
@@ -41,6 +41,14 @@ class Group:
             self._slots[places] = slots
         self.misses = self._owned = places if statuses is None else places[statuses == CLAIMED]
         return rows, slots, statuses
+
+    def launch(self) -> None:
+        """Queues the kernels of the first round, which mostly is the only one."""
+        next(self._steps, None)
+
+    def finish(self) -> Iterator[None]:
+        """Waits for each round, and publishes it. Pauses between rounds."""
+        return self._steps
 
     def _disown(self, places: Ints) -> None:
         owned = self._owned
@@ -111,7 +119,7 @@ class Group:
     def close(self) -> None:
         """Whoever has joined a decode that is given up here tries it again."""
         try:
-            self.steps.close()
+            self._steps.close()
         finally:
             if len(self._owned):
                 self._cache.fail(self._slots[self._owned], None)

@@ -15,7 +15,6 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.api import interrupts
 from warmpix.cache.cache import CLAIMED, HIT, JOINED, Cache
 from warmpix.cache.columns import DECODING, FAILED, PARKED
 from warmpix.decoder.codec import MAX_FILES
@@ -103,6 +102,7 @@ class Resolution:
         self._held: _Held | None = None
         self._to_retry: list[int] = []
         self._has_turn = False
+        self._paces = False  # it pulls without a pause, so Pillow's work can wait for it
         self._running: Chunks | None = None
 
     def __enter__(self) -> Self:
@@ -116,9 +116,10 @@ class Resolution:
             held, self._held, self._running = self._held, None, None
             if held:
                 self._cache.release(held.slots, ())
+            self._runtime.fallback.stop_pacing(self._table)
 
     def __iter__(self) -> Iterator[Chunk]:
-        self._running = self._all()
+        self._running, self._paces = self._all(), True
         return self._running
 
     def prompt(self) -> Iterator[Chunk]:
@@ -180,7 +181,11 @@ class Resolution:
             chunk.release()
 
     def _decode(self, rows: Ints) -> Chunks:
-        """Each step moves four groups on: one is gathered, one sent, one launched, one finished."""
+        """A group is gathered into pinned memory, sent and hashed, launched, and finished.
+
+        Each pass of the loop takes four groups one stage further, so that none waits for the GPU
+        while the host has work for another.
+        """
         if len(rows) > _WORTH_WAKING and self._runtime.device.has_kernels:
             wake_workers(self._runtime.transfers.threads)
         rows, files = self._within_limits(rows)
@@ -193,7 +198,7 @@ class Resolution:
         def gather() -> Group | None:
             if not parts:
                 return None
-            self._checkpoint()
+            self._runtime.gate.checkpoint()
             part = parts.popleft()
             groups.append(Group(self._runtime, self._table, rows[part], files.part(part)))
             return groups[-1]
@@ -207,9 +212,9 @@ class Resolution:
                 if sent:
                     yield from self._launch(sent)
                 if launched:
-                    for _ in launched.steps:
+                    for _ in launched.finish():
                         yield from self._collect()
-                        self._checkpoint()
+                        self._runtime.gate.checkpoint()
                     groups.popleft().close()
                     yield from self._collect()
                 gathered, sent, launched = following, gathered, sent
@@ -236,17 +241,17 @@ class Resolution:
                 yield from self._collect()
         if len(group.misses):
             self._take_turn(block=True)
-        next(group.steps, None)
+        group.launch()
 
     def _take_turn(self, block: bool) -> bool:
         """Only a few calls decode on the GPU at once. More would take scratch, and go no faster."""
-        while not self._has_turn:
+        while self._runtime.device.has_kernels and not self._has_turn:
             try:
                 self._has_turn = self._runtime.turns.get(block, _CHECK_SECONDS)
             except queue.Empty:
                 if not block:
                     break
-                self._checkpoint()
+                self._runtime.gate.checkpoint()
         return self._has_turn
 
     def _end_decoding(self, groups: deque[Group]) -> None:
@@ -263,6 +268,8 @@ class Resolution:
         held = self._held
         if held is None:
             return
+        if self._paces:
+            self._runtime.fallback.pace(self._table)
         states = self._cache.states_of(held.slots)
         if DECODING in (found := states.tobytes()) or FAILED in found:
             self._held = held.part(states == DECODING) if DECODING in found else None
@@ -306,10 +313,5 @@ class Resolution:
             while (self._cache.states_of(self._held.slots) == DECODING).all():
                 with suppress(queue.Empty):
                     signal.get(timeout=_CHECK_SECONDS)
-                self._checkpoint()
+                self._runtime.gate.checkpoint()
         yield from self._collect()
-
-    def _checkpoint(self) -> None:
-        interrupts.checkpoint()
-        if self._runtime.gate.closed:
-            self._runtime.gate.check()

@@ -72,7 +72,11 @@ class Runtime:
         policy, threshold = settings.cache_policy, settings.cache_threshold
         self.cache = Cache(device, self.completions, settings.cache_size, policy, threshold)
         teardown.callback(self.cache.close)
-        self.resampler = CudaResampler(transfers, budget) if device.has_kernels else HostResampler()
+        self.resampler = (
+            CudaResampler(transfers, budget)
+            if device.has_kernels
+            else HostResampler(self.gate.checkpoint)
+        )
         self.answer_stream = device.new_urgent_stream()
         first = PynvjpegDecoder(limits, pillow.jpeg_orientation) if name == "pynvjpeg" else None
         self.fallback = Fallback(self.cache, transfers, self.counters, pillow, workers, first)

@@ -1,6 +1,7 @@
 """A loader of labelled images."""
 
 import dataclasses
+import functools
 import math
 import os
 import threading
@@ -168,7 +169,6 @@ class ImageLoader:
         if numbers.dtype.kind not in "biuf":
             raise InvalidArgumentError(f"labels must be numbers, not {self.samples[0][1]!r:.80}")
         self._labels = torch.as_tensor(numbers.tolist())
-        self._sources = np.fromiter(map(_source_of, self.samples), object, len(self.samples))
         self._keys = np.zeros((len(self.samples), KEY_WORDS), np.int64)
         self._device = torch.device(engine.device)
         # Not torch's: they come from a pool, so one of them could also be capturing a graph.
@@ -179,6 +179,11 @@ class ImageLoader:
             values = math.prod(transform.shape_of(batch_size, *transform.output_size))
             fitting = settings.max_output_size // (values * transform.values.itemsize)
             self._batches_per_call = max(min(prefetch, fitting), 1)
+
+    @functools.cached_property
+    def _sources(self) -> NDArray[np.object_]:
+        """As `samples` has them when the first pass begins."""
+        return np.fromiter(map(_source_of, self.samples), object, len(self.samples))
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self._shard), self.batch_size)

@@ -1,9 +1,10 @@
 """The transform by Pillow itself, for images in host memory."""
 
+from collections.abc import Callable
+
 import numpy as np
 from PIL import Image
 
-from warmpix.api import interrupts
 from warmpix.device import Stream
 from warmpix.device.base import Bytes, Ints, View
 from warmpix.device.host import as_array
@@ -57,9 +58,12 @@ def work_bytes(views: Views) -> int:
 
 
 class HostResampler:
+    def __init__(self, checkpoint: Callable[[], None]) -> None:
+        self._checkpoint = checkpoint
+
     def run(self, views: Views, spec: Transform, stream: Stream) -> None:
         for view in views:
-            interrupts.checkpoint()
+            self._checkpoint()
             pixels, (top, left) = _content(view, spec.filter)
             window = view["axes"]["window"].tolist()
             shape = spec.shape_of(1, *window)[1:]

@@ -198,12 +198,21 @@ class JpegInspection(Inspection):
         for at, place in zip(unusual.tolist(), work.places[unusual].tolist(), strict=True):
             if verdict := summaries[place, _VERDICT]:
                 rejected[place] = REASONS[verdict]
-            elif orientation := self._codec.ask_orientation(self._files.bytes_of(place)):
+            elif orientation := self._ask_orientation(place):
                 self._set_orientation(place, orientation)
                 work.sides[at] = work.sides[at, :: -1 if orientation >= _TURNED else 1]
             else:
                 rejected[place] = "odd_header"
         return work.part(np.isin(work.places, list(rejected), invert=True).nonzero()[0]), rejected
+
+    def _ask_orientation(self, place: int) -> int:
+        """0 if Pillow refuses the file, or if a path no longer has the bytes that were sent."""
+        if self._small:
+            return self._codec.ask_orientation(bytes(self._bytes[place]))
+        data = self._files.bytes_of(place)
+        if (digests_of([data]) != self._await_headers().digests[place]).any():
+            return 0
+        return self._codec.ask_orientation(data)
 
     def _set_orientation(self, place: int, orientation: int) -> None:
         lane, headers = self._await_headers(), self._headers

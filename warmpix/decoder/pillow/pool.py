@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from warmpix.api.keys import Options
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.pillow.worker import Decoded, Job, Tray, Worker
-from warmpix.errors import SourceError
+from warmpix.errors import ResourceError, SourceError
 
 
 class _Allowance:
@@ -76,6 +76,9 @@ class PillowPool:
             with self._tray_with(data) as tray:
                 worker = self._idle.get()
                 try:
+                    shape, start, losses = worker.ask(job, tray, admit)
+                except ResourceError:  # the system may have killed it for what others took
+                    tray.load(data)
                     shape, start, losses = worker.ask(job, tray, admit)
                 finally:
                     self._idle.put(worker)

@@ -18,11 +18,12 @@ static void take_out(Node *nodes, i64 node) {
 LEAF(queue_move) {
   Arguments a;
   (void)module;
-  if (!read_arguments(&a, "aai", args, count)) return NULL;
+  if (!read_arguments(&a, "aaii", args, count)) return NULL;
   Node *nodes = a.arrays[0].buf;
-  const i64 *slots = a.arrays[1].buf, queue = a.numbers[2];
+  const i64 *slots = a.arrays[1].buf, queue = a.numbers[2], only_queued = a.numbers[3];
   for (i64 i = 0; i < a.arrays[1].len / 8; ++i) {
     const i64 node = slots[i] + QUEUES;
+    if (only_queued && nodes[node].before < 0) continue;
     take_out(nodes, node);
     if (queue < 0) continue;
     nodes[node] = (Node){nodes[queue].before, queue};
