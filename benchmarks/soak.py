@@ -23,10 +23,10 @@ import numpy as np
 import psutil
 
 from benchmarks.common import commented
+from tests.engine.test_bad_input import BAD
 from tests.support.images import exif_with, jpeg, reference
 from tests.support.pipeline import expected_batch
 from tests.support.server import IDLE, Server, post_head
-from tests.test_bad_input import BAD
 from warmpix import Key, Transform
 
 STAGES = 10  # memory is read after each; the first two are the warm-up

@@ -10,6 +10,7 @@ from blake3 import blake3
 from PIL import Image
 
 from tests.conftest import CLUSTERS, GPU
+from tests.engine.test_bad_input import BAD
 from tests.support.images import (
     assert_same,
     assert_same_bytes,
@@ -22,7 +23,6 @@ from tests.support.images import (
 )
 from tests.support.pipeline import expected_batch, transformed
 from tests.support.server import ROOT, Cluster, Server, pixels, problem
-from tests.test_bad_input import BAD
 from warmpix import Transform
 from warmpix.device.select import why_no_gpu
 

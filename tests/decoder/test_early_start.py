@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.cache.test_hazards import KINDS
 from tests.support.images import assert_same, jpeg, picture, reference, save
 from tests.support.jpeg_writer import write_jpeg
 from tests.support.rigs import open_rig
-from tests.test_hazards import KINDS
 from warmpix.decoder.jpeg.launches import guess_scratch, scratch_sizes
 
 PADDING = {"small": b"", "large": bytes(500_000)}  # hashed on the host, and on the GPU

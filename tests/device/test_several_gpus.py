@@ -213,7 +213,7 @@ def test_an_engine_works_from_threads_that_it_leaves_without_a_context():
     run_alone("""
 import cupy, warmpix
 from tests.support.images import jpeg
-from tests.test_several_gpus import use_from_many_threads
+from tests.device.test_several_gpus import use_from_many_threads
 from warmpix.device import cuda_context
 
 cuda_context.DEFAULT_GPU = -1  # so GPU 0 is treated as any other is

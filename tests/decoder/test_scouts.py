@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
+from tests.decoder.test_kernels import check
 from tests.support.images import jpeg
-from tests.test_kernels import check
 from warmpix.decoder.jpeg import layout
 from warmpix.decoder.jpeg.launches import _SHORT_RUN_BYTES
 

@@ -8,10 +8,10 @@ from contextlib import closing
 import pytest
 
 import warmpix
+from tests.cache.test_hazards import SIZE, A, B, C
 from tests.support.images import assert_same, reference
 from tests.support.rigs import open_rig
 from tests.support.server import ROOT
-from tests.test_hazards import SIZE, A, B, C
 
 pytestmark = pytest.mark.gpu
 

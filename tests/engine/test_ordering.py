@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 import warmpix
+from tests.cache.test_hazards import KINDS, SIZE, A, B, C
 from tests.support.images import assert_same, jpeg, reference
 from tests.support.rigs import open_rig
 from tests.support.server import ROOT
-from tests.test_hazards import KINDS, SIZE, A, B, C
 from warmpix.api.tensors import MemoryHold
 from warmpix.device import Scratch, switch_stream
 

@@ -8,11 +8,11 @@ import pytest
 
 import warmpix
 from tests.conftest import GPU
+from tests.engine.test_bad_input import BAD
 from tests.support.emulated import EmulatedDevice
 from tests.support.images import assert_same, corpus, exif_with, jpeg, picture, reference, save
 from tests.support.pipeline import expected_batch
 from tests.support.queued import open_engine_on
-from tests.test_bad_input import BAD
 
 
 class FakePynvjpeg:
