@@ -191,8 +191,6 @@ def test_no_order_of_the_streams_gives_a_wrong_byte():
     explore(200)
 
 
-# One mutant breaks the bookkeeping too, which finalizers then trip over.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("guard", [guard for guard in GUARDS if guard not in OUT_OF_REACH])
 def test_the_machine_notices_a_missing_guard(guard):
     with without(guard), pytest.raises(AssertionError):

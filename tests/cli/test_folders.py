@@ -11,7 +11,7 @@ from tests.support.images import assert_same, jpeg
 from tests.support.pipeline import expected_batch
 from tests.support.server import Server
 from warmpix.cli import main
-from warmpix.service.bodies.path_sandbox import PathSandbox as Root
+from warmpix.service.bodies.path_sandbox import PathSandbox
 from warmpix.sources.folders import Search
 
 NAMES = ["a b.JPG", "deep/er/é 猫.jpeg", "z.Png"]
@@ -76,7 +76,7 @@ def test_requests_name_files_under_the_root_and_nothing_else(tree):
 
 
 def test_a_file_that_becomes_a_link_after_the_check_is_not_read(tree, open_engine):
-    vetted = Root(tree).vet("z.Png")
+    vetted = PathSandbox(tree).vet("z.Png")
     (tree / "z.Png").unlink()
     (tree / "z.Png").symlink_to(tree.parent / "root-2/secret.jpg")
     assert "changed" in str(open_engine("cpu").add([vetted])[0].error)

@@ -5,12 +5,16 @@ import pickle
 import sys
 import time
 import tracemalloc
+from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import warmpix
 from tests.support.images import jpeg
+from tests.support.rigs import QueuedRig
+from warmpix.cache.columns import ADDRESS
 from warmpix.cache.memo import Memo
 from warmpix.device.native import helper
 
@@ -101,3 +105,17 @@ def test_pickles_of_the_first_release_load():
     result = pickle.loads(made_by_it)
     assert (type(result), type(result.key)) == (warmpix.Result, warmpix.Key)
     assert result == ("ab", (1, 2, 3), True, "cuda", True, None)
+
+
+def test_a_fault_does_not_leave_memory_half_given_back():
+    with closing(QueuedRig(1 << 20)) as rig:
+        engine, space = rig.engine, rig.engine._runtime.cache._space
+        key = engine.add(jpeg(0))[0].key
+        rig.stall(rig.a)
+        engine.get(key, stream=rig.a).release()
+        fences = space.users.of(space.columns.users).values()
+        with mock.patch.object(type(next(iter(fences))), "done", side_effect=RuntimeError):
+            engine._runtime.cache.clear()
+        assert space.regions.free_bytes == space.capacity
+        assert not space.columns.layouts[2:, ADDRESS].any()
+        assert space.users.in_holes

@@ -104,7 +104,7 @@ class QueuedDevice(EmulatedDevice):
         """Runs what can run. Streams are ranked afresh, so that some starve while others race."""
         with self._lock:
             ranked = self.random.sample(self.streams, len(self.streams))
-            while steps and not until():
+            while steps and not until() and not self.fault:
                 stream = next((s for s in ranked if s.queue and s.queue[0][0]()), None)
                 if stream is None:
                     return
@@ -124,7 +124,8 @@ class QueuedDevice(EmulatedDevice):
         stream.put(ready=lambda: stream.id not in self.stalled)
 
     def fail(self):
-        self.fault = DeviceFaultError("a fault made by the test")
+        with self._lock:  # as on a GPU, no kernel is left running
+            self.fault = DeviceFaultError("a fault made by the test")
 
     def _poison(self, address, owners):
         memory = owners.pop(address)

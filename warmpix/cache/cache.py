@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import numpy.ma  # np.unique would import it on first use, when there may be no descriptor left
 from numpy.typing import NDArray
 
 from warmpix.cache.columns import (

@@ -4,8 +4,6 @@ A slot with holds is never evicted. Pins and leases leave the policy's order alo
 named as a victim while held is parked, and rejoins the policy when let go.
 """
 
-import numpy as np
-
 from warmpix.cache.columns import (
     ADDRESS,
     DETACHED,
@@ -134,11 +132,10 @@ class Space:
         columns = self.columns
         self.policy.remove(slots)
         self._forget(slots)
-        holds = columns.holds[slots]
-        if np.count_nonzero(holds):  # guard: hold-keeps-memory
-            columns.states[slots] = DETACHED
-            slots = slots[holds == 0]
-        columns.give_back(slots)
+        columns.states[slots] = DETACHED
+        unheld = columns.holds[slots] == 0
+        columns.give_back(slots[unheld])
+        slots = slots[unheld]  # guard: hold-keeps-memory
         self.vacate(slots)
 
     def vacate(self, slots: Ints) -> None:

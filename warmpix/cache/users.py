@@ -34,7 +34,7 @@ class Users:
 
     def _drop_if_done(self, numbers: set[int]) -> set[int]:
         """Returns the others."""
-        done = {n for n in numbers if all(fence.done() for fence in self._records[n].values())}
+        done = {n for n in numbers if all(map(Fence.known_done, self._records[n].values()))}
         for number in done:
             del self._records[number]
         return numbers - done

@@ -60,10 +60,10 @@ def _serve(args: argparse.Namespace) -> int:
 
 def _cluster(args: argparse.Namespace) -> int:
     from warmpix.cluster import command
-    from warmpix.cluster.config import ClusterConfig as Plan
+    from warmpix.cluster.config import ClusterConfig
 
     names = [name for kind in _CLUSTER_SETTINGS for name in kind.model_fields]
-    plan = Plan.load(**{name: getattr(args, name, None) for name in names})
+    plan = ClusterConfig.load(**{name: getattr(args, name, None) for name in names})
     if args.stop:
         command.stop(plan)
     else:

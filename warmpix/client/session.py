@@ -1,4 +1,4 @@
-"""The client's end of a sharing session; service/sharing.py has the other."""
+"""The client's end of a sharing session; service/local/sharing.py has the other."""
 
 import json
 import os

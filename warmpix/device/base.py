@@ -46,6 +46,13 @@ class Fence(ABC):
     def done(self) -> bool:
         """Never blocks. Raises if the device has failed."""
 
+    def known_done(self) -> bool:
+        """`done` for bookkeeping, which an error must not leave half done. Others report it."""
+        try:
+            return self.done()
+        except RuntimeError:
+            return False
+
     @abstractmethod
     def synchronize(self) -> None:
         """Blocks the host until the stream has passed this point."""
@@ -57,7 +64,9 @@ NO_FENCES: Fences = {}
 
 def merge_fences(fences: Fences, more: Iterable[Fence]) -> Fences:
     """Keeps the latest fence of each stream. Once there are many, drops those that are done."""
-    merged = dict(fences) if len(fences) < 8 else {s: f for s, f in fences.items() if not f.done()}
+    merged = dict(fences)
+    if len(fences) >= 8:
+        merged = {stream: fence for stream, fence in fences.items() if not fence.known_done()}
     for fence in more:
         known = merged.get(fence.stream_id)
         if known is None or known.serial < fence.serial:
