@@ -159,6 +159,7 @@ def test_a_signal_leaves_no_draft(number):
     make({f"in/{n}.jpg": jpeg(n, 32, 32) for n in range(100)})
     flags = ["--device", "cpu", "--resize", "1500", "--format", "png", "-o", "out"]
     command = [sys.executable, "-m", "warmpix", "decode", "in", *flags]
+    command[:0] = "env", "--default-signal=HUP"  # the tests may be running under nohup
     with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}) as process:
         while not list(Path("out").glob(".*.part")):
             assert process.poll() is None

@@ -46,7 +46,8 @@ def test_a_cached_file_is_no_object_and_takes_what_the_statistics_say(open_engin
     stats = engine.stats()
     assert stats["entries"] == 1000 + count
     assert len(gc.get_objects()) - objects < count / 4
-    assert stats["host_index_bytes"] - before < taken < stats["host_index_bytes"] + 600_000
+    # The columns are mapped, which tracemalloc does not see. Two keys alone take 64 bytes.
+    assert max(taken, 64 * count) < stats["host_index_bytes"] - before < 300 * count
     assert stats["host_index_bytes"] <= 300 * stats["entries"]
 
 

@@ -175,3 +175,29 @@ def test_changing_one_batch_leaves_the_gradients_of_another(paths, open_engine):
     second.zero_()
     loss.backward()
     assert weight.grad == first.sum()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"engine": 64}, "engine must be"),
+        ({"seed": None}, "seed must be"),
+        ({"prefetch": -1}, "prefetch must be"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"rank": 1}, "larger world_size"),
+        ({"world_size": 99}, "too few"),
+    ],
+)
+def test_a_wrong_argument_is_named(paths, open_engine, options, words):
+    with pytest.raises(warmpix.InvalidArgumentError, match=words):
+        ImageLoader([(path, 0) for path in paths], **{"engine": open_engine("cpu")} | options)
+
+
+def test_an_epoch_may_be_a_tensor_but_no_fraction(paths, open_engine):
+    loader = numbered(paths, open_engine("cpu"), shuffle=True)
+    loader.set_epoch(torch.tensor(2))
+    order = epoch(loader)[1]
+    loader.set_epoch(2)
+    assert epoch(loader)[1] == order
+    with pytest.raises(warmpix.InvalidArgumentError, match="epoch"):
+        loader.set_epoch(1.5)

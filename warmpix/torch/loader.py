@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import math
+import operator
 import os
 import threading
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
@@ -76,6 +78,13 @@ def _read_tree(root: Path, search: Search) -> tuple[list[str], list[tuple[Path, 
     return classes, samples
 
 
+def _whole_number(name: str, value: Any, least: int = 0) -> int:
+    with suppress(TypeError):
+        if (number := operator.index(value)) >= least:
+            return number
+    raise InvalidArgumentError(f"{name} must be a whole number from {least} up, not {value!r:.80}")
+
+
 def _source_of(sample: Any) -> Any:
     return os.fsdecode(sample[0]) if isinstance(sample[0], os.PathLike) else sample[0]
 
@@ -119,6 +128,8 @@ class ImageLoader:
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> None:
+        if not hasattr(engine, "batch"):
+            raise InvalidArgumentError(f"engine must be an Engine or a Client, not {engine!r:.80}")
         self.classes: list[str] = []
         search = Search()
         if isinstance(data, str | os.PathLike):
@@ -140,14 +151,15 @@ class ImageLoader:
             world_size = torch.distributed.get_world_size() if joined else 1
         if rank is None:
             rank = torch.distributed.get_rank() if joined else 0
-        if not 0 <= rank < world_size <= len(self.samples):
+        rank, world_size = _whole_number("rank", rank), _whole_number("world_size", world_size, 1)
+        if rank >= world_size:
+            raise InvalidArgumentError(f"rank {rank} needs a larger world_size than {world_size}")
+        if world_size > len(self.samples):
             raise InvalidArgumentError(
-                f"rank {rank} of {world_size} has none of {len(self.samples)} images"
+                f"{len(self.samples)} images are too few for a world_size of {world_size}"
             )
-        if batch_size < 1 or prefetch < 0 or seed < 0:
-            raise InvalidArgumentError(
-                "batch_size must be above 0, and prefetch and seed not below"
-            )
+        batch_size = _whole_number("batch_size", batch_size, 1)
+        prefetch, seed = _whole_number("prefetch", prefetch), _whole_number("seed", seed)
         everything = np.arange(len(self.samples))
         if shuffle:  # not by `seed`: shards must not overlap where each rank has its own
             np.random.default_rng(0).shuffle(everything)
@@ -191,7 +203,7 @@ class ImageLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next pass, as when resuming."""
-        self.epoch = epoch
+        self.epoch = _whole_number("epoch", epoch)
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         rng = np.random.default_rng([*self._entropy, self.epoch, 1])
