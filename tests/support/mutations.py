@@ -19,7 +19,6 @@ PACKAGE = Path(warmpix.__file__).parent
 REPLACEMENTS = {
     "staging-release": "self.release(*slots)",
     "batch-fenced": "chunk.release()",
-    "hold-keeps-memory": "if False:",
 }
 
 GUARDS = {
