@@ -20,17 +20,11 @@ from warmpix.decoder.jpeg import codec
 ROUNDS = 5
 
 
-def variants(kernels):
-    decode_entropy = kernels["decode_entropy"]
-    unscouted = {
-        "scout_runs": lambda *args, **options: None,
-        "decode_entropy": lambda *args, **options: decode_entropy(*args[:-1], 0, **options),
-    }
+def variants():
     return {
         "as it is": nullcontext(),
         "no early start": patch.object(codec, "_RUN_OF_MISSES", sys.maxsize),
         "no small groups": patch.object(codec, "INBOX_BYTES", 0),
-        "no scouts": patch.dict(kernels, unscouted),
     }
 
 
@@ -47,7 +41,7 @@ def main(folder):
         for title, what in work.items():
             times = defaultdict(list)
             for _ in range(ROUNDS):
-                for name, variant in variants(engine._runtime.codec.kernels).items():
+                for name, variant in variants().items():
                     with variant:
                         seconds = median_seconds(engine.add, lambda w=what: [fresh_batch(*w)], 0.03)
                     times[name].append(seconds * 1e6)

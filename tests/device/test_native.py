@@ -123,7 +123,7 @@ def test_the_stamps_of_files(compared, tmp_path):
 
 
 def test_the_engine_without_the_helper():
-    tests = [f"{ROOT}/tests/{name}" for name in ("test_engine.py", "test_stopping.py")]
+    tests = [f"{ROOT}/tests/engine/{name}" for name in ("test_engine.py", "test_stopping.py")]
     command = [sys.executable, "-c", WITHOUT_HELPER, "-q", "-m", "not gpu", "-k", "not cpu", *tests]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -1,8 +1,7 @@
 """Every launch of the decoder, in order, with the scratch that the kernels pass their work through.
 
     HeaderPass   flag_pages -> read_headers -> hash_chunks -> hash_trees
-    RoundPass    prepare -> scout_runs (small groups only) -> decode_entropy -> inverse_dct
-                 -> write_pixels
+    RoundPass    prepare -> decode_entropy -> inverse_dct -> write_pixels
 
 Their number is fixed, whatever a group holds. No method here blocks.
 """
@@ -179,13 +178,8 @@ class RoundPass:
             *(at.firsts, at.tile_files, at.tickets, at.books, at.lookups),
         )
         shared = counts.most_tables * BYTES["Lookup"]
-        if headers.small:  # the GPU has threads to spare
-            blocks = counts.tiles * layout.SCOUT_PARTS
-            kernels["scout_runs"](stream, blocks, *tiles, at.memos, shared=shared)
         work = at.statuses, at.restarts, at.memos, at.quads, at.records, at.dc_bases, at.verdicts
-        kernels["decode_entropy"](
-            stream, counts.tiles, *tiles, *work, int(headers.small), shared=shared
-        )
+        kernels["decode_entropy"](stream, counts.tiles, *tiles, *work, shared=shared)
 
     def inverse_dct(self, needed: ScratchCounts) -> None:
         """`needed` is exactly what the files take. Puts their verdicts into the summaries."""

@@ -11,7 +11,7 @@ PROGRAM = Program(
         *("frame.cuh", "blake3.cu"),
         *("markers.cu", "metadata.cuh", "standard_tables.cuh", "headers.cu"),
         *("huffman.cuh", "prepare.cu", "runs.cuh", "tiles.cuh", "memo.cuh"),
-        *("scout.cu", "prefix.cuh", "settle.cuh", "tokens.cuh", "entropy.cu"),
+        *("prefix.cuh", "settle.cuh", "tokens.cuh", "entropy.cu"),
         *("idct.cu", "upsample.cuh", "colour.cu"),
     ),
 )
@@ -24,7 +24,6 @@ GROUP_BLOCKS = PROGRAM.constant("GROUP_BLOCKS")
 HASH_THREADS = PROGRAM.constant("HASH_THREADS")
 PAGES_PER_BLOCK = PROGRAM.constant("MARKER_THREADS / WARP")
 PREPARE_PARTS = PROGRAM.constant("PREPARE_PARTS")
-SCOUT_PARTS = PROGRAM.constant("SCOUT_PARTS")
 COST_UNIT = PROGRAM.constant("COST_UNIT")
 TILE_SHARED_BYTES = 39 * 1024  # decode_entropy's static shared memory, rounded up
 

@@ -24,13 +24,13 @@
 #error "tiles wait for each other with __nanosleep, which needs compute capability 7.0"
 #endif
 
-// Decodes one tile to tokens and records. `scouted` says that scout_runs has filled the memos.
+// Decodes one tile to tokens and records.
 // Dynamic shared memory: one Lookup for each table of the scan.
 KERNEL(TILE_RUNS, 4)
 decode_entropy(const u8* upload, const FileSpan* files, const JpegFrame* frames,
                const Amounts* firsts, const u16* tile_files, Tickets* tickets, const Codebook* books,
                const Lookup* lookups, TileStatus* statuses, RestartMask* restarts, RunMemo* memos,
-               uint2* quads, Record* records, uint2* dc_bases, u32* verdicts, i64 scouted) {
+               uint2* quads, Record* records, uint2* dc_bases, u32* verdicts) {
   __shared__ Tile tile;
   DYNAMIC_SHARED(tables);
   const u32 t = threadIdx.x;
@@ -62,8 +62,7 @@ decode_entropy(const u8* upload, const FileSpan* files, const JpegFrame* frames,
   // 2. Settle.
   const u32 pace = MAX_RUN_BYTES / run_bytes;
   const SettleInputs inputs = {tile, runs, pace, restarts, memos, coding, statuses, index};
-  if (!(scouted && settle<ScoutedGuesses>(inputs)) && !settle<BlindGuesses>(inputs))
-    verdict = SLOW_TO_SYNC;
+  if (!settle(inputs)) verdict = SLOW_TO_SYNC;
 
   // 3. Place the tokens, and write them.
   const u32 counts = t < runs ? tile.sync.counts[t] : 0, entry = t < runs ? tile.sync.entries[t] : 0;

@@ -1,6 +1,6 @@
 // Notes of the exits that a run's entries lead to, so that a chain of runs can be looked up instead
-// of decoded. The result is only a better guess: the next round checks it. The notes come from
-// scout.cu, or from a tile that is slow to settle.
+// of decoded. The result is only a better guess: the next round checks it. A tile takes notes
+// only if it is slow to settle.
 //
 // In a repeating stream, such as flat colour or a fine pattern, a wrong guess can stay wrong for
 // ever, and the truth then advances one run a round. But such a stream has few states that last,
@@ -9,7 +9,7 @@
 // Runs with the same bytes are twins, and share their notes. Where there are many, as in any flat
 // area, two rounds note every state that lasts; elsewhere it takes some tens.
 
-// When a tile without scouts turns to its memos. With MANY_TWINS it notes from TWIN_ROUND on.
+// When a tile turns to its memos. With MANY_TWINS it notes from TWIN_ROUND on.
 constexpr u32 TWIN_ROUND = 6;
 constexpr u32 MANY_TWINS = 8;
 constexpr u32 NOTE_FROM_ROUND = 12;

@@ -9,9 +9,6 @@
 
 // Bounds the time that one file can take, to some tens of milliseconds.
 constexpr u32 MAX_ROUNDS = 2048;
-// The scouts' notes can put every tile on a wrong chain, and then tiles settle one after another.
-// So one that is not proven in good time starts again without them. Time is counted in waits.
-constexpr u32 SCOUT_PATIENCE = 64, WAITS_PER_ROUND = 4;
 
 struct SettleInputs {
   Tile& tile;
@@ -73,67 +70,20 @@ DEVICE u32 queue_stale_runs(const SettleInputs in, u32 entry, u32 round) {
   return __syncthreads_count(stale);
 }
 
-// Decodes the queued runs for their exits and counts, and empties the queue. Here thread t takes
-// place t of the queue, so that few warps have work.
-template <class Guesses>
-DEVICE void decode_queued_runs(const SettleInputs in, u32 queued, const Guesses& guesses, u32 round) {
-  Tile& tile = in.tile;
-  const u32 t = threadIdx.x;
-  if (t == 0) tile.queued = 0;
-  if (t < queued) {
-    const u32 run = tile.sync.queue[t], size = tile.sizes[run];
-    Cursor cursor = Cursor::unpack(tile.sync.entries[run]);
-    SymbolCounter counter;
-    decode_run(tile.words, run, size >> 1, size & 1 ? in.restarts[run] : RestartMask{0, 0}, in.coding,
-               cursor, counter);
-    tile.sync.exits[run] = cursor.packed();
-    tile.sync.counts[run] = counter.blocks << 16 | counter.symbols;
-    guesses.note_exit(in, run, cursor.packed(), round);
-  }
-  __syncthreads();
-}
-
-// Guesses from the memos that scout.cu has filled. They are given up if they do not help soon.
-struct ScoutedGuesses {
-  static constexpr bool STARTS_WITH_EXITS = true;
-  u32 first_entry;
-  u32 waits = 0;
-
-  // Takes each run's entry and exit from its first scout.
-  DEVICE explicit ScoutedGuesses(const SettleInputs in) {
-    const u32 t = threadIdx.x, fact = t < in.runs ? in.memos[t].slots[0] : 0;
-    first_entry = fact >> 16 & STATE_MASK;
-    in.tile.sync.entries[t] = STATE_MASK + 1;  // no entry is decoded yet
-    in.tile.sync.exits[t] = fact & STATE_MASK;
-  }
-
-  DEVICE bool gives_up(u32 round) const { return waits + round * WAITS_PER_ROUND >= SCOUT_PATIENCE; }
-
-  DEVICE void improve_exits(const SettleInputs in, u32 entry, u32) {
-    recall(in.memos[threadIdx.x], in.runs, entry, in.tile.sync.entries, in.tile.sync.exits);
-  }
-
-  DEVICE void note_exit(const SettleInputs, u32, u32, u32) const {}
-  DEVICE void note_wait(const SettleInputs, u32) { ++waits; }
-};
-
 // Guesses at random. A tile that is slow to settle goes on to fill its memos, and then to use them.
-struct BlindGuesses {
-  static constexpr bool STARTS_WITH_EXITS = false;
+struct Guesses {
   u32 first_entry;
   u32 note_from, recall_at;  // rounds
   bool paired = false;       // whether Tile.twins is filled
 
   // Scatters the entries, as memo.cuh needs. The scan's first run gets zero, which is its true one.
-  DEVICE explicit BlindGuesses(const SettleInputs in) {
+  DEVICE explicit Guesses(const SettleInputs in) {
     const u32 seed = (in.index * TILE_RUNS + threadIdx.x) * 0x9e3779b1u;
     const u32 random = (seed ^ seed >> 15) * 0x85ebca6bu;
     first_entry = Cursor{random >> 27, 0, (random >> 8 & 0xffff) % in.coding.blocks}.packed();
     note_from = NOTE_FROM_ROUND * in.pace;
     recall_at = RECALL_FROM_ROUND * in.pace;
   }
-
-  DEVICE bool gives_up(u32) const { return false; }
 
   // Finds each run's twin and clears the memos. With many twins, notes pay off at once.
   DEVICE void pair_twins(const SettleInputs in, u32 round) {
@@ -170,19 +120,36 @@ struct BlindGuesses {
   }
 };
 
-// Fills Tile.sync with each run's true entry, exit and counts. Returns false if it gave up or ran
-// out of rounds; entries and counts still match each other then.
-template <class Guesses>
+// Decodes the queued runs for their exits and counts, and empties the queue. Here thread t takes
+// place t of the queue, so that few warps have work.
+DEVICE void decode_queued_runs(const SettleInputs in, u32 queued, const Guesses& guesses, u32 round) {
+  Tile& tile = in.tile;
+  const u32 t = threadIdx.x;
+  if (t == 0) tile.queued = 0;
+  if (t < queued) {
+    const u32 run = tile.sync.queue[t], size = tile.sizes[run];
+    Cursor cursor = Cursor::unpack(tile.sync.entries[run]);
+    SymbolCounter counter;
+    decode_run(tile.words, run, size >> 1, size & 1 ? in.restarts[run] : RestartMask{0, 0}, in.coding,
+               cursor, counter);
+    tile.sync.exits[run] = cursor.packed();
+    tile.sync.counts[run] = counter.blocks << 16 | counter.symbols;
+    guesses.note_exit(in, run, cursor.packed(), round);
+  }
+  __syncthreads();
+}
+
+// Fills Tile.sync with each run's true entry, exit and counts. Returns false if it ran out of
+// rounds; entries and counts still match each other then.
 DEVICE bool settle(const SettleInputs in) {
   const RunStates& sync = in.tile.sync;
   const u32 t = threadIdx.x;
   Guesses guesses(in);
   u32 round = 0;
   while (round < MAX_ROUNDS * in.pace) {
-    if (guesses.gives_up(round)) return false;
     u32 entry = follow_previous_tile(in, round ? sync.entries[t] : guesses.first_entry);
     guesses.improve_exits(in, entry, round);
-    if (t > 0 && t < in.runs && (round || Guesses::STARTS_WITH_EXITS)) entry = sync.exits[t - 1];
+    if (t > 0 && t < in.runs && round) entry = sync.exits[t - 1];
     const u32 queued = queue_stale_runs(in, entry, round);
     if (!queued) {
       post_link(in, SETTLED);
