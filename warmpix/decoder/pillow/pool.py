@@ -96,8 +96,9 @@ class PillowPool:
             return 0
 
     def interrupt(self) -> None:
-        """Makes the decodes that are running fail."""
+        """Makes the decodes that are running fail, and all later ones."""
         for worker in self._workers:
+            worker.retired = True
             worker.kill()
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from warmpix.api.keys import Options
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.pillow.launcher import request_worker
 from warmpix.device.memory_files import memory_file
-from warmpix.errors import CorruptImageError, ResourceError, TooLargeError, own_trouble
+from warmpix.errors import ClosedError, CorruptImageError, ResourceError, TooLargeError, own_trouble
 
 LONGEST_MESSAGE = 1 << 16
 
@@ -71,6 +71,7 @@ class Worker:
         self._cleanup = ExitStack()
         self._killing = threading.Lock()
         self.pid = 0
+        self.retired = False  # no further process is to start
 
     def ask(self, job: Job, tray: Tray, admit: Callable[[int], None]) -> tuple[Any, ...]:
         """Blocks. Bad input raises a SourceError.
@@ -120,6 +121,8 @@ class Worker:
         )
 
     def _start(self) -> socket.socket:
+        if self.retired:
+            raise ClosedError("the engine is closed")
         try:
             with ExitStack() as cleanup:
                 self._crash_log = memory_file("warmpix-crash")  # a killed worker leaves it empty
