@@ -169,3 +169,21 @@ def test_none_outlives_its_parent_or_imports_its_main_module(tmp_path):
             await_end(ours)
         finally:
             forked.kill()
+
+
+IN_A_FOLDER_THAT_GOES = """
+import os, sys, warmpix
+with warmpix.Engine("cpu", "1MiB") as engine:
+    os.chdir(sys.argv[1])
+    if sys.argv[2] == "after a decode":
+        engine.get(b"P3 1 1 255 1 2 3")
+    os.rmdir(sys.argv[1])
+    print(engine.get(b"P3 1 1 255 4 5 6").numpy().tolist())
+"""
+
+
+@pytest.mark.parametrize("when", ["at once", "after a decode"])
+def test_the_working_directory_may_be_deleted(tmp_path, when):
+    (folder := tmp_path / "work").mkdir()
+    command = [sys.executable, "-c", IN_A_FOLDER_THAT_GOES, folder, when]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "[[[4, 5, 6]]]\n"

@@ -16,6 +16,7 @@ import pickle
 import select
 import signal
 import socket
+import sys
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -113,6 +114,10 @@ def launch(descriptor: int, parent: int) -> None:
         signal.signal(number, signal.SIG_IGN)  # the parent may be draining its requests
     warnings.simplefilter("ignore")
     Image.init()
+    # The parent's working directory may be deleted, and Pillow cannot save without one.
+    with suppress(FileNotFoundError):
+        sys.path[:] = list(map(os.path.abspath, sys.path))
+    os.chdir("/")
     requests, own = socket.socket(fileno=descriptor), os.getpid()
     # The parent's death need not close the socket: its forked children have it too.
     while os.getppid() == parent:
