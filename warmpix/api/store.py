@@ -6,19 +6,20 @@ calls on to another process.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmpix.api.admit import Admit, admit_all
 from warmpix.api.keys import Key, Options
 from warmpix.api.results import EntryInfo, Result
 from warmpix.errors import InvalidArgumentError
 from warmpix.settings import EngineSettings
 from warmpix.sources.kinds import Source
-from warmpix.transform.items import Boxes, Flips
+from warmpix.transform.items import Boxes, Flips, Share
 from warmpix.transform.spec import OnError, Transform
 
 if TYPE_CHECKING:
@@ -75,9 +76,7 @@ class Delivery(NamedTuple):
     """How the caller wants an array."""
 
     pixels: bool = True  # else only the result of one image, with its shape after any transform
-    # Given the bytes that an answer is about to hold, on any thread. It refuses by raising a
-    # WarmpixError.
-    admit: Callable[[int], None] = lambda size: None
+    admit: Admit = admit_all
     session: str | None = None  # the sharing session whose memory is to hold it
     returned: tuple[int, ...] = ()  # loans that the session's client has finished with
 
@@ -89,7 +88,7 @@ class BatchRequest(NamedTuple):
     boxes: Boxes = None
     flips: Flips = None
     on_error: OnError = "raise"
-    within: tuple[Sequence[int], int] | None = None  # its places in a larger batch; the size
+    share: Share | None = None
 
 
 class Backing(NamedTuple):

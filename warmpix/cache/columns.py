@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.device.base import ALIGNMENT, Ints
+from warmpix.device.base import Ints, aligned
 from warmpix.device.native import leaf
 
 T = TypeVar("T", bound=np.generic)
@@ -48,7 +48,7 @@ def lay_out(layouts: Ints, sizes: Ints, slots: Ints, sides: Ints, decoder: int) 
     """Gives slots their sides, their decoder and their size, and as yet no memory."""
     layouts[slots] = 0
     layouts[slots, SIDES], layouts[slots, DECODER] = sides, decoder
-    sizes[slots] = (3 * sides.prod(axis=1) + ALIGNMENT - 1) & -ALIGNMENT
+    sizes[slots] = aligned(3 * sides.prod(axis=1))
 
 
 @leaf

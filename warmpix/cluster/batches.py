@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from warmpix.api.results import Result
 from warmpix.api.store import Answer, BatchRequest, HostArray
 from warmpix.errors import InvalidArgumentError
-from warmpix.transform.items import RandomBoxes
+from warmpix.transform.items import RandomBoxes, Share
 from warmpix.transform.spec import Transform
 
 
@@ -24,7 +24,8 @@ def part_of(request: BatchRequest, places: list[int], count: int) -> BatchReques
         boxes = dataclasses.replace(boxes, seeds=picked(boxes.seeds) or [])
     else:
         boxes = picked(boxes)
-    return BatchRequest(request.transform, boxes, picked(request.flips), "skip", (places, count))
+    share = Share(places, count)
+    return BatchRequest(request.transform, boxes, picked(request.flips), "skip", share)
 
 
 class Gathered:

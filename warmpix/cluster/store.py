@@ -10,13 +10,13 @@ from typing import Any
 
 from prometheus_client import Metric
 
+from warmpix.api.admit import AdmitPeak
 from warmpix.api.keys import Key, Options, keys_of
 from warmpix.api.results import EntryInfo, Result
 from warmpix.api.store import Answer, Backing, BatchRequest, Delivery, HostArray, Store
 from warmpix.cluster.batches import Gathered, part_of
 from warmpix.cluster.shards import Link, ShardLostError, Shards
 from warmpix.device import Sizing
-from warmpix.engine.batching import AdmitPeak
 from warmpix.errors import NotCachedError, NotReadyError, SourceError, TooLargeError
 from warmpix.service.metrics import families_of, timed
 from warmpix.settings import EngineSettings

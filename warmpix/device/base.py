@@ -5,7 +5,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,10 @@ NO_ROWS: Ints = np.zeros(0, np.int64)
 _serials = itertools.count()
 
 
-def aligned(size: int) -> int:
+_Size = TypeVar("_Size", int, Ints)
+
+
+def aligned(size: _Size) -> _Size:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
 
 

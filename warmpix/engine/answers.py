@@ -6,12 +6,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from warmpix.api.admit import Admit, admit_all
 from warmpix.api.keys import Key
 from warmpix.api.results import Result
 from warmpix.api.tensors import Lease
 from warmpix.cache.columns import ADDRESS, HEIGHT, WIDTH
 from warmpix.device.base import aligned
-from warmpix.engine.batching import Admit, admit_all
 from warmpix.engine.copies import lease_of
 from warmpix.engine.outcomes import results_of
 from warmpix.engine.resolve import Chunk, Resolution

@@ -1,13 +1,13 @@
 """The work behind `Engine.batch`: each chunk is transformed into its rows of the output."""
 
 import math
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmpix.api.admit import Admit, AdmitPeak, admit_all
 from warmpix.api.tensors import Batch, MemoryHold, check_output, view_of_output
 from warmpix.cache.columns import ADDRESS, SIDES
 from warmpix.device import Scratch, Stream, switch_stream
@@ -17,37 +17,12 @@ from warmpix.engine.resolve import Chunk
 from warmpix.engine.runtime import Runtime
 from warmpix.errors import InvalidArgumentError, TooLargeError
 from warmpix.transform.host import work_bytes
-from warmpix.transform.items import Items
+from warmpix.transform.items import Items, Share
 from warmpix.transform.spec import Transform
 from warmpix.transform.views import Views, plan
 
 _LONGEST_SIDE = 1 << 20  # the weights of one side are worked out by one thread block
 _LONGEST_RESIZED = 1 << 24  # takes a JPEG's longest sliver to a shorter side of 256
-
-# Asked before memory is taken for a result of so many bytes. It refuses by raising a WarmpixError.
-Admit: TypeAlias = Callable[[int], None]
-
-
-def admit_all(size: int) -> None:
-    pass
-
-
-class AdmitPeak:
-    """An Admit for sizes that replace one another: only each rise is asked for."""
-
-    def __init__(self, admit: Admit) -> None:
-        self._admit, self._peak = admit, 0
-
-    def __call__(self, size: int) -> None:
-        self._admit(max(size - self._peak, 0))
-        self._peak = max(size, self._peak)
-
-
-class Share(NamedTuple):
-    """Where a call's items stand in a larger batch, whose size and numbering count."""
-
-    places: Sequence[int]
-    whole: int
 
 
 class BatchSpec(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from warmpix.api.admit import Admit
 from warmpix.api.interrupts import Deferred
 from warmpix.api.keys import Colour, Key, Options, keys_of, looks_like_key, parse_keys
 from warmpix.api.results import EntryInfo, Result
@@ -15,7 +16,7 @@ from warmpix.api.tensors import Batch, Lease, Tensor
 from warmpix.cache.columns import DECODER, DECODERS, HEIGHT, WIDTH
 from warmpix.device import Device, Stream, open_device
 from warmpix.engine.answers import Report, Want, answers_of
-from warmpix.engine.batching import Admit, BatchSpec, BatchWriter
+from warmpix.engine.batching import BatchSpec, BatchWriter
 from warmpix.engine.copies import copies_of, lease_by_key, lease_of
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk, Resolution

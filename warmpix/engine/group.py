@@ -7,7 +7,7 @@ import numpy as np
 from warmpix.cache.cache import CLAIMED
 from warmpix.decoder.codec import Rejected, Round
 from warmpix.device import Scratch
-from warmpix.device.base import ALIGNMENT, NO_ROWS, Ints
+from warmpix.device.base import NO_ROWS, Ints, aligned
 from warmpix.engine.runtime import Runtime
 from warmpix.errors import OutOfMemoryError, detached
 from warmpix.sources.files import Files
@@ -100,7 +100,7 @@ class Group:
 
     def _decode_reduced(self, work: Round, views: Views, targets: Ints) -> None:
         """Whole into scratch, and from there scaled down into the cache."""
-        sizes = (3 * work.sides.prod(axis=1) + (ALIGNMENT - 1)) & -ALIGNMENT
+        sizes = aligned(3 * work.sides.prod(axis=1))
         stream = self.inspection.stream
         with Scratch(self._cache.device, [int(sizes.sum())], stream) as (whole,):
             views["source"], views["target"] = whole + sizes.cumsum() - sizes, targets

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,6 +123,13 @@ def _listed_boxes(boxes: Any) -> Ints:
             f"not empty, and each at most {_FARTHEST:,}"
         )
     return rows
+
+
+class Share(NamedTuple):
+    """Where a call's items stand in a larger batch, whose size and numbering count."""
+
+    places: Sequence[int]
+    whole: int
 
 
 class Items:

@@ -16,7 +16,7 @@ from warmpix.api.store import Answer, Backing, BatchRequest, Delivery, HostArray
 from warmpix.api.tensors import UINT8, Lease, Tensor
 from warmpix.engine import selftest
 from warmpix.engine.answers import HEADROOM, Payload, Want
-from warmpix.engine.batching import BatchSpec, Share
+from warmpix.engine.batching import BatchSpec
 from warmpix.engine.engine import Engine
 from warmpix.errors import (
     DeviceError,
@@ -125,8 +125,7 @@ class LocalStore(Store):
 
         def run() -> Answer:
             items = Items(len(sources), request.boxes, request.flips)
-            share = Share(*request.within) if request.within else None
-            spec = BatchSpec(request.transform, items, admit=delivery.admit, share=share)
+            spec = BatchSpec(request.transform, items, admit=delivery.admit, share=request.share)
             with timed("batch"), stopping_when(lambda: given_up.is_set() or self._closing):
                 batch = self.engine._batch(
                     self.engine._table(sources, options), spec, request.on_error
