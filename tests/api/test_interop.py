@@ -163,11 +163,11 @@ def test_a_real_fault_is_named_and_nothing_hangs():
 
 GRAPHS = """
 import sys, torch, warmpix
-from tests.support.images import jpeg
+from tests.support.images import any_jpeg
 from tests.support.pipeline import expected_batch
 from warmpix.torch import IMAGENET, ImageLoader
 
-files = [jpeg(seed, 300, 200, progressive=seed % 9 == 0) for seed in range(64)]
+files = [any_jpeg(seed, 300, 200, every=9) for seed in range(64)]
 expected = torch.from_numpy(expected_batch(files, IMAGENET)).cuda()
 engine = warmpix.Engine("cuda:0", "2MiB")  # every batch has misses
 loader = ImageLoader([(files[n % 64], n % 64) for n in range(16 * 60)], engine, 16, prefetch=4)

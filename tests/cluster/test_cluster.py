@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import warmpix
 from tests.conftest import GPU
-from tests.support.images import assert_same, jpeg, reference
+from tests.support.images import assert_same, jpeg, reference, unfinished
 from tests.support.pipeline import expected_batch
 from tests.support.server import ROOT, Cluster, await_stats, pixels, problem
 from warmpix import Key, RandomBoxes, Transform
@@ -135,7 +135,7 @@ def test_batches_are_put_together_in_order(client):
 
 
 def test_a_slow_image_does_not_hold_up_its_shards_hits(cluster):
-    slow = jpeg(0, 3000, 2000, progressive=True, quality=98)
+    slow = unfinished(0, 3000, 2000, quality=98)
     quick = FILES[KEYS.index(owned_by(ranking(Key.of(slow), 3)[0])[0])]
     with ThreadPoolExecutor(1) as thread:
         waiting, served = thread.submit(cluster.http.post, "/v1/decode", content=slow), 0

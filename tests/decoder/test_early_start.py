@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.cache.test_hazards import KINDS
-from tests.support.images import assert_same, jpeg, picture, reference, save
+from tests.support.images import assert_same, jpeg, picture, reference, save, unfinished
 from tests.support.jpeg_writer import write_jpeg
 from tests.support.rigs import open_rig
 from warmpix.decoder.jpeg.launches import guess_scratch, scratch_sizes
@@ -47,7 +47,7 @@ def test_a_batch_of_all_kinds_is_decoded_once(kernels, padding):
     known, launches = make_eager(kernels)
     new, turned = jpeg(0, 200, 150) + padding, jpeg(1, xmp=b'<x tiff:Orientation="8"/>')
     whole = jpeg(2, 200, 200)
-    others = [jpeg(3, progressive=True), save(picture(4), "PNG"), whole[:-900] + whole[-2:]]
+    others = [unfinished(3), save(picture(4), "PNG"), whole[:-900] + whole[-2:]]
     assert check(kernels, [known[0], new, *others, new, turned, known[1]]) == [
         *(("cuda", True), ("cuda", False)),
         *[("pillow", False)] * 3,

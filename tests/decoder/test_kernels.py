@@ -8,7 +8,7 @@ from blake3 import blake3
 from PIL import Image
 
 from tests.support.emulated import SHIM, EmulatedDevice
-from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
+from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save, unfinished
 from tests.support.jpeg_writer import segment, write_jpeg
 from warmpix.decoder.jpeg import layout
 from warmpix.device import Program
@@ -18,11 +18,8 @@ TWINS_KERNEL = str(SHIM.with_name("twins.cu"))
 JFIF = segment(0xE0, b"JFIF\0\1\1\0\0\1\0\1\0\0")
 
 
-@pytest.fixture(params=["inbox", "staged"])
-def kernels(kernels, request, monkeypatch):
-    """Small batches take the way of large ones too: staging, the GPU's hash and long runs."""
-    if request.param == "staged":
-        monkeypatch.setattr("warmpix.decoder.jpeg.codec.INBOX_BYTES", 0)
+@pytest.fixture
+def kernels(kernels, either_way):
     return kernels
 
 
@@ -199,7 +196,7 @@ def test_bytes_that_decode_to_nothing(kernels):
 def test_doubtful_files_go_to_pillow(kernels):
     data, restarted = jpeg(0, 200, 200), jpeg(1, restart_marker_blocks=2)
     cases = {
-        "progressive": jpeg(0, progressive=True),
+        "progressive": unfinished(0),
         "not_jpeg": save(picture(0), "PNG"),
         "short_scan": data[:-900] + data[-2:],
         "bad_code": data[:-2].replace(data[2000:2010], b"\xff\0" * 5) + bytes(300) + data[-2:],

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 import warmpix
-from tests.support import fuzz_kernels, mutants
+from tests.support import damage, fuzz_kernels, mutants
 from tests.support.emulated import sanitizer_environment
 from tests.support.images import assert_same, jpeg, reference
 from tests.support.jpeg_writer import segment
@@ -32,11 +32,12 @@ def test_kernels_stay_in_bounds_under_sanitizers():
 
 
 @needs_sanitizers
-def test_the_kernel_fuzzer_reaches_every_stage():
-    outcomes = fuzz_kernels.run(5000, seed=1)
-    assert outcomes.total() == 5000
+@pytest.mark.parametrize("kind", damage.KINDS)
+def test_the_kernel_fuzzer_reaches_every_stage(kind):
+    outcomes = fuzz_kernels.run(4000, 1, kind)
+    assert outcomes.total() == 4000
     ends = ("bad_code", "short_scan", "bad_restart", "out_of_range")
-    assert min(outcomes[end] for end in ("decoded", *(f"scan: {end}" for end in ends))) > 50
+    assert min(outcomes[end] for end in ("decoded", *(f"scan: {end}" for end in ends))) > 10
 
 
 @needs_sanitizers

@@ -54,7 +54,7 @@ def test_miss_then_hit_with_a_fallback_for_each_image(other):
     ours = "cuda" if name == "nvjpeg" else "pillow"
     cases = {jpeg(n, 90 + n, 70, subsampling=n % 3): name for n in range(9)}
     cases[jpeg(0, exif=exif_with(6))] = "cuda" if name == "nvjpeg" else name
-    cases[jpeg(0, progressive=True)] = "pillow" if name == "nvjpeg" else name
+    cases[jpeg(0, progressive=True)] = "cuda" if name == "nvjpeg" else name
     cases[save(picture(0).convert("CMYK"))] = ours
     cases[save(picture(0), keep_rgb=True)] = ours
     cases[jpeg(0)[:-2]] = ours

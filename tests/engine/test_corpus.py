@@ -10,7 +10,13 @@ DAMAGED_SCAN = "pillow_hopper_bad_exif.jpg"
 LACKS_ONLY_ITS_END = "pillow_truncated_jpeg.jpg"
 
 
-@pytest.mark.parametrize("folder", ["conformance", "photos", "large"])
+def is_ours(row):
+    kinds = row.get("kinds", "baseline")
+    huffman = kinds.startswith(("baseline", "extended-sequential", "progressive"))
+    return huffman and "incomplete-progression" not in kinds and row["file"] != DAMAGED_SCAN
+
+
+@pytest.mark.parametrize("folder", ["conformance", "photos", "large", "web"])
 def test_corpus_equals_pillow_on_miss_and_hit(open_engine, device, folder):
     rows = corpus(folder)
     engine = open_engine(device, "1GiB")
@@ -23,8 +29,7 @@ def test_corpus_equals_pillow_on_miss_and_hit(open_engine, device, folder):
         with engine.get(row["data"]) as hit:
             assert hit.cached
             assert_same(hit.numpy(), expected, f"on a hit of {row['file']}")
-        sequential = row.get("kinds", "baseline").startswith(("baseline", "extended-sequential"))
-        ours = sequential and device != "cpu" and row["file"] != DAMAGED_SCAN
+        ours = device != "cpu" and is_ours(row)
         assert hit.decoder == ("cuda" if ours else "pillow"), row["file"]
 
 

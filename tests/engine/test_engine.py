@@ -10,7 +10,16 @@ import pytest
 from blake3 import blake3
 
 import warmpix
-from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
+from tests.support.images import (
+    any_jpeg,
+    assert_same,
+    exif_with,
+    jpeg,
+    picture,
+    reference,
+    save,
+    unfinished,
+)
 from tests.support.queued import QueuedDevice
 from tests.support.workers import before_each_decode
 from warmpix.device.select import why_no_gpu
@@ -93,11 +102,11 @@ def test_lru_evicts_what_was_used_longest_ago(open_engine, device):
     assert counts(engine, "evictions", "entries") == (1, 3)
 
 
-@pytest.mark.parametrize("progressive", [False, True])
-def test_an_image_the_cache_cannot_take_is_still_returned(open_engine, device, progressive):
+@pytest.mark.parametrize("kind", range(3))
+def test_an_image_the_cache_cannot_take_is_still_returned(open_engine, device, kind):
     engine = open_engine(device, 2 * IMAGE_BYTES)
     (small,) = engine.add(jpeg(0))
-    data = jpeg(1, 200, 200, progressive=progressive)
+    data = any_jpeg(kind, 200, 200)
     (result,) = engine.add(data)
     assert (result.shape, result.stored) == ((200, 200, 3), False)
     assert_same(engine.get(data).numpy(), reference(data))
@@ -123,7 +132,7 @@ def test_one_read_copies_images_of_very_different_sizes(engine):
 @pytest.mark.parametrize("cache_size", [0, "1MiB"])
 def test_concurrent_misses_decode_once(open_engine, device, cache_size, monkeypatch):
     engine = open_engine(device, cache_size)
-    data = jpeg(0, progressive=True)
+    data = unfinished(0)
 
     def decode_once_all_have_asked(*args):
         while counts(engine, "coalesced") != (7,):
@@ -138,7 +147,7 @@ def test_concurrent_misses_decode_once(open_engine, device, cache_size, monkeypa
 
 def test_threads_share_an_engine(open_engine, device):
     engine = open_engine(device, 6 * IMAGE_BYTES)
-    files = [jpeg(seed, 20 + 3 * seed, 48, progressive=seed % 4 == 0) for seed in range(24)]
+    files = [any_jpeg(seed, 20 + 3 * seed, 48, every=4) for seed in range(24)]
     expected = [reference(data) for data in files]
 
     def work(seed):

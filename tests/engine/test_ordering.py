@@ -15,7 +15,7 @@ import pytest
 
 import warmpix
 from tests.cache.test_hazards import KINDS, SIZE, A, B, C
-from tests.support.images import assert_same, jpeg, reference
+from tests.support.images import any_jpeg, assert_same, reference
 from tests.support.rigs import open_rig
 from tests.support.server import ROOT
 from warmpix.api.tensors import MemoryHold
@@ -115,8 +115,8 @@ def test_scratch_is_reused_at_once_on_its_own_stream_only(rig):
 @pytest.mark.gpu
 def test_a_giant_image_does_not_raise_the_footprint_for_good(open_engine):
     engine = open_engine("cuda:0", "1MiB", scratch_budget="64MiB", pinned_budget="16MiB")
-    for options in ({}, {"progressive": True}):
-        data = jpeg(0, 8000, 6000, **options)
+    for kind in range(3):
+        data = any_jpeg(kind, 8000, 6000)
         with engine.get(data) as image:
             assert engine.stats()["scratch_bytes"] > 128 << 20
             assert_same(image.numpy(), reference(data))
@@ -193,7 +193,7 @@ def test_use_after_fork(engine):
 
 
 def test_close_waits_for_calls_on_other_threads(engine):
-    files = [jpeg(seed, progressive=seed % 2) for seed in range(8)]
+    files = [any_jpeg(seed) for seed in range(8)]
     started = threading.Barrier(5)
 
     def work(_):
@@ -227,16 +227,16 @@ def test_after_a_fault_close_raises_and_the_destructor_warns(kind):
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_a_process_may_exit_without_closing(name):
     program = (
-        "import warmpix; from tests.support.images import jpeg\n"
+        "import warmpix; from tests.support.images import any_jpeg\n"
         f"engine = warmpix.Engine({name!r}, '1MiB')\n"
-        "kept = engine.get(jpeg(0)).__dlpack__(), engine.read(jpeg(1, progressive=True))"
+        "kept = engine.get(any_jpeg(2)).__dlpack__(), engine.read([any_jpeg(0), any_jpeg(1)])"
     )
     ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
     assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 def test_ctrl_c_at_any_moment_leaves_the_engine_whole(engine):
-    files = [jpeg(seed, progressive=seed % 2) for seed in range(6)]
+    files = [any_jpeg(seed) for seed in range(6)]
 
     def work():
         while True:

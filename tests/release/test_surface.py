@@ -8,7 +8,7 @@ from tests.release import snapshot
 from tests.release.compare import breaks
 from tests.release.describe import NEEDS, PARTS, describe
 from tests.release.environment import only_settings
-from tests.support.images import jpeg
+from tests.support.images import unfinished
 from tests.support.server import Server
 
 RELEASED = snapshot.load()["surface"]
@@ -26,7 +26,7 @@ def test_only_adds_to_the_release(part):
 @pytest.mark.gpu
 def test_what_only_a_gpu_reports():
     with only_settings(), Server("--device", "cuda:0", "--cache-size", "8MiB") as server:
-        server.http.post("/v1/decode", content=jpeg(0, progressive=True))
+        server.http.post("/v1/decode", content=unfinished(0))
         metrics = server.http.get("/metrics").text
         assert isinstance(server.stats()["scratch_peak_bytes"], int)
         assert "\nwarmpix_scratch_peak_bytes " in metrics

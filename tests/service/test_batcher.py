@@ -2,7 +2,7 @@ import asyncio
 import threading
 import time
 
-from tests.support.images import jpeg
+from tests.support.images import jpeg, unfinished
 from tests.support.workers import before_each_decode
 from warmpix.api.keys import Options
 from warmpix.engine.answers import Payload, Want
@@ -97,18 +97,19 @@ def test_later_requests_do_not_overtake_one_that_waits(open_engine, monkeypatch)
     assert order == files
 
 
-def test_a_slow_fallback_holds_up_neither_its_batch_nor_the_loop(open_engine, monkeypatch):
-    go_on = threading.Event()
+def test_slow_files_hold_up_neither_their_batch_nor_the_loop(open_engine, monkeypatch):
+    go_on, engine = threading.Event(), open_engine("emulated")
+    monkeypatch.setattr(engine._runtime.device, "sleep_until_idle", lambda stream: go_on.wait(60))
     before_each_decode(monkeypatch, lambda *args: go_on.wait(60))
-    batcher = Batcher(open_engine("emulated"))
+    batcher = Batcher(engine)
 
     async def scenario():
-        files = [jpeg(0, progressive=True), jpeg(1, progressive=True), jpeg(2), jpeg(3)]
+        files = [unfinished(0), jpeg(1, progressive=True), jpeg(2), jpeg(3)]
         tasks = [asyncio.create_task(batcher.submit([data], Options(), NOTHING)) for data in files]
         await asyncio.gather(*tasks[2:])
         assert not any(task.done() for task in tasks[:2])
         go_on.set()
         return [outcomes[0][0].decoder for outcomes in await asyncio.gather(*tasks)]
 
-    assert asyncio.run(scenario()) == ["pillow", "pillow", "cuda", "cuda"]
+    assert asyncio.run(scenario()) == ["pillow", "cuda", "cuda", "cuda"]
     batcher.close()

@@ -9,7 +9,7 @@ import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
 
-from tests.support.images import jpeg
+from tests.support.images import jpeg, unfinished
 from tests.support.server import Server, problem
 from warmpix.service.app import create_app
 
@@ -53,7 +53,7 @@ def test_trouble_while_an_answer_is_encoded_is_a_503(open_engine, monkeypatch, t
 
 
 def test_pillow_that_cannot_start_fails_the_whole_request():
-    files = [("f", jpeg(seed, 600, 400, progressive=True)) for seed in range(16)]
+    files = [("f", unfinished(seed, 600, 400)) for seed in range(16)]
     with Server("--device", "cpu", "--pillow-threads", 16) as server:
         assert server.http.post("/v1/images", content=jpeg(1)).is_success  # connects
         with few_descriptors(server, 0):

@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 import warmpix
 from tests.conftest import GPU
 from tests.support.emulated import EmulatedDevice
-from tests.support.images import assert_same, jpeg, reference
+from tests.support.images import any_jpeg, assert_same, jpeg, reference
 from tests.support.server import IDLE, Server, await_stats, pixels, post_head, problem
 from tests.support.workers import before_each_decode
 from warmpix.api.keys import Options
@@ -106,7 +106,7 @@ def test_a_fatal_error_fails_waiting_requests_and_the_probes(device):
 
         def post_until_refused(client):
             for turn in range(100_000):
-                data = jpeg(client << 20 | turn, progressive=client % 2 == 1)
+                data = any_jpeg(client << 20 | turn)
                 response = server.http.post(("/v1/decode", "/v1/images")[client // 4], content=data)
                 if not response.is_success:
                     return problem(response, 503, "device_fault")

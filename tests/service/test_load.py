@@ -15,7 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 import warmpix
 from benchmarks.soak import soak
 from tests.conftest import GPU
-from tests.support.images import assert_same, assert_same_bytes, jpeg, reference, save
+from tests.support.images import assert_same, assert_same_bytes, jpeg, reference, save, unfinished
 from tests.support.server import IDLE, Server, pixels, post_head, problem
 
 LARGE = save(Image.new("RGB", (4000, 3000), "teal"))  # its answer outgrows a socket's buffers
@@ -89,7 +89,7 @@ def test_answers_that_are_not_read_count_as_pixels(server):
 
 def test_clients_that_leave_at_any_point_leak_nothing(server):
     for number, path in enumerate(["decode", "decode?format=png", "batch?store_size=99", "images"]):
-        for data in (jpeg(number), jpeg(number, progressive=True), LARGE):
+        for data in (jpeg(number), unfinished(number), LARGE):
             request = post_head(f"/v1/{path}", len(data)) + data
             for sent, read in ((30, 0), (-5, 0), (None, 0), (None, 1)):
                 with server.connect() as peer:
@@ -139,7 +139,7 @@ def test_pipelining_is_bounded(server):
 
 
 def test_a_flood_gets_right_pixels_or_429(server):
-    files = [jpeg(seed, 300, 200, progressive=True) for seed in range(96)]
+    files = [unfinished(seed, 300, 200) for seed in range(96)]
     with ThreadPoolExecutor(32) as clients:
         answers = list(clients.map(lambda f: server.http.post("/v1/decode", content=f), files))
     assert {answer.status_code for answer in answers} == {200, 429}

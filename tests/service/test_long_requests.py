@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.conftest import CLUSTERS, GPU
-from tests.support.images import assert_same, jpeg, reference
+from tests.support.images import assert_same, reference, unfinished
 from tests.support.server import Cluster, Server, pixels
 from warmpix import Key
 
@@ -21,7 +21,7 @@ _seeds = itertools.count()
 
 
 def new_files(count):
-    return [jpeg(next(_seeds), progressive=True) for _ in range(count)]
+    return [unfinished(next(_seeds)) for _ in range(count)]
 
 
 def add(server, files):

@@ -8,7 +8,7 @@ import pytest
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.images import jpeg
+from tests.support.images import jpeg, unfinished
 from tests.support.server import ROOT, Server, problem
 from warmpix.service.app import create_app
 from warmpix.service.stats import Stats
@@ -26,7 +26,7 @@ def scrape(http):
 def test_metrics_follow_the_work(open_engine, kernel_device):
     with TestClient(create_app(open_engine(kernel_device, 20_000))) as http:
         before = scrape(http)
-        for data in (jpeg(0), jpeg(0), jpeg(1), jpeg(2, progressive=True), b"junk"):
+        for data in (jpeg(0), jpeg(0), jpeg(1), unfinished(2), b"junk"):
             http.post("/v1/decode", content=data)
         for number in range(3):
             http.get(f"/v1/images/{number}")

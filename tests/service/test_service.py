@@ -12,6 +12,7 @@ from PIL import Image
 from tests.conftest import CLUSTERS, GPU
 from tests.engine.test_bad_input import BAD
 from tests.support.images import (
+    any_jpeg,
     assert_same,
     assert_same_bytes,
     corpus,
@@ -68,7 +69,7 @@ def test_eviction(server):
 
 
 def test_many_clients_at_once(server):
-    files = [jpeg(200 + seed, 90, 60, progressive=seed % 5 == 0) for seed in range(20)]
+    files = [any_jpeg(200 + seed, 90, 60, every=5) for seed in range(20)]
     before = server.stats()
 
     def post(number):

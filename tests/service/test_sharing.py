@@ -15,7 +15,7 @@ import pytest
 
 import warmpix
 from tests.conftest import GPU
-from tests.support.images import assert_same, jpeg
+from tests.support.images import assert_same, jpeg, unfinished
 from tests.support.pipeline import expected_batch
 from tests.support.rigs import open_rig
 from tests.support.server import ROOT, Server, problem
@@ -23,7 +23,7 @@ from tests.support.server import ROOT, Server, problem
 SPEC = warmpix.Transform(resize=(64, 64))
 FILES = [jpeg(seed) for seed in range(8)]
 EXPECTED = expected_batch(FILES, SPEC)
-SLOW = jpeg(9, 3000, 2000, progressive=True)
+SLOW = unfinished(9, 3000, 2000)
 
 BUSY_CLIENT = """
 import sys, warmpix

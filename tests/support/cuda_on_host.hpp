@@ -195,6 +195,8 @@ inline void __syncthreads() { fibers::meet_block(false); }
 inline unsigned __syncthreads_count(bool vote) { return fibers::meet_block(vote); }
 inline bool __syncthreads_and(bool vote) { return !fibers::meet_block(!vote); }
 inline unsigned __ballot_sync(unsigned, bool vote) { return fibers::ballot(vote); }
+inline void __syncwarp() { fibers::ballot(false); }
+inline void __threadfence() {}
 inline unsigned __shfl_sync(unsigned, unsigned value, unsigned lane) {
   return fibers::shuffle(value, lane);
 }
@@ -215,7 +217,11 @@ inline unsigned atomicCAS(unsigned* at, unsigned expected, unsigned value) {
   return std::exchange(*at, *at == expected ? value : *at);
 }
 inline unsigned atomicMax(unsigned* at, unsigned value) { return std::exchange(*at, max(*at, value)); }
-inline uint4 __ldcg(const uint4* at) { return *at; }
+template <class T>
+inline T atomicOr(T* at, T value) { return std::exchange(*at, *at | value); }
+template <class T>
+inline T __ldcg(const T* at) { return *at; }
+inline int __clz(unsigned x) { return __builtin_clz(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __ffsll(uint64_t x) { return __builtin_ffsll(x); }
 inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }

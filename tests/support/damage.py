@@ -7,6 +7,7 @@ from PIL import Image
 
 from tests.support.images import exif_with, jpeg, picture, save
 from tests.support.jpeg_writer import segment, write_jpeg
+from tests.support.progressive_writer import Scan, random_script, write_progressive
 
 _TELLING_BYTES = (0, 1, 2, 3, 4, 0x11, 0x22, 0x41, 0xFF)
 _MARKERS = (0, 0xFF, 0xD0, 0xD1, 0xD9, 0xDA, 0xC4)
@@ -44,7 +45,6 @@ def originals():
         jpeg(2, 48, 32, subsampling=1, restart_marker_blocks=2),
         jpeg(3, 20, 30, exif=exif_with(6), icc_profile=b"profile", optimize=True),
         jpeg(4, 16, 16, xmp=b'<x tiff:Orientation="3"/>', optimize=True),
-        jpeg(5, 24, 24, progressive=True),
         save(picture(6, 30, 20).convert("L"), optimize=True),
         save(picture(7, 16, 16).convert("CMYK"), optimize=True),
         save(picture(8, 135, 9).convert("L"), exif=exif_with(7), restart_marker_blocks=1),
@@ -65,6 +65,43 @@ def large_originals():
         save(picture(11, 200, 168, noise=120), quality=100, restart_marker_blocks=7),
         save(Image.fromarray(pattern), quality=90, subsampling=0),
     ]
+
+
+@functools.cache
+def progressive_originals():
+    rng, deep = np.random.default_rng(1), [(1, 0, 3), (1, 3, 2), (1, 2, 1), (1, 1, 0)]
+    usual = [(2, 2), (1, 1), (1, 1)]
+    refined = [
+        Scan([0], low=1),
+        *(Scan([0], k, 63, *bits, 5) for k, *bits in deep),
+        Scan([0], high=1),
+    ]
+    in_bands = [Scan([0, 1, 2]), *(Scan([c], 1, 63, restart=c) for c in (2, 0, 1))]
+    return [
+        jpeg(20, 24, 24, progressive=True),
+        jpeg(21, 17, 9, progressive=True, subsampling=0, quality=95, exif=exif_with(6)),
+        jpeg(22, 40, 16, progressive=True, subsampling=1, restart_marker_blocks=2),
+        save(picture(23, 70, 40).convert("L"), progressive=True, quality=90),
+        save(picture(24, 8, 8).convert("CMYK"), progressive=True),
+        write_progressive(rng, 56, 48, [(1, 1)], refined, busy=0.4, fill=1, energy=300),
+        write_progressive(rng, 20, 20, usual, in_bands, energy=300),
+        write_progressive(rng, 30, 9, usual, random_script(rng, usual, [0, 1]), energy=300),
+        write_progressive(rng, 90, 40, [(1, 1)], busy=0.1, energy=300),
+    ]
+
+
+@functools.cache
+def large_progressive_originals():
+    """Scans of many windows and several stretches."""
+    image = picture(25, 200, 168, noise=40).convert("L")
+    return [save(image, progressive=True, restart_marker_blocks=n) for n in (0, 70)]
+
+
+# By kind: the small files, and the large ones.
+KINDS = {
+    "sequential": (originals, large_originals),
+    "progressive": (progressive_originals, large_progressive_originals),
+}
 
 
 def mutate(rng, data):
@@ -93,7 +130,7 @@ def mutate(rng, data):
     return bytes(data)
 
 
-def mutants(rng, count):
-    """One in two hundred is large."""
-    sources = (large_originals() if rng.random() < 0.005 else originals() for _ in range(count))
-    return [mutate(rng, rng.choice(files)) for files in sources]
+def mutants(rng, count, kind=None):
+    """Of one of KINDS, or else of both. One in two hundred is large."""
+    sources = (KINDS[kind or rng.choice(list(KINDS))][rng.random() < 0.005] for _ in range(count))
+    return [mutate(rng, rng.choice(files())) for files in sources]

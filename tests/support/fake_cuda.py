@@ -94,6 +94,7 @@ class FakeCuda:
             **dict.fromkeys(
                 (
                     *("eventRecord", "eventQuery", "eventSynchronize", "streamWaitEvent"),
+                    "eventDestroy",
                     *("memPoolCreate", "memPoolGetAttribute", "memPoolSetAttribute"),
                     "memPoolTrimTo",
                 ),
@@ -103,7 +104,7 @@ class FakeCuda:
             "memcpyAsync": lambda target, source, size, *rest: ctypes.memmove(target, source, size),
         }
         constants = (
-            *("eventDisableTiming", "streamNonBlocking", "hostAllocPortable", "memcpyDefault"),
+            *("streamNonBlocking", "hostAllocPortable", "memcpyDefault"),
             *("cudaMemPoolAttrReleaseThreshold", "cudaMemPoolReuseAllowInternalDependencies"),
             *("cudaMemPoolAttrReservedMemHigh", "cudaMemPoolAttrReservedMemCurrent"),
             *(
@@ -116,6 +117,8 @@ class FakeCuda:
             "runtime",
             **{name: self._in_context(call) for name, call in needing_a_context.items()},
             **{name: name for name in constants},
+            eventBlockingSync=1,
+            eventDisableTiming=2,
             CUDARuntimeError=CUDARuntimeError,
             MemPoolProps=lambda *args: args,
             getDeviceCount=lambda: self.count,

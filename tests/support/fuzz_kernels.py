@@ -1,12 +1,13 @@
 """Damaged files through the decoder's kernels, built as host C++ under ASan and UBSan.
 
-    python -m tests.support.fuzz_kernels COUNT [SEED]
+    python -m tests.support.fuzz_kernels COUNT [SEED [KIND]]
 
-This checks safety only; mutants.py checks pixels. A crash, a stray access or a hang ends the run,
-and leaves the files of its batch in build/fuzz. `replay FILE...` in place of COUNT decodes files
-one at a time, to tell which it was.
+KIND is sequential or progressive; without it there are both. A crash, a stray access, a hang or a
+pixel that is not Pillow's ends the run, and leaves the files of its batch in build/fuzz.
+`replay FILE...` in place of COUNT decodes files one at a time, to tell which it was.
 """
 
+import ctypes
 import faulthandler
 import json
 import os
@@ -22,8 +23,11 @@ from unittest import mock
 
 import numpy as np
 
+import warmpix
 from tests.support import damage
 from tests.support.emulated import BUILD, EmulatedDevice, sanitizer_environment
+from tests.support.images import assert_same
+from tests.support.mutants import lenient_reference
 from warmpix.api.keys import digests_of
 from warmpix.decoder.jpeg.codec import JpegCodec
 from warmpix.decoder.jpeg.lane import INBOX_BYTES
@@ -42,19 +46,42 @@ WAYS = [(eager, inbox) for eager in (False, True) for inbox in (0, INBOX_BYTES)]
 
 @contextmanager
 def open_decoder():
+    """The codec, and an engine that has Pillow's pixels."""
     device = EmulatedDevice(sanitize=True)
     completions = Completions(device)
     try:
         transfers = Transfers(device, completions, Sizing(1.1, 0), 64 << 20)
-        yield JpegCodec(transfers, Limits(1 << 20, 1 << 20, 256), 1 << 30, jpeg_orientation)
+        codec = JpegCodec(transfers, Limits(1 << 20, 1 << 20, 256), 1 << 30, jpeg_orientation)
+        with warmpix.Engine("cpu", 0, pillow_threads=1) as host:
+            yield codec, host
     finally:
         completions.close()
 
 
-def decode(codec, files, way):
+def run_plan(decoder, decoding, plan, files):
+    (codec, host), ends = decoder, [f"header: {reason}" for reason in plan.rejected.values()]
+    for work in plan.rounds:
+        sizes = (3 * work.sides.prod(axis=1)).tolist()
+        with Scratch(codec.device, sizes, decoding.stream) as targets:
+            decoding.begin(work)
+            decoding.decode(work, np.array(targets))
+            doubts = decoding.verdicts(work, decoding.stream.record())
+            for place, sides, target, size in zip(*work[1:], targets, sizes, strict=True):
+                ends.append(f"scan: {doubts[place]}" if place in doubts else "decoded")
+                if place not in doubts:
+                    got = np.frombuffer(ctypes.string_at(target, size), np.uint8).reshape(*sides, 3)
+                    assert_same(got, lenient_reference(files[place], host), f"in file {place}")
+    for slow in plan.postponed:
+        with closing(slow):
+            assert slow.start(0)
+            ends += run_plan(decoder, slow, slow.plan(), files)
+    return ends
+
+
+def decode(decoder, files, way):
     """How each file ends: `header: REASON`, `scan: REASON` or `decoded`. `way` is one of WAYS."""
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-    early, inbox = way
+    (codec, _), (early, inbox) = decoder, way
     codec.recent_misses = 100
     with mock.patch("warmpix.decoder.jpeg.codec.INBOX_BYTES", inbox):
         inspection = codec.inspect(Files(files, list(map(len, files)), None, None), True)
@@ -62,30 +89,22 @@ def decode(codec, files, way):
         inspection.send(early)
         assert (inspection.digests() == digests_of(files)).all()
         with nullcontext() if early else mock.patch.object(inspection, "_start_early"):
-            rounds, rejected = inspection.plan(np.arange(len(files)))
-        ends = [f"header: {reason}" for reason in rejected.values()]
-        for work in rounds:
-            sizes = (3 * work.sides.prod(axis=1)).tolist()
-            with Scratch(codec.device, sizes, inspection.stream) as targets:
-                inspection.begin(work)
-                inspection.decode(work, np.array(targets))
-                doubts = inspection.verdicts(work, inspection.stream.record())
-            ends += [f"scan: {doubts[p]}" if p in doubts else "decoded" for p in work.places]
-    return ends
+            plan = inspection.plan(np.arange(len(files)))
+        return run_plan(decoder, inspection, plan, files)
 
 
-def batch_of(seed, number):
+def batch_of(seed, number, kind):
     rng = random.Random(f"{seed}/{number}")
-    return damage.mutants(rng, rng.choice(BATCH_SIZES))
+    return damage.mutants(rng, rng.choice(BATCH_SIZES), kind)
 
 
-def work(count, seed):
+def work(count, seed, kind):
     """Names each batch before it starts, as a sanitizer's report ends the process."""
     outcomes, number = Counter(), 0
     with open_decoder() as decoder:
         while left := count - outcomes.total():
             print(number, flush=True)
-            files = batch_of(seed, number)[:left]
+            files = batch_of(seed, number, kind)[:left]
             outcomes.update(decode(decoder, files, WAYS[number % len(WAYS)]))
             number += 1
     print(json.dumps(outcomes))
@@ -100,9 +119,9 @@ def replay(paths):
             print(*ends)
 
 
-def run(count, seed):
+def run(count, seed, kind=""):
     """Returns how the files ended."""
-    command = [sys.executable, "-m", __spec__.name, "work", str(count), str(seed)]
+    command = [sys.executable, "-m", __spec__.name, "work", str(count), str(seed), kind]
     done = subprocess.run(
         command, cwd=BUILD.parents[1], env=sanitizer_environment(), stdout=subprocess.PIPE
     )
@@ -110,7 +129,7 @@ def run(count, seed):
     last = json.loads(done.stdout.splitlines()[-1])
     if isinstance(last, int):
         FAILURES.mkdir(parents=True, exist_ok=True)
-        for place, data in enumerate(batch_of(seed, last)):
+        for place, data in enumerate(batch_of(seed, last, kind)):
             (FAILURES / f"{seed}-{last}-{place:02}.jpg").write_bytes(data)
         raise AssertionError(f"a batch failed; its files are {FAILURES}/{seed}-{last}-*.jpg")
     done.check_returncode()
@@ -120,14 +139,14 @@ def run(count, seed):
 def main(first, *rest):
     warnings.simplefilter("ignore")  # Pillow's, about damaged EXIF
     if first == "work":
-        work(*map(int, rest))
+        work(int(rest[0]), *rest[1:])
     elif first == "replay":
         if "libasan" not in os.environ.get("LD_PRELOAD", ""):
             os.execve(sys.executable, sys.orig_argv, sanitizer_environment())
         replay(rest)
     else:
         count, start = int(first), time.monotonic()
-        outcomes = run(count, int(rest[0]) if rest else 0)
+        outcomes = run(count, *rest or [0])
         for outcome, number in sorted(outcomes.items()):
             print(f"{number:9,} {outcome}")
         declined = sum(n for outcome, n in outcomes.items() if outcome.startswith("header"))

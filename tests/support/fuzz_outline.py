@@ -79,7 +79,7 @@ def main(count, seed="0"):
         corpus = FOLDER / f"corpus-{seed}"
         shutil.rmtree(corpus, ignore_errors=True)
         corpus.mkdir(parents=True)
-        for number, data in enumerate(damage.originals()):
+        for number, data in enumerate(damage.originals() + damage.progressive_originals()):
             (corpus / f"whole-{number}").write_bytes(data)
             (corpus / f"unended-{number}").write_bytes(data[:-2])
         # To libFuzzer, a seed of 0 means a random one.

@@ -30,6 +30,19 @@ def jpeg(seed, width=64, height=48, **options):
     return save(picture(seed, width, height), **options)
 
 
+def unfinished(seed, width=64, height=48, **options):
+    """A progressive JPEG without its last scan, which the kernels leave to Pillow."""
+    data = jpeg(seed, width, height, progressive=True, **options)
+    return data[: data.rindex(b"\xff\xda")] + data[-2:]
+
+
+def any_jpeg(seed, width=64, height=48, every=3):
+    """Of `every` seeds in a row, one gives a file for Pillow, and one a progressive file."""
+    if seed % every == 0:
+        return unfinished(seed, width, height)
+    return jpeg(seed, width, height, progressive=seed % every == 1)
+
+
 def exif_with(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation

@@ -10,7 +10,7 @@ def segment(code, payload):
     return struct.pack(">BBH", 0xFF, code, len(payload) + 2) + payload
 
 
-def _ceil_div(a, b):
+def ceil_div(a, b):
     return -(-a // b)
 
 
@@ -28,7 +28,7 @@ def _symbols(block, former_dc):
         yield 1, 0, 0
 
 
-def _table(symbols, rng):
+def random_table(symbols, rng):
     """A random prefix code, often a wasteful one: its DHT body, and each symbol's bits."""
     shortest = int(rng.choice([1, 1, 1, 6, 11]))
     lengths, space = [], (1 << 16) - 1
@@ -45,12 +45,12 @@ def _table(symbols, rng):
     return bytes(lengths.count(n) for n in range(1, 17)) + bytes(symbols), codes
 
 
-def _pack(bits):
+def pack_bits(bits):
     bits += "1" * (-len(bits) % 8)
     return int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\0")
 
 
-def _random_block(rng, quant, energy):
+def random_block(rng, quant, energy):
     values = rng.normal(size=64) * (rng.random(64) < rng.choice([0, 0.05, 0.3, 1]))
     values *= rng.random() * energy / max(np.linalg.norm(values), 1e-9)
     values[0] = rng.integers(-1000, 1000)
@@ -85,7 +85,7 @@ def write_jpeg(
     parts.append(segment(0xDD, struct.pack(">H", restart)))
     for members in scans or [range(count)]:
         h, v = sampling[members[0]] if len(members) == 1 else (1, 1)
-        mcus = _ceil_div(width * h, 8 * h_max) * _ceil_div(height * v, 8 * v_max)
+        mcus = ceil_div(width * h, 8 * h_max) * ceil_div(height * v, 8 * v_max)
         order = [c for c in members for _ in range(sampling[c][0] * sampling[c][1])]
         intervals = []
         for mcu in range(mcus):
@@ -93,14 +93,16 @@ def write_jpeg(
                 intervals.append([])
                 dc = [0] * count
             for c in members if len(members) == 1 else order:
-                block = _random_block(rng, quants[c], energy)
+                block = random_block(rng, quants[c], energy)
                 table = 0 if shared_tables else c
                 intervals[-1] += [(ac << 4 | table, s, x) for ac, s, x in _symbols(block, dc[c])]
                 dc[c] = block[0]
         used = Counter(code[:2] for interval in intervals for code in interval)
         codes = {}
         for table in sorted({table for table, _ in used}):
-            body, codes[table] = _table([s for (t, s), _ in used.most_common() if t == table], rng)
+            body, codes[table] = random_table(
+                [s for (t, s), _ in used.most_common() if t == table], rng
+            )
             parts.append(segment(0xC4, bytes([table]) + body))
         header = b"".join(bytes([ids[c], 0 if shared_tables else c * 0x11]) for c in members)
         parts.append(segment(0xDA, bytes([len(members)]) + header + b"\0\x3f\0"))
@@ -112,5 +114,5 @@ def write_jpeg(
                 size = symbol & 15
                 stored = value if value > 0 else value + (1 << size) - 1
                 bits.append(codes[table][symbol] + (format(stored, f"0{size}b") if size else ""))
-            parts.append(_pack("".join(bits)))
+            parts.append(pack_bits("".join(bits)))
     return b"".join([*parts, b"\xff\xd9"])

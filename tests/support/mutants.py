@@ -1,8 +1,9 @@
 """The check that damaged files give Pillow's pixels or a named error, and harm no good ones.
 
-    python -m tests.support.mutants DEVICE COUNT [SEED]
+    python -m tests.support.mutants DEVICE COUNT [SEED [KIND]]
 
 DEVICE is cpu, cuda:N, emulated, or sanitized: emulated, under ASan (to be preloaded) and UBSan.
+KIND is sequential or progressive; without it there are both.
 """
 
 import faulthandler
@@ -25,42 +26,43 @@ MOST_PROCESSES = 8  # each has a CUDA context, and they take turns on the GPU
 HANG_SECONDS = 120
 
 
-def check_mutant(engine, data, result):
+def check_mutant(engine, host, data, result):
     if result.error is not None:
         assert isinstance(result.error, warmpix.SourceError)
         return result.error.code
     got = engine.get(result.key).numpy()
-    try:
-        expected = reference(data)
-    except Exception:
-        expected = _lenient_reference(data)
-    assert_same(got, expected, f"from {result.decoder} for {data.hex()}")
+    assert_same(got, lenient_reference(data, host), f"from {result.decoder} for {data.hex()}")
     return result.decoder
 
 
-def _lenient_reference(data):
-    """Where we promise more than Pillow: a missing end marker, and EXIF that it chokes on."""
-    with warmpix.Engine("cpu", 0, pillow_threads=1) as engine:
-        return engine.get(data).numpy()
+def lenient_reference(data, host):
+    """We promise more than Pillow for a missing end marker, and for EXIF that it chokes on."""
+    try:
+        return reference(data)
+    except Exception:
+        return host.get(data).numpy()
 
 
-def run(engine, count, seed, progress=lambda: None):
+def run(engine, count, seed, progress=lambda: None, kind=None):
     """Decodes `count` mutants in batches with good files. Returns how each ended."""
     rng = random.Random(seed)
-    good = damage.originals()
+    good = damage.originals() + damage.progressive_originals()[:3]
     expected = [reference(data) for data in good]
-    outcomes = Counter()
+    outcomes, host = Counter(), warmpix.Engine("cpu", 0, pillow_threads=1)
     for first in range(0, count, BATCH):
         progress()
         engine.clear()
-        files = damage.mutants(rng, min(BATCH, count - first))
+        files = damage.mutants(rng, min(BATCH, count - first), kind)
         half = len(files) // 2
         results = engine.add([*files[:half], *good, *files[half:]])
         for pixels in expected:
             assert_same(engine.get(results.pop(half).key).numpy(), pixels)
         spec = warmpix.Transform(resize=rng.randint(1, 50), crop=9, filter="bicubic")
         assert_same(engine.batch(good, spec).numpy(), expected_batch(good, spec))
-        outcomes.update(check_mutant(engine, *pair) for pair in zip(files, results, strict=True))
+        outcomes.update(
+            check_mutant(engine, host, *two) for two in zip(files, results, strict=True)
+        )
+    host.close()
     return outcomes
 
 
@@ -68,24 +70,24 @@ def _rewind_watchdog():
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
 
 
-def _run_share(device, count, seed):
+def _run_share(device, count, seed, kind):
     warnings.simplefilter("ignore")
     if device in ("emulated", "sanitized"):
         device = EmulatedDevice(sanitize=device == "sanitized")
     with warmpix.Engine(device, "256MiB", max_pixels=1 << 20, pillow_threads=2) as engine:
-        outcomes = run(engine, count, seed, _rewind_watchdog)
+        outcomes = run(engine, count, seed, _rewind_watchdog, kind)
     faulthandler.cancel_dump_traceback_later()
     return outcomes
 
 
-def main(device, count, seed=0):
+def main(device, count, seed=0, kind=None):
     """The files depend on the count and the seed, and not on the number of cores."""
     count = int(count)
     shares = min(MOST_PROCESSES, -(-count // (10 * BATCH)))
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(shares, usable_cores()), spawn) as processes:
         futures = [
-            processes.submit(_run_share, device, (count + i) // shares, f"{seed}/{i}")
+            processes.submit(_run_share, device, (count + i) // shares, f"{seed}/{i}", kind)
             for i in range(shares)
         ]
         print(dict(sum((future.result() for future in futures), Counter())))

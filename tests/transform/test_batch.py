@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import warmpix
-from tests.support.images import assert_same, corpus, jpeg, picture, reference_image, save
+from tests.support.images import any_jpeg, assert_same, corpus, jpeg, picture, reference_image, save
 from tests.support.pipeline import expected_batch, transformed
 from tests.support.rigs import open_rig
 from tests.support.workers import before_each_decode
@@ -117,7 +117,7 @@ def test_hits_take_three_launches(open_engine):
 
 def test_a_batch_larger_than_the_cache_and_the_scratch_budget(open_engine, device):
     engine = open_engine(device, 200_000, scratch_budget="1MiB")
-    files = [jpeg(seed, 200, 150, progressive=seed % 7 == 0) for seed in range(15)]
+    files = [any_jpeg(seed, 200, 150, every=7) for seed in range(15)]
     spec = Transform(resize=(150, 160))
     for _ in range(2):
         assert_same(

@@ -9,10 +9,13 @@ For each group of files, in this order:
     then for each round: begin, decode, verdicts
 
 Only `send`, `digests`, `plan` and `verdicts` wait, so the engine can overlap several groups.
+
+Files that take long are postponed by the plan. They are started at once, and have a plan and rounds
+of their own, for which another thread waits.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple, TypeAlias
 
@@ -42,23 +45,17 @@ class Round(NamedTuple):
         return [self.part(slice(middle)), self.part(slice(middle, None))]
 
 
-class Inspection(ABC):
-    """One group in a codec's hands. It must be closed."""
+class Plan(NamedTuple):
+    rounds: list[Round]
+    rejected: Rejected
+    postponed: Sequence["Postponed"] = ()
+
+
+class Decoding:
+    """Files in a codec's hands, and their rounds. It must be closed."""
 
     stream: Stream  # on which its rounds run, once one is planned
     guessed = False  # the round that was last begun took more scratch than it needs
-
-    def send(self, may_start_early: bool) -> None:
-        """`may_start_early` lets it take scratch for decoding before `plan` is called."""
-        return
-
-    @abstractmethod
-    def digests(self) -> Ints:
-        """Each file's BLAKE3. Paths that could not be read have their errors by now."""
-
-    @abstractmethod
-    def plan(self, wanted: Ints) -> tuple[list[Round], Rejected]:
-        """For the files at these places, which may be none."""
 
     def begin(self, work: Round) -> None:
         """Queues all of a round that needs no targets."""
@@ -75,6 +72,36 @@ class Inspection(ABC):
     def close(self) -> None:
         """Blocks only if work was given up."""
         return
+
+
+class Inspection(Decoding, ABC):
+    """One group."""
+
+    def send(self, may_start_early: bool) -> None:
+        """`may_start_early` lets it take scratch for decoding before `plan` is called."""
+        return
+
+    @abstractmethod
+    def digests(self) -> Ints:
+        """Each file's BLAKE3. Paths that could not be read have their errors by now."""
+
+    @abstractmethod
+    def plan(self, wanted: Ints) -> Plan:
+        """For the files at these places, which may be none."""
+
+
+class Postponed(Decoding, ABC):
+    """Slow files of a group. It may outlive the group's inspection."""
+
+    places: Ints
+
+    @abstractmethod
+    def start(self, timeout: float) -> bool:
+        """Queues the slow work. Returns False if there was no room for it in so many seconds."""
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """Sleeps until that work is done."""
 
 
 class Codec:
@@ -96,5 +123,5 @@ class _HashingOnly(Inspection):
         with ExitStack() as scope:
             return digests_of(self._files.in_memory(scope))
 
-    def plan(self, wanted: Ints) -> tuple[list[Round], Rejected]:
-        return [], dict.fromkeys(wanted.tolist(), "")
+    def plan(self, wanted: Ints) -> Plan:
+        return Plan([], dict.fromkeys(wanted.tolist(), ""))

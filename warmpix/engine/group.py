@@ -1,32 +1,116 @@
 """One group of files on its way into the cache: hash, claim, decode, publish."""
 
+import threading
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 
 from warmpix.cache.cache import CLAIMED
-from warmpix.decoder.codec import Rejected, Round
+from warmpix.decoder.codec import Decoding, Postponed, Rejected, Round
 from warmpix.device import Scratch
 from warmpix.device.base import NO_ROWS, Ints, aligned
 from warmpix.engine.runtime import Runtime
-from warmpix.errors import OutOfMemoryError, detached
+from warmpix.errors import DeviceError, OutOfMemoryError, detached, own_trouble
 from warmpix.sources.files import Files
 from warmpix.sources.table import SourceTable
 from warmpix.transform.views import REDUCTION, Views, plan_reduction
 
 
-class Group:
-    """Call `inspection.send`, `claim`, `launch` and `finish` in turn, and `close` in any case.
+class _Misses:
+    """Claimed files of a group, which go through a codec's rounds or else to Pillow.
 
     A file's place is its position in the group, and its row that in the table.
     """
+
+    _decoding: Decoding
+    _slots: Ints  # by place
 
     def __init__(self, runtime: Runtime, table: SourceTable, rows: Ints, files: Files) -> None:
         self._runtime, self._cache = runtime, runtime.cache
         self._table, self._rows, self._files = table, rows, files
         self._owned = NO_ROWS  # places that are claimed, and neither settled nor handed on
-        self.inspection = runtime.codec.inspect(files, table.options.exif)
-        self._steps = self._decode()
+
+    def _disown(self, places: Ints) -> None:
+        owned = self._owned
+        self._owned = NO_ROWS if len(places) == len(owned) else np.setdiff1d(owned, places, True)
+
+    def _decode(self, rounds: list[Round]) -> Generator[None, None, None]:
+        """Pauses whenever a round is queued, before it waits for that."""
+        while rounds:
+            work = rounds.pop(0)
+            try:
+                yield from self._decode_round(work)
+            except OutOfMemoryError as error:  # halved until only what cannot fit fails
+                if self._decoding.guessed or len(work.places) > 1:
+                    rounds[:0] = [work] if self._decoding.guessed else work.halves()
+                else:
+                    self._disown(work.places)
+                    self._cache.fail(self._slots[work.places], detached(error))
+            if rounds:
+                yield  # so that what the cache did not take can be used, and freed
+
+    def _decode_round(self, work: Round) -> Generator[None, None, None]:
+        cache, decoding, slots = self._cache, self._decoding, self._slots[work.places]
+        reduction, sides = None, work.sides
+        if store_size := self._table.options.store_size:
+            reduction = plan_reduction(sides, store_size)
+            sides = reduction["axes"]["resized"]
+        with cache.device.translating:
+            decoding.begin(work)
+            with cache.writing(slots, sides, work.decoder, decoding.stream) as targets:
+                if reduction is None:
+                    decoding.decode(work, targets)
+                else:
+                    self._decode_reduced(work, reduction, targets)
+                written = decoding.stream.record()
+                yield
+                doubtful = decoding.verdicts(work, written)
+        places = work.places
+        if doubtful:
+            cache.unwrite(self._slots[list(doubtful)], ())
+            places = np.setdiff1d(places, list(doubtful))
+            slots = self._slots[places]
+        if len(places):
+            self._runtime.counters.add_decodes(work.decoder, len(places))
+            cache.publish(slots, written)
+            self._disown(places)
+        self._hand_to_pillow(doubtful)
+
+    def _decode_reduced(self, work: Round, views: Views, targets: Ints) -> None:
+        """Whole into scratch, and from there scaled down into the cache."""
+        sizes = aligned(3 * work.sides.prod(axis=1))
+        stream = self._decoding.stream
+        with Scratch(self._cache.device, [int(sizes.sum())], stream) as (whole,):
+            views["source"], views["target"] = whole + sizes.cumsum() - sizes, targets
+            self._decoding.decode(work, views["source"])
+            self._runtime.resampler.run(views, REDUCTION, stream)
+
+    def _hand_to_pillow(self, rejected: Rejected) -> None:
+        if not rejected:
+            return
+        # The largest first, or one of them could keep the call waiting while other workers idle.
+        places = np.array(sorted(rejected, key=self._files.sizes.__getitem__, reverse=True))
+        self._runtime.counters.add_labels("fallbacks", filter(None, rejected.values()))
+        self._runtime.fallback.submit(self._table, self._rows[places], self._slots[places])
+        self._disown(places)
+
+    def _give_up(self, error: BaseException | None) -> None:
+        """With no error, whoever has joined one of these decodes tries it again."""
+        owned, self._owned = self._owned, NO_ROWS
+        if len(owned):
+            self._cache.fail(self._slots[owned], error)
+
+
+class Group(_Misses):
+    """Call `inspection.send`, `claim`, `plan`, `hand_on` while any are `postponed`, `launch` and
+    `finish` in turn, and `close` in any case."""
+
+    def __init__(self, runtime: Runtime, table: SourceTable, rows: Ints, files: Files) -> None:
+        super().__init__(runtime, table, rows, files)
+        self.postponed: list[Postponed] = []
+        self._steps: Generator[None, None, None] | None = None
+        self.inspection = self._decoding = runtime.codec.inspect(files, table.options.exif)
 
     def claim(self) -> tuple[Ints, Ints, Ints | None]:
         """The rows that could be read, with what `Cache.claim` gave them. Their holds are the
@@ -42,85 +126,81 @@ class Group:
         self.misses = self._owned = places if statuses is None else places[statuses == CLAIMED]
         return rows, slots, statuses
 
+    def plan(self) -> None:
+        rounds, rejected, postponed = self.inspection.plan(self.misses)
+        self.postponed += postponed
+        self._hand_to_pillow(rejected)
+        self._steps = self._decode(rounds)
+
+    def hand_on(self, timeout: float) -> threading.Thread | None:
+        """Starts the next postponed files, and a thread that publishes them, if there is room."""
+        work = self.postponed[0]
+        if not work.start(timeout):
+            return None
+        thread = _SlowFiles(self, work).start()
+        del self.postponed[0]
+        self._disown(work.places)
+        return thread
+
     def launch(self) -> None:
         """Queues the kernels of the first round, which mostly is the only one."""
-        next(self._steps, None)
+        next(self.finish(), None)
 
     def finish(self) -> Iterator[None]:
         """Waits for each round, and publishes it. Pauses between rounds."""
+        assert self._steps is not None
         return self._steps
 
-    def _disown(self, places: Ints) -> None:
-        owned = self._owned
-        self._owned = NO_ROWS if len(places) == len(owned) else np.setdiff1d(owned, places, True)
-
-    def _decode(self) -> Generator[None, None, None]:
-        """Pauses whenever a round is queued, before it waits for that."""
-        rounds, rejected = self.inspection.plan(self.misses)
-        self._hand_to_pillow(rejected)
-        while rounds:
-            work = rounds.pop(0)
-            try:
-                yield from self._decode_round(work)
-            except OutOfMemoryError as error:  # halved until only what cannot fit fails
-                if self.inspection.guessed or len(work.places) > 1:
-                    rounds[:0] = [work] if self.inspection.guessed else work.halves()
-                else:
-                    self._disown(work.places)
-                    self._cache.fail(self._slots[work.places], detached(error))
-            if rounds:
-                yield  # so that what the cache did not take can be used, and freed
-
-    def _decode_round(self, work: Round) -> Generator[None, None, None]:
-        cache, inspection, slots = self._cache, self.inspection, self._slots[work.places]
-        reduction, sides = None, work.sides
-        if store_size := self._table.options.store_size:
-            reduction = plan_reduction(sides, store_size)
-            sides = reduction["axes"]["resized"]
-        with cache.device.translating:
-            inspection.begin(work)
-            with cache.writing(slots, sides, work.decoder, inspection.stream) as targets:
-                if reduction is None:
-                    inspection.decode(work, targets)
-                else:
-                    self._decode_reduced(work, reduction, targets)
-                written = inspection.stream.record()
-                yield
-                doubtful = inspection.verdicts(work, written)
-        places = work.places
-        if doubtful:
-            cache.unwrite(self._slots[list(doubtful)], ())
-            places = np.setdiff1d(places, list(doubtful))
-            slots = self._slots[places]
-        if len(places):
-            self._runtime.counters.add_decodes(work.decoder, len(places))
-            cache.publish(slots, written)
-            self._disown(places)
-        self._hand_to_pillow(doubtful)
-
-    def _decode_reduced(self, work: Round, views: Views, targets: Ints) -> None:
-        """Whole into scratch, and from there scaled down into the cache."""
-        sizes = aligned(3 * work.sides.prod(axis=1))
-        stream = self.inspection.stream
-        with Scratch(self._cache.device, [int(sizes.sum())], stream) as (whole,):
-            views["source"], views["target"] = whole + sizes.cumsum() - sizes, targets
-            self.inspection.decode(work, views["source"])
-            self._runtime.resampler.run(views, REDUCTION, stream)
-
-    def _hand_to_pillow(self, rejected: Rejected) -> None:
-        if not rejected:
-            return
-        # The largest first, or one of them could keep the call waiting while other workers idle.
-        places = np.array(sorted(rejected, key=self._files.sizes.__getitem__, reverse=True))
-        self._runtime.counters.add_labels("fallbacks", filter(None, rejected.values()))
-        self._runtime.fallback.submit(self._table, self._rows[places], self._slots[places])
-        self._disown(places)
-
     def close(self) -> None:
-        """Whoever has joined a decode that is given up here tries it again."""
         try:
-            self._steps.close()
+            if self._steps is not None:
+                self._steps.close()
         finally:
-            if len(self._owned):
-                self._cache.fail(self._slots[self._owned], None)
-            self.inspection.close()
+            self._give_up(None)
+            try:
+                while self.postponed:
+                    self.postponed.pop().close()
+            finally:
+                self.inspection.close()
+
+
+class _SlowFiles(_Misses):
+    """Postponed files, on a thread that publishes them even if their caller has left."""
+
+    _decoding: Postponed
+
+    def __init__(self, group: Group, work: Postponed) -> None:
+        super().__init__(group._runtime, group._table, group._rows, group._files)
+        self._decoding, self._slots, self._owned = work, group._slots, work.places
+
+    def start(self) -> threading.Thread:
+        """Takes over the claims and the codec's work, unless it raises."""
+        slots = self._slots[self._owned]
+        with ExitStack() as scope:
+            scope.enter_context(self._runtime.gate)  # so that the engine closes after it
+            self._cache.share(slots)
+            scope.callback(self._release, slots)
+            thread = threading.Thread(target=self._run, name="warmpix-postponed", daemon=True)
+            self._scope = scope.pop_all()
+        try:
+            thread.start()
+        except BaseException:
+            self._scope.close()
+            raise
+        return thread
+
+    def _release(self, slots: Ints) -> None:
+        with suppress(DeviceError), self._cache.device.active():  # callers meet it themselves
+            self._cache.release(slots, ())
+
+    def _run(self) -> None:
+        with self._scope:
+            try:
+                with self._cache.device.active(), closing(self._decoding):
+                    rounds, rejected, _ = self._decoding.plan()
+                    self._hand_to_pillow(rejected)
+                    with self._runtime.postponed_turn:
+                        for _ in self._decode(rounds):
+                            pass
+            except Exception as error:
+                self._give_up(detached(own_trouble(error) or error))

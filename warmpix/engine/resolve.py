@@ -1,12 +1,13 @@
 """From a call's sources to held slots of the cache. Every call takes this one path.
 
     look up the keys that are known -> hash the other files, and claim or join their keys
-    -> decode the claimed ones -> wait for Pillow, and for other callers' decodes
+    -> decode the claimed ones -> wait for slow files, Pillow and other callers' decodes
 
 The caller pulls chunks on its own thread. Decoders only publish and signal.
 """
 
 import queue
+import threading
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
@@ -101,6 +102,7 @@ class Resolution:
         self.outcomes = Outcomes(runtime.cache, table.keys)
         self._held: _Held | None = None
         self._to_retry: list[int] = []
+        self._publishers: list[threading.Thread] = []  # of its postponed files
         self._has_turn = False
         self._paces = False  # it pulls without a pause, so Pillow's work can wait for it
         self._running: Chunks | None = None
@@ -116,6 +118,9 @@ class Resolution:
             held, self._held, self._running = self._held, None, None
             if held:
                 self._cache.release(held.slots, ())
+            else:  # they have published, and only give their holds and scratch back
+                while self._publishers:
+                    self._publishers.pop().join()
             self._runtime.fallback.stop_pacing(self._table)
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -241,6 +246,13 @@ class Resolution:
                 yield from self._collect()
         if len(group.misses):
             self._take_turn(block=True)
+        group.plan()
+        while group.postponed:
+            if publisher := group.hand_on(_CHECK_SECONDS):
+                self._publishers.append(publisher)
+            if group.postponed:
+                yield from self._collect()
+                self._runtime.gate.checkpoint()
         group.launch()
 
     def _take_turn(self, block: bool) -> bool:

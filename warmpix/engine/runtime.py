@@ -40,6 +40,7 @@ class Runtime:
         self.turns: queue.SimpleQueue[bool] = queue.SimpleQueue()  # far quicker than a Semaphore
         for _ in range(_CALLS_ON_GPU):
             self.turns.put(True)
+        self.postponed_turn = threading.Lock()  # their rounds run one at a time, beside those calls
         self.decoder_name: str = settings.decoder
         if settings.decoder == "auto":
             self.decoder_name = "cuda" if device.has_kernels else "pillow"

@@ -72,7 +72,7 @@ def _decode(runtime: Runtime, data: bytes, pixels: Bytes) -> None:
         inspection.send(may_start_early=False)
         if (inspection.digests() != digests_of([data])).any():
             raise DeviceError("the test decode failed: the GPU's hash of the file is wrong")
-        rounds, rejected = inspection.plan(np.arange(1))
+        rounds, rejected, _ = inspection.plan(np.arange(1))
         for work in rounds:
             with Scratch(runtime.device, [pixels.size], inspection.stream) as targets:
                 inspection.begin(work)

@@ -1,4 +1,4 @@
-"""The JPEG codec's decisions. launches.py has the kernels that they lead to.
+"""The JPEG codec's decisions. rounds.py and launches.py have the kernels that they lead to.
 
 The host never looks inside a file. From the header pass it learns each file's digest and size, and
 so can skip the hits. While the longest kernels run, the engine chooses where the pixels go.
@@ -17,12 +17,14 @@ from contextlib import ExitStack
 import numpy as np
 
 from warmpix.api.keys import digests_of
-from warmpix.decoder.codec import AskOrientation, Codec, Inspection, Rejected, Round
+from warmpix.decoder.codec import AskOrientation, Codec, Inspection, Plan, Rejected, Round
 from warmpix.decoder.jpeg import layout
 from warmpix.decoder.jpeg.lane import INBOX_BYTES, Lane
-from warmpix.decoder.jpeg.launches import HeaderPass, RoundPass, guess_scratch, scratch_sizes
-from warmpix.decoder.jpeg.layout import BYTES, CHUNK_BYTES, REASONS, WORD, ScratchCounts
+from warmpix.decoder.jpeg.launches import HeaderLimits, HeaderPass, RoundPass, guess_scratch
+from warmpix.decoder.jpeg.layout import BYTES, CHUNK_BYTES, REASONS, WORD
 from warmpix.decoder.jpeg.outline import SIGNATURE
+from warmpix.decoder.jpeg.progressive import Skims
+from warmpix.decoder.jpeg.rounds import JpegRounds, cut, needs_of
 from warmpix.decoder.limits import Limits
 from warmpix.device import Fence, Transfers
 from warmpix.device.base import Ints
@@ -35,6 +37,7 @@ _RUN_OF_MISSES = 8  # after which the next files are taken to be new as well
 _LARGEST_EARLY = 64 << 20  # bytes of files; keeps the sums of their amounts within 32 bits
 _GUESS_STEP = 16 << 10  # bytes; so that the same guesses recur
 _VERDICT, _ORIENTATION, _COST = WORD["verdict"], WORD["orientation"], WORD["cost"]
+_LATER_SCANS = WORD["later_scans"]
 _SIDES = slice(WORD["height"], WORD["width"] + 1)
 _TURNED = 5  # orientations from this one on swap the sides
 
@@ -47,9 +50,14 @@ class JpegCodec(Codec):
     ) -> None:
         self.transfers, self.budget, self.ask_orientation = transfers, budget, ask_orientation
         self.device = transfers.device
-        self.max_pixels = min(limits.pixels, 1 << 32)
         shared = self.device.shared_memory_limit - layout.TILE_SHARED_BYTES
-        self.max_tables = shared // BYTES["Lookup"]
+        self.limits = HeaderLimits(
+            pixels=min(limits.pixels, 1 << 32),
+            scans=min(limits.scans, 1 << 32),
+            tables=shared // BYTES["Lookup"],
+            later_words=budget // 4,
+        )
+        self.skims = Skims(self.device, budget)
         self.kernels = self.device.load(layout.PROGRAM)
         self.idle: list[Lane] = []
         self.recent_misses = 0  # since the last group of which half or more were hits
@@ -58,21 +66,16 @@ class JpegCodec(Codec):
         return JpegInspection(self, files, exif)
 
     def close(self) -> None:
+        self.skims.close()
         while self.idle:
             self.idle.pop().await_idle()
 
 
-class JpegInspection(Inspection):
+class JpegInspection(JpegRounds, Inspection):
     needs_host_bytes = False
     _bytes: list[bytes | memoryview]  # of a small group, or if they are needed
-    _lane: Lane | None = None
-    _headers: HeaderPass | None = None
     _upload: Upload | None = None  # until it is sent
     _headers_read: Fence | None = None  # until it has been waited for
-    _pass: RoundPass | None = None
-    _whole: ScratchCounts  # what all the files need
-    _early = False  # `_pass` was started on all the files, and has room for them
-    _busy = False  # a round's kernels may still use the lane's memory
 
     def __init__(self, codec: JpegCodec, files: Files, exif: bool) -> None:
         self._codec, self._files, self._exif = codec, files, exif
@@ -99,6 +102,7 @@ class JpegInspection(Inspection):
         lane.await_idle()  # guard: inbox-idle
         headers = HeaderPass(codec.device, codec.kernels, lane, files.sizes, self._small)
         self._headers, size = headers, headers.upload_bytes
+        self._wanted, self._targets = headers.wanted, headers.targets
         in_memory = self._small or self.needs_host_bytes
         parts: list[Part] = [*(self._bytes if in_memory else files.parts), headers.table]
         if self._small:
@@ -124,7 +128,7 @@ class JpegInspection(Inspection):
         if self._upload is not None:
             self._upload.finish()
             self._upload = None
-        headers.read_headers(self._exif, codec.max_pixels, codec.max_tables)
+        headers.read_headers(self._exif, codec.limits)
         if not self._small:
             headers.hash()
         self._headers_read = self.stream.record()
@@ -134,11 +138,11 @@ class JpegInspection(Inspection):
     def _start_early(self, headers: HeaderPass) -> None:
         codec, size = self._codec, (headers.files_end + _GUESS_STEP - 1) & -_GUESS_STEP
         guess = guess_scratch(self._count, size, headers.run_bytes, codec.budget)
-        if guess is None or guess.counts.most_tables > codec.max_tables:
+        if guess is None or guess.counts.most_tables > codec.limits.tables:
             return
         try:
             with codec.device.translating:
-                self._pass = RoundPass(headers, *guess)
+                self._pass = RoundPass(headers, headers.lane, *guess)
         except OutOfMemoryError:  # rounds of known size may yet fit
             return
         self._pass.decode_entropy(0)
@@ -155,40 +159,47 @@ class JpegInspection(Inspection):
             return digests_of(self._bytes)
         return self._await_headers().digests[: self._count].copy()
 
-    def plan(self, wanted: Ints) -> tuple[list[Round], Rejected]:
+    def plan(self, wanted: Ints) -> Plan:
         codec = self._codec
         codec.recent_misses = (codec.recent_misses + len(wanted)) * (2 * len(wanted) > self._count)
         if self._headers is None:
             if all(self._bytes[place][: len(SIGNATURE)] != SIGNATURE for place in wanted):
-                return [], dict.fromkeys(wanted.tolist(), "not_jpeg")
+                return Plan([], dict.fromkeys(wanted.tolist(), "not_jpeg"))
             self._gather()
             self._read_headers(early=not self.needs_host_bytes)
         if not len(wanted):
-            return [], {}
+            return Plan([], {})
         summaries = self._await_headers().summaries[: self._count].astype(np.int64)
-        cost, self._whole = self._needs(summaries)
-        one_round = cost <= codec.budget or self._count == 1
-        if one_round and self._pass and all(map(operator.le, self._whole, self._pass.counts)):
-            self._early = True
         theirs = summaries if len(wanted) == self._count else summaries.take(wanted, 0)
         work = Round("cuda", wanted, theirs[:, _SIDES].copy())
         rejected: Rejected = {}
         if np.count_nonzero(theirs[:, _VERDICT]) or 0 in theirs[:, _ORIENTATION].tolist():
             unusual = (theirs[:, _VERDICT] != 0) | (theirs[:, _ORIENTATION] == 0)
             work, rejected = self._settle_unusual(work, unusual.nonzero()[0], summaries)
-        if not len(work.places):
-            return [], rejected
-        return [work] if one_round else self._within_budget(work, summaries), rejected
+        if not np.count_nonzero(later := summaries[:, _LATER_SCANS]):
+            return Plan(self._sequential_rounds(work, summaries, summaries), rejected)
+        slow = later[work.places] != 0
+        rounds = self._sequential_rounds(
+            work.part((~slow).nonzero()[0]), summaries, summaries[later == 0]
+        )
+        self._await_given_up()  # orientations, which another stream is about to read
+        assert self._headers is not None
+        return Plan(
+            rounds,
+            rejected,
+            codec.skims.split(self._headers, summaries, work.part(slow.nonzero()[0])),
+        )
 
-    @staticmethod
-    def _needs(summaries: Ints) -> tuple[int, ScratchCounts]:
-        """The files' cost in bytes, and their counts."""
-        if len(summaries) == 1:
-            most, cost, *amounts = summaries[0].tolist()[WORD["most_tables"] :]
-        else:
-            cost, *amounts = np.einsum("ij->j", summaries).tolist()[_COST:]
-            most = int(summaries[:, WORD["most_tables"]].max())
-        return cost * layout.COST_UNIT, ScratchCounts(most, *amounts)
+    def _sequential_rounds(self, work: Round, summaries: Ints, sequential: Ints) -> list[Round]:
+        """`sequential` are the summaries of all but the progressive files, wanted or not."""
+        if not len(work.places):
+            return []
+        cost, self._whole = needs_of(sequential)
+        if cost > self._codec.budget and self._count > 1:
+            costs = summaries[work.places, _COST] * layout.COST_UNIT
+            return list(map(work.part, cut(costs, self._codec.budget)))
+        self._early = bool(self._pass and all(map(operator.le, self._whole, self._pass.counts)))
+        return [work]
 
     def _settle_unusual(
         self, work: Round, unusual: Ints, summaries: Ints
@@ -224,66 +235,6 @@ class JpegInspection(Inspection):
         )
         self._busy = True
 
-    def _within_budget(self, work: Round, summaries: Ints) -> list[Round]:
-        ends = summaries[work.places, _COST].cumsum() * layout.COST_UNIT
-        rounds, first = [], 0
-        while first < len(ends):
-            limit = (ends[first - 1] if first else 0) + self._codec.budget
-            last = max(int(ends.searchsorted(limit, "right")), first + 1)
-            rounds.append(work.part(slice(first, last)))
-            first = last
-        return rounds
-
-    def begin(self, work: Round) -> None:
-        lane, headers = self._await_headers(), self._headers
-        assert headers is not None
-        self._await_given_up()
-        self.guessed, self._early = self._early, False
-        self._busy, needed = True, self._whole
-        if not self.guessed or self._pass is None:
-            self._end_round()
-            wanted = 0
-            if len(work.places) < self._count:
-                _, needed = self._needs(lane.summaries[work.places].astype(np.int64))
-                lane.wanted[: self._count] = 0
-                lane.wanted[work.places] = 1
-                wanted = headers.wanted
-                self._codec.device.copy(wanted, lane.wanted_at, self._count, self.stream)
-            self._pass = RoundPass(headers, needed, scratch_sizes(self._count, needed))
-            self._pass.decode_entropy(wanted)
-        self._pass.inverse_dct(needed)
-
-    def decode(self, work: Round, targets: Ints) -> None:
-        lane, headers = self._await_headers(), self._headers
-        assert self._pass is not None
-        assert headers is not None
-        if len(targets) < self._count:
-            lane.targets[: self._count] = 0
-        lane.targets[work.places] = targets
-        if self._small:  # few thread blocks, which may each read across the bus
-            self._pass.write_pixels(lane.targets_at)
-        else:
-            self._codec.device.copy(headers.targets, lane.targets_at, 8 * self._count, self.stream)
-            self._pass.write_pixels(headers.targets)
-        self._end_round()
-
-    def verdicts(self, work: Round, written: Fence) -> Rejected:
-        written.synchronize()  # guard: verdict-wait
-        self._busy = False
-        found = self._await_headers().summaries[:, _VERDICT][work.places]
-        return {int(work.places[at]): REASONS[found[at]] for at in found.nonzero()[0]}
-
-    def _await_given_up(self) -> None:
-        """Waits for work that no verdict has followed."""
-        if self._busy:
-            self.stream.record().synchronize()
-            self._busy = False
-
-    def _end_round(self) -> None:
-        ended, self._pass = self._pass, None
-        if ended is not None:
-            ended.free()
-
     def close(self) -> None:
         lane, self._lane = self._lane, None
         with self._scope:
@@ -296,6 +247,6 @@ class JpegInspection(Inspection):
             finally:
                 self._end_round()
                 if self._headers is not None:
-                    self._headers.scratch.free()
+                    self._headers.free()
                 lane.in_use_until = self._headers_read
                 self._codec.idle.append(lane)

@@ -15,11 +15,12 @@ INBOX_BYTES = _BYTES - sum(_TABLE_BYTES)
 class Lane:
     """A stream, and host memory that its kernels use directly. The tables have a row for each file.
 
-    A small group is packed into the inbox, and so needs no staging buffer and no copy.
+    A small group is packed into the inbox, and so needs no staging buffer and no copy. A skim
+    puts its table of files there.
     """
 
-    def __init__(self, device: Device) -> None:
-        self.stream = device.new_urgent_stream()
+    def __init__(self, device: Device, urgent: bool = True) -> None:
+        self.stream = device.new_urgent_stream() if urgent else device.new_stream()
         parts = np.split(device.host_memory(_BYTES), np.cumsum(_TABLE_BYTES))
         digests, summaries, targets, self.wanted, inbox = parts
         self.digests_at, self.summaries_at, self.targets_at, self.wanted_at, self.inbox_at = map(

@@ -1,7 +1,8 @@
 """Every launch of the decoder, in order, with the scratch that the kernels pass their work through.
 
     HeaderPass   flag_pages -> read_headers -> hash_chunks -> hash_trees
-    RoundPass    prepare -> decode_entropy -> inverse_dct -> write_pixels
+    SkimPass     list_scans -> clean_scans -> skim_scans, for progressive files alone
+    RoundPass    prepare -> decode_entropy -> inverse_dct or assemble_blocks -> write_pixels
 
 Their number is fixed, whatever a group holds. No method here blocks.
 """
@@ -12,16 +13,25 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from warmpix.decoder.jpeg import layout
 from warmpix.decoder.jpeg.lane import Lane
-from warmpix.decoder.jpeg.layout import BYTES, CHUNK_BYTES, ScratchCounts
+from warmpix.decoder.jpeg.layout import BYTES, CHUNK_BYTES, WORD, ScratchCounts
 from warmpix.device import Device, Scratch
-from warmpix.device.base import Kernel
+from warmpix.device.base import Ints, Kernel
 
 _READ_AHEAD = 16  # bytes that the kernels may read past the upload
 _SHORT_RUN_BYTES = 32  # a small group leaves most of the GPU idle, so it is shared out more finely
 _BLOCK_BYTES = 64
 _FEW_BYTES = 512 << 10  # of files, for which a second allocation costs more than a guess wastes
+
+
+class HeaderLimits(NamedTuple):
+    pixels: int
+    scans: int
+    tables: int  # in one scan
+    later_words: int
 
 
 class HeaderPass:
@@ -58,22 +68,30 @@ class HeaderPass:
             count,
             8 * count,
         )
-        self.scratch = Scratch(device, arrays, lane.stream)
-        self.upload, self._flags, self.frames, self._nodes, self.wanted, self.targets = (
-            self.scratch.addresses
+        self._scratch, self._is_last_user = Scratch(device, arrays, lane.stream), [True]
+        self.upload, self.flags, self.frames, self._nodes, self.wanted, self.targets = (
+            self._scratch.addresses
         )
         self.files = self.upload + self.files_end
 
-    def read_headers(self, exif: bool, max_pixels: int, max_tables: int) -> None:
+    def share(self) -> None:
+        """One more user will call `free`, from any thread, once its kernels have ended."""
+        self._is_last_user.append(False)
+
+    def free(self) -> None:
+        if self._is_last_user.pop():
+            self._scratch.free()
+
+    def read_headers(self, exif: bool, limits: HeaderLimits) -> None:
         """Fills the lane's summaries. A small group is fetched from the lane's inbox on the way."""
         lane, blocks = self.lane, -(-self._pages // layout.PAGES_PER_BLOCK)
         source = lane.inbox_at if self.small else self.upload
         self.kernels["flag_pages"](
-            lane.stream, blocks, source, self.upload, self._pages, self._flags
+            lane.stream, blocks, source, self.upload, self._pages, self.flags
         )
         self.kernels["read_headers"](
-            *(lane.stream, self.count, self.upload, self.files, self._flags, int(exif)),
-            *(self.run_bytes, max_pixels, max_tables, self.frames, lane.summaries_at),
+            *(lane.stream, self.count, self.upload, self.files, self.flags, self.run_bytes),
+            *(int(exif), *limits, self.frames, lane.summaries_at),
         )
 
     def hash(self) -> None:
@@ -86,6 +104,32 @@ class HeaderPass:
         self.kernels["hash_trees"](
             lane.stream, self.count, self.files, self._nodes, lane.digests_at
         )
+
+
+class SkimPass:
+    """The later scans of the progressive files at `places`, whose rounds read its scratch."""
+
+    def __init__(self, headers: HeaderPass, lane: Lane, places: Ints, summaries: Ints) -> None:
+        self._headers, self._lane, self._count = headers, lane, len(places)
+        needs = summaries[:, WORD["later_scans"] : WORD["later_words"] + 1]
+        ends = needs.cumsum(0)
+        shares = np.frombuffer(lane.inbox, np.uint32, 3 * len(places)).reshape(-1, 3)  # LaterShare
+        shares[:, 0], shares[:, 1:] = places, ends - needs
+        self._scan_count, words = ends[-1].tolist()
+        sizes = self._scan_count * BYTES["LaterScan"], 4 * words, BYTES["Tickets"]
+        self.scratch = Scratch(
+            headers.device, (*sizes, headers.count, 8 * headers.count), lane.stream
+        )
+        self._scans, self._words, self._tickets, self.wanted, self.targets = self.scratch.addresses
+
+    def launch(self) -> None:
+        headers, kernels, stream = self._headers, self._headers.kernels, self._lane.stream
+        kernels["list_scans"](
+            *(stream, self._count, headers.upload, headers.files, headers.flags, headers.run_bytes),
+            *(self._lane.inbox_at, headers.frames, self._scans, self._words, self._tickets),
+        )
+        kernels["clean_scans"](stream, self._scan_count, self._scans)
+        kernels["skim_scans"](stream, self._scan_count, self._scans, self._tickets)
 
 
 class Arrays(NamedTuple):
@@ -158,15 +202,18 @@ def guess_scratch(files: int, size: int, run_bytes: int, budget: int) -> Guess |
 class RoundPass:
     """Call each method once, in order, and `free` in any case."""
 
-    def __init__(self, headers: HeaderPass, counts: ScratchCounts, sizes: Arrays) -> None:
-        self.counts, self._headers, self._stream = counts, headers, headers.lane.stream
+    def __init__(
+        self, headers: HeaderPass, lane: Lane, counts: ScratchCounts, sizes: Arrays
+    ) -> None:
+        self.counts, self._headers = counts, headers
+        self._stream, self._summaries = lane.stream, lane.summaries_at
         self._scratch = [
             Scratch(headers.device, sizes if sizes.planes else sizes[:-1], self._stream)
         ]
         self._at = Arrays(*self._scratch[0].addresses, *[0] * (not sizes.planes))
 
     def decode_entropy(self, wanted: int) -> None:
-        """For the files whose bytes at `wanted` are not zero, or all if that is null.
+        """For the files whose bytes at `wanted` are not zero, or all sequential ones if null.
 
         Does nothing if they need more than `counts`.
         """
@@ -181,7 +228,7 @@ class RoundPass:
         work = at.statuses, at.restarts, at.memos, at.quads, at.records, at.dc_bases, at.verdicts
         kernels["decode_entropy"](stream, counts.tiles, *tiles, *work, shared=shared)
 
-    def inverse_dct(self, needed: ScratchCounts) -> None:
+    def inverse_dct(self, needed: ScratchCounts, progressive: bool) -> None:
         """`needed` is exactly what the files take. Puts their verdicts into the summaries."""
         headers = self._headers
         if not self._at.planes:
@@ -189,10 +236,10 @@ class RoundPass:
             self._scratch.append(planes)
             self._at = self._at._replace(planes=planes.addresses[0])
         at, self._patches = self._at, needed.patches
-        headers.kernels["inverse_dct"](
+        headers.kernels["assemble_blocks" if progressive else "inverse_dct"](
             *(self._stream, needed.groups, headers.upload, headers.files, headers.frames),
             *(at.firsts, at.group_files, at.quads, at.records, at.dc_bases, at.planes),
-            *(at.verdicts, headers.lane.summaries_at),
+            *(at.verdicts, self._summaries),
         )
 
     def write_pixels(self, targets: int) -> None:

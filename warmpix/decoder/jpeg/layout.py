@@ -8,11 +8,12 @@ from warmpix.device import Program
 PROGRAM = Program(
     Path(__file__).parent / "kernels",
     (
-        *("frame.cuh", "blake3.cu"),
-        *("markers.cu", "metadata.cuh", "standard_tables.cuh", "headers.cu"),
-        *("huffman.cuh", "prepare.cu", "runs.cuh", "tiles.cuh", "memo.cuh"),
+        *("frame.cuh", "huffman.cuh", "progression.cuh", "blake3.cu", "markers.cu"),
+        *("metadata.cuh", "standard_tables.cuh", "table_checks.cuh", "headers.cu"),
+        *("prepare.cu", "runs.cuh", "tiles.cuh", "memo.cuh"),
         *("prefix.cuh", "settle.cuh", "tokens.cuh", "entropy.cu"),
-        *("idct.cu", "upsample.cuh", "colour.cu"),
+        *("clean.cu", "chase.cuh", "skim.cu"),
+        *("idct.cu", "assemble.cu", "upsample.cuh", "colour.cu"),
     ),
 )
 
@@ -31,7 +32,7 @@ SUMMARY, FRAME = PROGRAM.struct("Summary"), PROGRAM.struct("JpegFrame")
 BYTES = {
     name: PROGRAM.struct(name).itemsize
     for name in (
-        *("Amounts", "Codebook", "Hash", "Lookup", "Record"),
+        *("Amounts", "Codebook", "Hash", "LaterScan", "Lookup", "Record"),
         *("RestartMask", "RunMemo", "Tickets", "TileStatus"),
     )
 }

@@ -7,7 +7,7 @@ baseline ones in the common samplings.
 
 from collections import defaultdict
 
-from warmpix.decoder.codec import AskOrientation, Inspection, Rejected, Round
+from warmpix.decoder.codec import AskOrientation, Inspection, Plan, Rejected, Round
 from warmpix.decoder.jpeg.codec import JpegCodec, JpegInspection
 from warmpix.decoder.jpeg.lane import Lane
 from warmpix.decoder.jpeg.layout import WORD
@@ -44,15 +44,15 @@ class _NvjpegInspection(JpegInspection):
     def send(self, may_start_early: bool) -> None:
         super().send(may_start_early=False)
 
-    def plan(self, wanted: Ints) -> tuple[list[Round], Rejected]:
-        rounds, rejected = super().plan(wanted)
+    def plan(self, wanted: Ints) -> Plan:
+        plan = super().plan(wanted)
         shared_out = []
-        for work in rounds:
+        for work in plan.rounds:
             theirs = self._await_headers().summaries[work.places]
             takes = (theirs[:, WORD["plain"]] != 0) & (theirs[:, WORD["orientation"]] == 1)
             shared_out.append(work.part((~takes).nonzero()[0]))
             shared_out.append(work.part(takes.nonzero()[0])._replace(decoder="nvjpeg"))
-        return [work for work in shared_out if len(work.places)], rejected
+        return plan._replace(rounds=[work for work in shared_out if len(work.places)])
 
     def begin(self, work: Round) -> None:
         if work.decoder == "cuda":

@@ -16,7 +16,7 @@ constexpr u32 COST_UNIT = 1024;  // bytes
 enum Verdict : u32 {
   ACCEPTED,
   NOT_JPEG,
-  PROGRESSIVE,
+  PROGRESSIVE,  // with scans that are missing or out of order
   OTHER_CODING,
   ODD_HEADER,
   TOO_LARGE,
@@ -50,14 +50,25 @@ struct Summary {
   u32 height, width;  // after the EXIF orientation; as stored if that is unknown
   u32 orientation;
   u32 plain;          // whole, baseline, one scan, usual sampling: what nvJPEG's engines take
-  u32 most_tables;    // this and the rest are zero for a file that is declined
+  u32 later_scans;    // of a progressive file. This and the rest are zero for one that is declined.
+  u32 later_words;    // the memory that they need
+  u32 most_tables;
   u32 cost;           // in COST_UNITs
   Amounts amounts;
 };
 
-// Hands the entropy stage's thread blocks their tiles.
+// Hands thread blocks their tiles, or their later scans.
 struct Tickets {
   u32 next, count;
+};
+
+// Where a component's blocks come in a scan.
+struct BlockOrder {
+  u32 first, mcu_columns, mcu_blocks, mcu_h, mcu_v;
+
+  DEVICE u32 of(u32 x, u32 y) const {
+    return first + (y / mcu_v * mcu_columns + x / mcu_h) * mcu_blocks + y % mcu_v * mcu_h + x % mcu_h;
+  }
 };
 
 struct Component {
@@ -67,9 +78,8 @@ struct Component {
   u32 first_block;       // of the plane, within the image
   u32 quant_at;          // where its quantisation table lies in the file
   u32 quant_wide;        // whether that has 16-bit values
-  // Block (x, y) of the plane is record
-  // first_record + (y / mcu_v * mcu_columns + x / mcu_h) * mcu_blocks + y % mcu_v * mcu_h + x % mcu_h.
-  u32 first_record, mcu_columns, mcu_blocks, mcu_h, mcu_v;
+  u32 dc_low;            // the low bits that its first DC scan leaves to later ones
+  BlockOrder records;    // within the image
 };
 
 struct Scan {
@@ -82,10 +92,15 @@ struct Scan {
   u32 dc_tables, ac_tables, components;  // three bits for each block of the MCU
 };
 
+// LONE_DC and AC_WITH_RUNS are a progressive file's.
+enum TableKind : u32 { AC, DC, LONE_DC, AC_WITH_RUNS };
+
 struct TableSource {
   const u8* counts;  // 16 counts by code length, then the symbols
-  u64 is_dc;
+  u64 kind;
 };
+
+struct LaterScan;
 
 // All that read_headers learns about a file, for the later kernels.
 struct JpegFrame {
@@ -97,12 +112,15 @@ struct JpegFrame {
   Component components[MAX_COMPONENTS];
   Scan scans[MAX_COMPONENTS];
   TableSource tables[MAX_TABLES];
+  u32 later_scans, later_verdict;
+  LaterScan* later;  // set by list_scans
 };
 
 // Tokens are the entropy stage's output: 16 bits for each Huffman symbol, in stream order.
 // A block is one DC token (the sum of DC differences since its run began, modulo 2^16), then AC
 // tokens (zero run << 12 | 12-bit value) up to END_OF_BLOCK or coefficient 63. Each run pads its
-// tokens to a multiple of four with PADDING, whose value no coefficient can have.
+// tokens to a multiple of four with PADDING, whose value no coefficient can have. In a progressive
+// file, a block has only its DC token.
 constexpr u32 END_OF_BLOCK = 0;
 constexpr u32 PADDING = 0x0800;
 

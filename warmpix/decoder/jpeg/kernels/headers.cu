@@ -8,31 +8,12 @@ constexpr u32 MAX_SIDE = 65500;      // libjpeg's limit
 constexpr u32 MAX_STEPS = 1 << 14;   // segments and stray bytes; bounds the time a file can take
 constexpr u32 SPARE_QUADS = 256;     // for bytes that decode to nothing, after the last block
 
-DEVICE u32 symbol_count(const u8* counts) {
-  u32 total = 0;
-  for (u32 i = 0; i < 16; ++i) total += counts[i];
-  return total;
-}
-
-// Whether libjpeg takes a Huffman table: no code may be all ones, and a DC symbol is a bit count.
-// Called by a whole warp.
-DEVICE bool table_is_valid(const u8* counts, bool is_dc) {
-  u32 space = 0;
-  for (u32 i = 0; i < 16; ++i) space += counts[i] << (15 - i);
-  bool bad = space >= 1u << 16;
-  if (is_dc)
-    for (u32 i = threadIdx.x, n = symbol_count(counts); i < n; i += WARP) bad |= counts[16 + i] > 15;
-  return !__ballot_sync(ALL_LANES, bad);
-}
-
-// Whether two Huffman tables have the same codes and symbols. Called by a whole warp.
-DEVICE bool same_table(const u8* a, const u8* b) {
-  if (a == b) return true;
-  if (__ballot_sync(ALL_LANES, a[threadIdx.x % 16] != b[threadIdx.x % 16])) return false;
-  bool differ = false;
-  for (u32 i = threadIdx.x, n = symbol_count(a); i < n; i += WARP) differ |= a[16 + i] != b[16 + i];
-  return !__ballot_sync(ALL_LANES, differ);
-}
+// The components of one scan, and the order of their blocks.
+struct ScanLayout {
+  u32 count, indices[MAX_COMPONENTS], members;  // in the scan's order, and as a bit each
+  BlockOrder orders[MAX_COMPONENTS];            // by index
+  u32 mcu_blocks, blocks, interval;
+};
 
 struct HeaderWalk {
   Bytes file;
@@ -40,11 +21,15 @@ struct HeaderWalk {
   JpegFrame frame = {};
   Metadata metadata;
   const u8* huffman[2][4] = {{STANDARD_DC[0], STANDARD_DC[1]}, {STANDARD_AC[0], STANDARD_AC[1]}};
-  u32 quant_at[4] = {}, quant_wide[4] = {};
-  u32 ids[MAX_COMPONENTS] = {}, quant_of[MAX_COMPONENTS] = {};
+  u32 quant_at[4] = {};
+  u8 quant_wide[4] = {}, ids[MAX_COMPONENTS] = {}, quant_of[MAX_COMPONENTS] = {};
   u32 restart_interval = 0, scanned = 0, steps = 0;
   u32 at = 2;
-  bool baseline = false, own_tables = false, ended = false;
+  bool baseline = false, own_tables = false, ended = false, progressive = false;
+  Progression progression;
+  LaterRoom room;
+  u64* masks = nullptr;          // for all the planes
+  JpegFrame* listing = nullptr;  // if set, its `later` are to be written
 
   DEVICE bool read_quant_tables(Bytes segment) {
     while (segment.size) {
@@ -92,47 +77,65 @@ struct HeaderWalk {
     return true;
   }
 
+  DEVICE bool read_progressive_frame(Bytes segment) {
+    if (!read_frame(segment)) return false;
+    progressive = true, masks = room.take<u64>(frame.plane_blocks);
+    for (u32 i = 0; i < 2; ++i) {  // libjpeg's builds differ on whether these stand in
+      if (huffman[0][i] == STANDARD_DC[i]) huffman[0][i] = nullptr;
+      if (huffman[1][i] == STANDARD_AC[i]) huffman[1][i] = nullptr;
+    }
+    return true;
+  }
+
   // The scan's slot for a table, or MAX_TABLES if it is unusable. Equal tables share a slot:
   // threads could never tell apart, and so never agree on, blocks that are coded alike.
-  DEVICE u32 table_slot(Scan& scan, u32 number, bool is_dc) {
-    const u8* counts = number < 4 ? huffman[!is_dc][number] : nullptr;
+  DEVICE u32 table_slot(Scan& scan, u32 number, TableKind kind) {
+    const u8* counts = number < 4 ? huffman[kind == AC][number] : nullptr;
     if (!counts) return MAX_TABLES;
     TableSource* tables = frame.tables + scan.first_table;
     for (u32 slot = 0; slot < scan.tables; ++slot)
-      if (tables[slot].is_dc == is_dc && same_table(tables[slot].counts, counts)) return slot;
-    if (!table_is_valid(counts, is_dc)) return MAX_TABLES;
-    tables[scan.tables] = {counts, is_dc};
+      if (tables[slot].kind == kind && same_table(tables[slot].counts, counts)) return slot;
+    if (!table_is_valid(counts, kind != AC)) return MAX_TABLES;
+    tables[scan.tables] = {counts, kind};
     return scan.tables++;
   }
 
-  DEVICE bool read_scan_components(Scan& scan, Bytes segment) {
-    const u32 count = segment.at[0];
-    const u32 scanned_before = scanned;
+  DEVICE bool read_layout(ScanLayout& layout, Bytes segment) const {
+    const u32 count = layout.count = segment.at[0];
     u32 mcu_columns = ceil_div(frame.width, 8 * frame.h_max);
     u32 mcu_rows = ceil_div(frame.height, 8 * frame.v_max);
     for (u32 i = 0; i < count; ++i) {
       u32 index = i;  // libjpeg searches from here, which also resolves repeated ids
       while (index < frame.component_count && ids[index] != segment.at[1 + 2 * i]) ++index;
-      if (index >= frame.component_count || scanned >> index & 1) return false;
-      scanned |= 1u << index;
+      if (index >= frame.component_count || layout.members >> index & 1) return false;
+      layout.indices[i] = index, layout.members |= 1u << index;
+      const Component& c = frame.components[index];
+      const u32 h = count > 1 ? c.h : 1, v = count > 1 ? c.v : 1;
+      if (count == 1) mcu_columns = c.columns, mcu_rows = ceil_div(c.height, 8);
+      layout.orders[index] = {layout.mcu_blocks, mcu_columns, 0, h, v};
+      layout.mcu_blocks += h * v;
+    }
+    for (BlockOrder& order : layout.orders) order.mcu_blocks = layout.mcu_blocks;
+    layout.blocks = mcu_columns * mcu_rows * layout.mcu_blocks;
+    layout.interval = restart_interval ? restart_interval * layout.mcu_blocks : layout.blocks;
+    return layout.mcu_blocks <= MAX_MCU_BLOCKS;
+  }
+
+  // Takes the tables that are in force at the components' first scan, as libjpeg does.
+  DEVICE bool read_tables(Scan& scan, const ScanLayout& layout, Bytes segment, u32 dc_low) {
+    for (u32 i = 0; i < layout.count; ++i) {
+      const u32 index = layout.indices[i], numbers = segment.at[2 + 2 * i];
       Component& c = frame.components[index];
       c.quant_at = quant_at[quant_of[index]], c.quant_wide = quant_wide[quant_of[index]];
-      c.mcu_h = count > 1 ? c.h : 1, c.mcu_v = count > 1 ? c.v : 1;
-      if (count == 1) mcu_columns = c.columns, mcu_rows = ceil_div(c.height, 8);
-      c.mcu_columns = mcu_columns, c.first_record = scan.first_record + scan.mcu_blocks;
-      const u32 dc = table_slot(scan, segment.at[2 + 2 * i] >> 4, true);
-      const u32 ac = table_slot(scan, segment.at[2 + 2 * i] & 15, false);
+      c.dc_low = dc_low, c.records = layout.orders[index], c.records.first += scan.first_record;
+      const u32 dc = table_slot(scan, numbers >> 4, progressive ? LONE_DC : DC);
+      const u32 ac = progressive ? dc : table_slot(scan, numbers & 15, AC);
       if (!c.quant_at || dc == MAX_TABLES || ac == MAX_TABLES) return false;
-      if (scan.mcu_blocks + c.mcu_h * c.mcu_v > MAX_MCU_BLOCKS) return false;
-      for (u32 block = 0; block < c.mcu_h * c.mcu_v; ++block) {
+      for (u32 block = 0; block < c.records.mcu_h * c.records.mcu_v; ++block) {
         const u32 shift = 3 * scan.mcu_blocks++;
         scan.dc_tables |= dc << shift, scan.ac_tables |= ac << shift, scan.components |= index << shift;
       }
     }
-    for (u32 i = 0; i < frame.component_count; ++i)
-      if ((scanned ^ scanned_before) >> i & 1) frame.components[i].mcu_blocks = scan.mcu_blocks;
-    scan.blocks = mcu_columns * mcu_rows * scan.mcu_blocks;
-    scan.interval = restart_interval ? restart_interval * scan.mcu_blocks : scan.blocks;
     for (scan.period = 1;; ++scan.period) {
       const u32 shift = 3 * scan.period, rest = (1u << (3 * scan.mcu_blocks - shift)) - 1;
       if (scan.mcu_blocks % scan.period == 0 && scan.dc_tables >> shift == (scan.dc_tables & rest) &&
@@ -154,20 +157,19 @@ struct HeaderWalk {
     }
   }
 
-  DEVICE bool read_scan(Bytes segment) {
-    if (segment.size < 6 || segment.size != 4u + 2 * segment.at[0]) return false;
-    if (frame.scan_count >= frame.component_count) return false;
+  // A sequential scan, or a first DC scan. Its bytes go from `begin` to `at`.
+  DEVICE bool add_first_scan(const ScanLayout& layout, Bytes segment, u32 begin, u32 dc_low) {
+    if (scanned & layout.members) return false;
+    scanned |= layout.members;
     Amounts& total = frame.amounts;
     Scan& scan = frame.scans[frame.scan_count++];
     scan.first_tile = total.tiles, scan.first_record = total.blocks;
     scan.first_quad = total.quads, scan.first_table = total.tables;
-    if (!read_scan_components(scan, segment)) return false;
-    scan.begin = at;
-    if (!skip_scan_data()) return false;
-    scan.end = at;
-    // A block takes two bits or more, so a tiny file cannot claim room for a huge picture.
+    scan.blocks = layout.blocks, scan.interval = layout.interval, scan.begin = begin, scan.end = at;
+    if (!read_tables(scan, layout, segment, dc_low)) return false;
+    // Each symbol takes a bit or more, so a tiny file cannot claim room for a huge picture.
     const u32 size = scan.end - scan.begin;
-    if (size < ceil_div(scan.blocks, 4)) return false;
+    if (size < ceil_div(scan.blocks, progressive ? 8 : 4)) return false;
     // Room for the tokens. Besides two tokens a block, each takes two bits or more. The bits that
     // pad an interval make at most eight tokens, and each run pads its tokens to whole quads.
     const u32 runs = ceil_div(scan.end, frame.run_bytes) - scan.begin / frame.run_bytes;
@@ -179,14 +181,52 @@ struct HeaderWalk {
     return total.quads < 1u << 30;
   }
 
+  DEVICE Verdict add_later_scan(const ScanLayout& layout, Bytes segment, u32 begin, Band band) {
+    if (at - begin >= MAX_LATER_SCAN_BYTES) return TOO_LARGE;
+    LaterScan scan = {};
+    scan.file = file.at, scan.frame = listing, scan.band = band, scan.begin = begin, scan.end = at;
+    scan.blocks = layout.blocks, scan.interval = layout.interval, scan.members = layout.members;
+    for (u32 i = 0; i < MAX_COMPONENTS; ++i) scan.orders[i] = layout.orders[i];
+    scan.words = room.take<u32>((at - begin) / 4 + LOOK_AHEAD_WORDS);
+    scan.bounds = room.take<u32>(scan.intervals() + 1);
+    if (band.first) {
+      const u32 number = segment.at[2] & 15;
+      scan.counts = number < 4 ? huffman[1][number] : nullptr;
+      if (!scan.counts || !table_is_valid(scan.counts, false)) return ODD_HEADER;
+      scan.starts = room.take<u32>(scan.blocks);
+      scan.book = room.take<Codebook>(1), scan.lookup = room.take<Lookup>(1);
+      if (masks) scan.masks = masks + frame.components[layout.indices[0]].first_block;
+    }
+    if (listing && threadIdx.x == 0) listing->later[frame.later_scans] = scan;
+    ++frame.later_scans;
+    return ACCEPTED;
+  }
+
+  DEVICE Verdict read_scan(Bytes segment) {
+    ScanLayout layout = {};
+    if (segment.size < 6 || segment.size != 4u + 2 * segment.at[0]) return ODD_HEADER;
+    const u32 begin = at;
+    if (!read_layout(layout, segment) || !skip_scan_data()) return ODD_HEADER;
+    Band band = {};
+    if (progressive) {
+      const u8* fields = segment.at + segment.size - 3;
+      band = {fields[0], fields[1], fields[2] / 16u, fields[2] % 16u};
+      if (!band.is_valid(layout.count)) return ODD_HEADER;
+      for (u32 i = 0; i < layout.count; ++i)
+        if (!progression.add(layout.indices[i], band)) return PROGRESSIVE;
+      if (band.first || band.high) return add_later_scan(layout, segment, begin, band);
+    }
+    return add_first_scan(layout, segment, begin, band.low) ? ACCEPTED : ODD_HEADER;
+  }
+
   DEVICE Verdict read_segment(u32 code, Bytes segment) {
     bool fine;
     baseline |= code == 0xc0, own_tables |= code == 0xc4;
     if (code == 0xc0 || code == 0xc1) fine = read_frame(segment);
-    else if (code == 0xc2) return PROGRESSIVE;
+    else if (code == 0xc2) fine = read_progressive_frame(segment);
     else if (code == 0xc4) fine = read_huffman_tables(segment);
     else if (code < 0xd0) return OTHER_CODING;
-    else if (code == 0xda) fine = read_scan(segment);
+    else if (code == 0xda) return read_scan(segment);
     else if (code == 0xdb) fine = read_quant_tables(segment);
     else if (code == 0xdd) fine = segment.size == 2, restart_interval = fine ? segment.be16(0) : 0;
     else if (code >= 0xe0 && code <= 0xef) fine = frame.scan_count || metadata.read(code & 15, segment);
@@ -211,6 +251,7 @@ struct HeaderWalk {
       at += 2 + length;
       if (const Verdict verdict = read_segment(code, segment)) return verdict;
     }
+    if (progressive && !progression.is_complete(frame.component_count)) return PROGRESSIVE;
     if (!scanned || scanned != (1u << frame.component_count) - 1) return ODD_HEADER;
     frame.colour_space = metadata.colour_space(frame.component_count,
                                                ids[0] == 'R' && ids[1] == 'G' && ids[2] == 'B');
@@ -245,25 +286,45 @@ struct HeaderWalk {
   }
 };
 
-KERNEL(WARP)
-read_headers(const u8* upload, const FileSpan* files, const u8* flags, i64 exif, i64 run_bytes,
-             i64 max_pixels, i64 max_tables, JpegFrame* frames, Summary* summaries) {
-  const FileSpan file = files[blockIdx.x];
+DEVICE HeaderWalk start_walk(const u8* upload, FileSpan file, const u8* flags, u32 run_bytes) {
   HeaderWalk walk;
   walk.file = {upload + file.start, file.size};
   walk.frame.run_bytes = run_bytes;
   walk.flags = flags + file.start / PAGE_BYTES;
+  return walk;
+}
+
+KERNEL(WARP)
+read_headers(const u8* upload, const FileSpan* files, const u8* flags, i64 run_bytes, i64 exif,
+             i64 max_pixels, i64 max_scans, i64 max_tables, i64 max_later_words, JpegFrame* frames,
+             Summary* summaries) {
+  HeaderWalk walk = start_walk(upload, files[blockIdx.x], flags, run_bytes);
   Verdict verdict = walk.read();
   if (threadIdx.x) return;
   JpegFrame& frame = walk.frame;
-  if (!verdict && ((i64)frame.width * frame.height > max_pixels || frame.most_tables > max_tables))
+  if (!verdict && ((i64)frame.width * frame.height > max_pixels || frame.most_tables > max_tables ||
+                   frame.scan_count + frame.later_scans > max_scans ||
+                   (i64)walk.room.words > max_later_words))
     verdict = TOO_LARGE;
-  if (verdict) frame.amounts = {}, frame.most_tables = 0;
+  if (verdict) frame.amounts = {}, frame.most_tables = frame.later_scans = walk.room.words = 0;
   else frame.ease = walk.ease();
   frame.orientation = exif ? walk.metadata.orientation() : 1;
   const bool swap = frame.orientation >= 5;
   frames[blockIdx.x] = frame;
   summaries[blockIdx.x] = {verdict, swap ? frame.width : frame.height, swap ? frame.height : frame.width,
-                           frame.orientation, !verdict && walk.is_plain(), frame.most_tables,
-                           verdict ? 0 : walk.cost(), frame.amounts};
+                           frame.orientation, !verdict && walk.is_plain(), frame.later_scans,
+                           (u32)walk.room.words, frame.most_tables, verdict ? 0 : walk.cost(),
+                           frame.amounts};
+}
+
+// Walks progressive files again, now that their later scans have memory, and writes those down.
+KERNEL(WARP)
+list_scans(const u8* upload, const FileSpan* files, const u8* flags, i64 run_bytes,
+           const LaterShare* shares, JpegFrame* frames, LaterScan* scans, u32* words, Tickets* tickets) {
+  const LaterShare share = shares[blockIdx.x];
+  HeaderWalk walk = start_walk(upload, files[share.place], flags, run_bytes);
+  walk.listing = frames + share.place, walk.room.base = words + share.first_word;
+  if (threadIdx.x == 0) walk.listing->later = scans + share.first_scan;
+  if (threadIdx.x == 0 && blockIdx.x == 0) *tickets = {};
+  walk.read();
 }

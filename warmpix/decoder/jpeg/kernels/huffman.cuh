@@ -36,11 +36,22 @@ DEVICE u32 entry_length(u32 entry) { return entry & 31; }
 DEVICE u32 entry_value_bits(u32 entry) { return entry >> 5 & 15; }
 DEVICE u32 entry_advance(u32 entry) { return entry >> 9; }
 
-DEVICE u32 make_entry(u32 code_length, u32 symbol, bool is_dc) {
-  const u32 value_bits = symbol & 15, zeros = symbol >> 4;
+// The value of the symbol at the top of `window`, modulo 2^32.
+DEVICE u32 entry_value(u32 entry, u32 window) {
+  const u32 count = entry_value_bits(entry);
+  const u32 bits = window << ((entry - count) & 31);
+  // A leading 0 marks a negative value, stored as its ones' complement.
+  const u32 negative = ~(u32)((i32)bits >> 31);
+  return __funnelshift_l(bits, negative, count) - negative;
+}
+
+DEVICE u32 make_entry(u32 code_length, u32 symbol, u32 kind) {
+  u32 value_bits = symbol & 15;
+  const u32 zeros = symbol >> 4;
   if (value_bits > MAX_VALUE_BITS) return INVALID_ENTRY;
-  const u32 advance = is_dc || value_bits || zeros == 15 ? zeros + 1 : ADVANCE_END;
-  return advance << 9 | value_bits << 5 | (code_length + value_bits);
+  const bool ends = kind == LONE_DC || (kind != DC && !value_bits && zeros < 15);
+  if (ends && kind == AC_WITH_RUNS) value_bits = zeros;  // they tell how many blocks end
+  return (ends ? ADVANCE_END : zeros + 1) << 9 | value_bits << 5 | (code_length + value_bits);
 }
 
 DEVICE u32 search_codebook(const Codebook& book, u32 bits16) {

@@ -1,4 +1,4 @@
-// Tokens to samples: one thread per 8x8 block, with the integer arithmetic of libjpeg's "islow"
+// Coefficients to samples: one thread per 8x8 block, with the integer arithmetic of libjpeg's "islow"
 // method (Loeffler, Ligtenberg and Moschytz). Factors are scaled by 2^13 and rounded. Columns
 // come first and keep two extra bits, (x + 2^10) >> 11; rows follow, (x + 2^17) >> 18, plus 128.
 //
@@ -68,18 +68,33 @@ DEVICE void load_block(i32 (&v)[64], const i16* column) {
   if constexpr (I < 63) load_block<I + 1>(v, column);
 }
 
-// Dequantises one block's tokens into `column`, in zigzag order. Returns the squared norm.
-DEVICE u32 expand_tokens(const uint2* quads, u32 token, u32 dc_base, const u16* quant, i16* column) {
+// Takes one block's coefficients into `column`, in zigzag order, and sums their squares.
+struct Dequantiser {
+  const u16* quant;
+  i16* column;
   u32 norm = 0;
-  const auto put = [&](u32 zigzag, i32 value) {
+
+  DEVICE void put(u32 zigzag, i32 value) {
     value = clamp(value * quant[zigzag], -MAX_NORM - 1, MAX_NORM + 1);
     column[zigzag * GROUP_BLOCKS] = value;
     norm += value * value;
-  };
-  quads += token / 4;
+  }
+};
+
+// A block, and where the entropy stage left it.
+struct BlockSource {
+  const JpegFrame& frame;
+  u32 component, x, y;
+  const uint2* quads;  // the image's
+  u32 token, dc_base;
+};
+
+DEVICE Verdict expand_tokens(const BlockSource source, Dequantiser& out) {
+  const u32 token = source.token;
+  const uint2* quads = source.quads + token / 4;
   const uint2 first = *quads;
   u64 quad = (first.x | (u64)first.y << 32) >> 16 * (token % 4);
-  put(0, (i16)(quad + dc_base));
+  out.put(0, (i16)(quad + source.dc_base));
   quad = quad >> 16 | PADDING * 0x0001000100010001ull << 16 * (3 - token % 4);
   for (u32 zigzag = 0; zigzag < 63;) {
     const uint2 next = *++quads;
@@ -88,17 +103,19 @@ DEVICE u32 expand_tokens(const uint2* quads, u32 token, u32 dc_base, const u16* 
       const u32 ac = (u32)(quad >> 16 * i) & 0xffff;
       if (zigzag >= 63 || ac == PADDING) continue;
       zigzag = ac == END_OF_BLOCK ? PAST_END : min(zigzag + (ac >> 12) + 1, PAST_END);
-      put(zigzag, (i32)(ac << 20) >> 20);
+      out.put(zigzag, (i32)(ac << 20) >> 20);
     }
     quad = next.x | (u64)next.y << 32;
   }
-  return norm;
+  return ACCEPTED;
 }
 
-KERNEL(GROUP_BLOCKS)
-inverse_dct(const u8* upload, const FileSpan* files, const JpegFrame* frames, const Amounts* firsts,
-            const u16* group_files, const uint2* quads, const Record* records, const u16* dc_bases,
-            u8* planes, const u32* verdicts, Summary* summaries) {
+// The work of one thread block, whose blocks get their coefficients from READ.
+template <Verdict READ(BlockSource, Dequantiser&)>
+DEVICE void transform_group(const u8* upload, const FileSpan* files, const JpegFrame* frames,
+                            const Amounts* firsts, const u16* group_files, const uint2* quads,
+                            const Record* records, const u16* dc_bases, u8* planes,
+                            const u32* verdicts, Summary* summaries) {
   __shared__ uint4 coefficients[(PAST_END + 1) * GROUP_BLOCKS / 8];
   __shared__ u16 quant[MAX_COMPONENTS][PAST_END + 2];
   const u32 t = threadIdx.x, place = group_files[blockIdx.x];
@@ -123,23 +140,19 @@ inverse_dct(const u8* upload, const FileSpan* files, const JpegFrame* frames, co
   while (frame.components[index].first_block > block) --index;
   const Component& c = frame.components[index];
   const u32 y = (block - c.first_block) / c.columns, x = block - c.first_block - y * c.columns;
-  const u32 mcu = y / c.mcu_v * c.mcu_columns + x / c.mcu_h;
-  Record record = {0, AFTER_RESTART};
-  if (live)
-    record = records[first.blocks + c.first_record + mcu * c.mcu_blocks + y % c.mcu_v * c.mcu_h +
-                     x % c.mcu_h];
+  const Record record = live ? records[first.blocks + c.records.of(x, y)] : Record{0, AFTER_RESTART};
   const u32 dc_base = record.run == AFTER_RESTART ? 0 : dc_bases[(u64)record.run * 4 + index];
   __syncthreads();
   if (!live) return;
 
-  i16* column = (i16*)coefficients + t;
-  if (expand_tokens(quads + first.quads, record.token, dc_base, quant[index], column) >
-      MAX_NORM * MAX_NORM) {
-    summaries[place].verdict = OUT_OF_RANGE;
+  Dequantiser taken = {quant[index], (i16*)coefficients + t};
+  const Verdict verdict = READ({frame, index, x, y, quads + first.quads, record.token, dc_base}, taken);
+  if (verdict || taken.norm > MAX_NORM * MAX_NORM) {
+    summaries[place].verdict = verdict ? verdict : OUT_OF_RANGE;
     return;
   }
   i32 v[64];
-  load_block(v, column);
+  load_block(v, taken.column);
 #pragma unroll
   for (u32 i = 0; i < 8; ++i)
     idct8<11>(v[i], v[i + 8], v[i + 16], v[i + 24], v[i + 32], v[i + 40], v[i + 48], v[i + 56], 1 << 10);
@@ -151,4 +164,12 @@ inverse_dct(const u8* upload, const FileSpan* files, const JpegFrame* frames, co
     idct8<18>(r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7], (1 << 17) + (128 << 18));
     out[i * columns] = {pack_clamped(r[0], r[1], r[2], r[3]), pack_clamped(r[4], r[5], r[6], r[7])};
   }
+}
+
+KERNEL(GROUP_BLOCKS)
+inverse_dct(const u8* upload, const FileSpan* files, const JpegFrame* frames, const Amounts* firsts,
+            const u16* group_files, const uint2* quads, const Record* records, const u16* dc_bases,
+            u8* planes, const u32* verdicts, Summary* summaries) {
+  transform_group<expand_tokens>(upload, files, frames, firsts, group_files, quads, records, dc_bases,
+                                 planes, verdicts, summaries);
 }

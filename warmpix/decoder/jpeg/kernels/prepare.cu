@@ -21,7 +21,7 @@ DEVICE void build_table(const TableSource source, Codebook& book_out, Lookup& lo
     if (t == i) book.limit[i] = space;
   }
   book.entries[t] =
-      own_length ? make_entry(own_length, source.counts[16 + t], source.is_dc) : INVALID_ENTRY;
+      own_length ? make_entry(own_length, source.counts[16 + t], source.kind) : INVALID_ENTRY;
   __syncthreads();
   if (t < sizeof(Codebook) / 16) ((uint4*)&book_out)[t] = ((const uint4*)&book)[t];
   for (u32 i = t; i < TABLE_ENTRIES; i += PREPARE_THREADS) {
@@ -47,8 +47,8 @@ DEVICE void add_atomically(Amounts& sum, const Amounts& more) {
   atomicAdd(&sum.blocks, more.blocks), atomicAdd(&sum.quads, more.quads);
 }
 
-// Sets up the files whose byte in `wanted` is not zero, or all if that is null. `most_tables` to
-// `quads` are the room that the host has made.
+// Sets up the files whose byte in `wanted` is not zero, or all sequential ones if that is null.
+// `most_tables` to `quads` are the room that the host has made.
 KERNEL(PREPARE_THREADS)
 prepare(const JpegFrame* frames, i64 count, const u8* wanted, i64 most_tables, i64 tiles,
         i64 groups, i64 patches, i64 tables, i64 blocks, i64 quads, Amounts* firsts,
@@ -58,13 +58,14 @@ prepare(const JpegFrame* frames, i64 count, const u8* wanted, i64 most_tables, i
   const u32 index = blockIdx.x / PREPARE_PARTS, part = blockIdx.x % PREPARE_PARTS;
   const u32 t = part * PREPARE_THREADS + threadIdx.x, stride = PREPARE_PARTS * PREPARE_THREADS;
   const JpegFrame& frame = frames[index];
+  const auto is_wanted = [&](u32 i) { return wanted ? wanted[i] != 0 : !frames[i].later_scans; };
   if (threadIdx.x == 0) first = total = {};
   __syncthreads();
   bool cramped = false;
   if (threadIdx.x < min((u32)count, 2 * WARP)) {
     Amounts before = {}, all = {};
     for (u32 i = threadIdx.x; i < count; i += 2 * WARP) {
-      if (wanted && !wanted[i]) continue;
+      if (!is_wanted(i)) continue;
       const JpegFrame& other = frames[i];
       // Tiles start in the order of their numbers. Slow ones go first, or they would end last.
       const bool slower = other.ease < frame.ease || (other.ease == frame.ease && i < index);
@@ -77,8 +78,8 @@ prepare(const JpegFrame* frames, i64 count, const u8* wanted, i64 most_tables, i
             total.patches > patches || total.tables > tables || total.blocks > blocks ||
             total.quads > quads;
   if (t == 0 && index == 0) *tickets = {0, cramped ? 0 : total.tiles};
-  if (cramped || (wanted && !wanted[index])) return;
-  if (t == 0) firsts[index] = first, verdicts[index] = ACCEPTED;
+  if (cramped || !is_wanted(index)) return;
+  if (t == 0) firsts[index] = first, verdicts[index] = frame.later_verdict;
   const Amounts amounts = frame.amounts;
   for (u32 i = t; i < amounts.tiles; i += stride)
     tile_files[first.tiles + i] = index, statuses[first.tiles + i] = {};

@@ -31,11 +31,7 @@ struct TokenWriter {
 
   // Makes a token of the symbol at the top of `window`, whose lookup gave `entry`.
   DEVICE void symbol(u32 zigzag, u32 dc_row, u32 entry, u32 window) {
-    const u32 count = entry_value_bits(entry);
-    const u32 bits = window << ((entry - count) & 31);
-    // A leading 0 marks a negative value, stored as its ones' complement.
-    const u32 negative = ~(u32)((i32)bits >> 31);
-    const u32 value = __funnelshift_l(bits, negative, count) - negative;
+    const u32 value = entry_value(entry, window);
     u32 out = ((entry * 8 - 0x1000) & ~0xfffu) | (value & 0xfff);  // the advance less one, on top
     if (zigzag == 0) out = at_shared<u16>(dc + dc_row) += value;
     if (zigzag == 0 && block < block_limit) records[block] = {token, run};
