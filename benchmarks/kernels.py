@@ -1,15 +1,17 @@
-"""GPU time of each kernel, for one batch launched whole: python -m benchmarks.kernels FOLDER..."""
+"""GPU time of each kernel, for one batch launched whole: python -m benchmarks.kernels CORPUS"""
 
 import statistics
 import sys
 from collections import defaultdict
 from contextlib import closing
+from pathlib import Path
 
 import cupy
 import numpy as np
 
 import warmpix
-from benchmarks.common import batch_size_for, fresh_batch, read_folder
+from benchmarks.common import BATCH
+from benchmarks.speed.inputs import ImageSet
 from warmpix.device import Scratch
 from warmpix.device.base import aligned
 from warmpix.sources.files import Files
@@ -19,6 +21,22 @@ _DELAY = cupy.RawKernel(
     'extern "C" __global__ void delay() { for (auto t = clock64(); clock64() - t < 200000;); }',
     "delay",
 )
+
+
+def _decode(device, decoding, plan):
+    declined = plan.rejected
+    for work in plan.rounds:
+        sizes = list(map(aligned, (3 * work.sides.prod(axis=1)).tolist()))
+        with Scratch(device, sizes, decoding.stream) as targets:
+            decoding.begin(work)
+            decoding.decode(work, np.array(targets))
+            declined |= decoding.verdicts(work, decoding.stream.record())
+    if declined:
+        raise SystemExit(f"the kernels declined files: {declined}")
+    for slow in plan.postponed:
+        with closing(slow):
+            slow.start(0)
+            _decode(device, slow, slow.plan())
 
 
 def kernel_times(files, repeats=9):
@@ -44,26 +62,30 @@ def kernel_times(files, repeats=9):
         for _ in range(repeats):
             with closing(codec.inspect(group, exif=True)) as inspection:
                 inspection.send(may_start_early=True)
-                (work,), rejected = inspection.plan(np.arange(len(files)))
-                sizes = list(map(aligned, (3 * work.sides.prod(axis=1)).tolist()))
-                with Scratch(codec.device, sizes, inspection.stream) as targets:
-                    inspection.begin(work)
-                    inspection.decode(work, np.array(targets))
-                    if rejected or inspection.verdicts(work, inspection.stream.record()):
-                        raise SystemExit("the kernels declined a file")
+                _decode(codec.device, inspection, inspection.plan(np.arange(len(files))))
     elapsed = cupy.cuda.get_elapsed_time
     return {name: statistics.median(elapsed(*e) for e in pairs) for name, pairs in events.items()}
 
 
-def main(folders):
-    for folder in folders:
-        files = read_folder(folder)
-        for count in (batch_size_for(files), 1):
-            times = kernel_times(fresh_batch(files, count))
-            total = sum(times.values())
-            print(f"{folder}, batch {count}: {total:.3f} ms, {count / total * 1000:,.0f} images/s")
-            print("  " + ", ".join(f"{name} {ms:.3f}" for name, ms in times.items()))
+def show(name, files):
+    times = kernel_times(files)
+    total = sum(times.values())
+    print(f"{name}, batch {len(files)}: {total:.3f} ms, {len(files) / total * 1000:,.0f} images/s")
+    print("  " + ", ".join(f"{kernel} {ms:.3f}" for kernel, ms in times.items()))
+
+
+def main(corpus):
+    for name in (
+        "photos",
+        "large",
+        "one photo",
+        "progressive",
+        "one progressive",
+        "large progressive",
+    ):
+        images = ImageSet.load(name, Path(corpus), BATCH, "")
+        show(name, list(map(images.copy, range(images.batch))))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1])

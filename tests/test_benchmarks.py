@@ -68,6 +68,8 @@ def corpus(tmp_path_factory):
     root = tmp_path_factory.mktemp("corpus")
     fill(root / "photos", [jpeg(0), jpeg(1, 48, 64), jpeg(2)])
     fill(root / "large", [jpeg(3, 200, 150)])
+    camera = save(Image.new("L", (4000, 2100)), progressive=True)
+    fill(root / "web", [jpeg(6), jpeg(7, progressive=True), camera])
     fill(root / "web", [save(picture(4), "PNG")], "png")
     fill(root / "web", [save(picture(5), "WEBP")], "webp")
     return root

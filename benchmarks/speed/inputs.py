@@ -11,10 +11,30 @@ from PIL import Image, ImageOps
 from benchmarks.common import BATCH, BATCH_OF_LARGE, commented, files_of_kind, typical_of
 
 _FILES_IN_A_FOLDER = 1000
+_CAMERA_PIXELS = 8_000_000
 
 
 def _first(folder, kind, count=BATCH):
     return list(itertools.islice(files_of_kind(folder, kind), count))
+
+
+def _web(corpus, kind, camera=False):
+    """Files of web size, or else of a camera's."""
+    return [
+        data
+        for data in _first(corpus / "web", kind)
+        if (math.prod(Image.open(io.BytesIO(data)).size) > _CAMERA_PIXELS) == camera
+    ]
+
+
+def _mix(corpus, **counts):
+    """So many files of each kind, spread evenly."""
+    spread = [
+        ((number + 0.5) / count, data)
+        for kind, count in counts.items()
+        for number, data in zip(range(count), itertools.cycle(_web(corpus, kind)))
+    ]
+    return [data for _, data in sorted(spread)]
 
 
 def _tiny():
@@ -30,6 +50,14 @@ SETS = {
     "large": (BATCH_OF_LARGE, lambda corpus: _first(corpus / "large", "baseline", BATCH_OF_LARGE)),
     "png": (math.inf, lambda corpus: _first(corpus / "web", "png")),
     "webp": (math.inf, lambda corpus: _first(corpus / "web", "webp")),
+    "progressive": (math.inf, lambda corpus: _web(corpus, "progressive")),
+    "one progressive": (1, lambda corpus: [typical_of(_web(corpus, "progressive"))]),
+    "large progressive": (1, lambda corpus: _web(corpus, "progressive", camera=True)[:1]),
+    "web mix": (math.inf, lambda corpus: _mix(corpus, baseline=192, progressive=64)),
+    "all formats": (
+        math.inf,
+        lambda corpus: _mix(corpus, baseline=166, progressive=56, png=24, webp=10),
+    ),
     "tiny": (math.inf, lambda corpus: _tiny()),
 }
 

@@ -105,6 +105,44 @@ def _cold():
     yield [_no_slower("add-lone", "Cold `add` of one photo into a full cache", lone)]
 
 
+def _web():
+    def row(name, title, ours, peer, least_ratio, headline=False, **more):
+        return Row(
+            name,
+            title,
+            ours,
+            peer,
+            least_ratio=least_ratio,
+            with_baseline=False,
+            headline=headline,
+            **more,
+        )
+
+    def cold(images, batches):
+        return _work(OURS, "Add", images, batches), _work("dali", "Decode", images, batches)
+
+    add, dali = cold("progressive", 8)
+    deep = _work(OURS, "Add", "progressive", 8, together=8)
+    yield [
+        row("progressive", "Cold `add` of the web's progressive JPEGs", add, dali, 4, True),
+        row("progressive-deep", "The same, eight batches in one call", deep, dali, 10),
+    ]
+    yield [row("mix", "Cold `add` of the web's JPEG mix", *cold("web mix", 8), 2, True)]
+    ours, dali = _loader_sides("Loader", "web mix")
+    held = replace(ours, options=(*ours.options, ("cores", 4)), own_process=True)
+    yield [
+        row("mix-loader", "Loader on that mix from files", ours, dali, 3, True),
+        row("mix-loader-4", "The same, held to 4 cores", held, dali, 1, peer_name="DALI on all"),
+    ]
+    yield [row("formats", "Cold `add` of all the web's formats", *cold("all formats", 4), 1, True)]
+    for name, images, count, title in (
+        ("progressive-lone", "one progressive", 16, "Cold `add` of one progressive web photo"),
+        ("progressive-large", "large progressive", 2, "The same, of a camera's size"),
+    ):
+        sides = _work(OURS, "Add", images, count), _work("pillow", "Lone", images, count)
+        yield [row(name, title, *sides, 2, peer_name="Pillow")]
+
+
 def _hits():
     for call, title in (("read", "Hits, `read`"), ("batch", "Hits, `batch` to 224x224")):
         by_key = _work(OURS, "Hits", "photos", 4, call=call)
@@ -144,4 +182,11 @@ def _scale(entries):
 
 def groups(batch, files, entries):
     """Lists of rows. Those in one list share their rounds, and the sides they have in common."""
-    return [*_loaders(), *_cold(), *_hits(), *_memory(-(-files // batch)), *_scale(entries)]
+    return [
+        *_loaders(),
+        *_cold(),
+        *_web(),
+        *_hits(),
+        *_memory(-(-files // batch)),
+        *_scale(entries),
+    ]

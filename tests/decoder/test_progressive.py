@@ -76,7 +76,7 @@ def test_random_scripts(kernels, seed):
                 random_script(rng, sampling, restarts),
                 ids=b"RGBK" if rng.random() < 0.3 else None,
                 extra=markers[rng.integers(len(markers))],
-                fill=int(rng.choice([0, 0, 1, 3])),
+                fill=int(rng.choice([0, 0, 1, 3])) * (restarts != [1]),  # they count as stray bytes
                 busy=rng.choice([1, 1, 0.3, 0.02]),
             )
         )

@@ -9,7 +9,7 @@ import os
 import random
 import time
 from collections import deque
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -115,11 +115,15 @@ class _Work:
 
 
 class Add(_Work):
-    """Passes over distinct files. The cache is too small for a pass, or is emptied, untimed."""
+    """Passes over distinct files. The cache is too small for a pass, or is emptied, untimed.
 
-    def __init__(self, work, images, device, cleanup, cache=None):
+    A call takes `together` batches.
+    """
+
+    def __init__(self, work, images, device, cleanup, cache=None, together=1):
         super().__init__(images, device, cleanup, _room_for(images, work.batches, cache))
-        self._numbers, self._evicting = images.numbers(work.batches), bool(cache)
+        images = self._images = dataclasses.replace(images, batch=images.batch * together)
+        self._numbers, self._evicting = images.numbers(work.batches // together), bool(cache)
         self._bytes = not work.on_disk and [list(map(images.copy, n)) for n in self._numbers]
         self._checked = False
         sources = list(itertools.chain(*self._batches()))
@@ -210,6 +214,14 @@ class Hits(_Work):
         return {"rate": count / elapsed}
 
 
+def _hold_to(cores):
+    """This process's threads, and so all that they start."""
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), allowed)
+
+
 def _epochs(loader):
     while True:
         yield from loader
@@ -220,7 +232,9 @@ class Loader(_Work):
 
     measure = staticmethod(feeds.rate)
 
-    def __init__(self, work, images, device, cleanup, cache):
+    def __init__(self, work, images, device, cleanup, cache, cores=None):
+        if cores:
+            _hold_to(cores)
         from warmpix.torch import ImageLoader
 
         super().__init__(images, device, cleanup, _room_for(images, work.batches, cache))

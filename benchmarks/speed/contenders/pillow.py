@@ -35,3 +35,17 @@ class Decode:
         while not count or time.perf_counter() < start + seconds:
             count += len(self._pool.map(_decode, self._numbers, chunksize=1))
         return {"rate": count / (time.perf_counter() - start)}
+
+
+class Lone:
+    """One file at a time, in this process."""
+
+    def __init__(self, work, images, device, cleanup):
+        _files[:] = map(images.copy, range(work.batches))
+        self.notes = {"size": _decode(0)}
+
+    def turn(self, seconds):
+        start, count = time.perf_counter(), 0
+        while not count or time.perf_counter() < start + seconds:
+            count += len(list(map(_decode, range(len(_files)))))
+        return {"rate": count / (time.perf_counter() - start)}

@@ -204,7 +204,8 @@ struct HeaderWalk {
 
   DEVICE Verdict read_scan(Bytes segment) {
     ScanLayout layout = {};
-    if (segment.size < 6 || segment.size != 4u + 2 * segment.at[0]) return ODD_HEADER;
+    if (!frame.component_count || segment.size < 6 || segment.size != 4u + 2 * segment.at[0])
+      return ODD_HEADER;
     const u32 begin = at;
     if (!read_layout(layout, segment) || !skip_scan_data()) return ODD_HEADER;
     Band band = {};
