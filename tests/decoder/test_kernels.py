@@ -170,9 +170,18 @@ def test_orientation_in_unusual_places(kernels):
         jpeg(3, xmp=xmp): 64,
         jpeg(4, xmp=xmp, exif=exif_with(1)): 48,
         jpeg(5, xmp=b"<x/>"): 48,
+        jpeg(6, exif=exif(long[:-1] + b"\1")): 48,
+        jpeg(7, exif=b"Exif\0\0MM\0*\0\0\0\x08\0\1\1\x12\0\4\0\0\0\1\0\0\0\6" + bytes(4)): 64,
+        jpeg(8, exif=exif(b"\x12\1\x08" + short[3:])): 64,
     }
     check(kernels, list(cases))
     assert [result.shape[0] for result in kernels.add(cases)] == list(cases.values())
+
+
+def test_a_phones_orientation_needs_no_worker(kernels, monkeypatch):
+    monkeypatch.setattr(kernels._runtime.codec, "ask_orientation", None)
+    exif = b"Exif\0\0II*\0\x08\0\0\0\1\0\x12\1\4\0\1\0\0\0\6\0\0\0" + bytes(4)
+    check(kernels, [jpeg(0, exif=exif)])
 
 
 def test_unreadable_exif_counts_as_upright(engine):

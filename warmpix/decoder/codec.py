@@ -11,7 +11,7 @@ For each group of files, in this order:
 Only `send`, `digests`, `plan` and `verdicts` wait, so the engine can overlap several groups.
 
 Files that take long are postponed by the plan. They are started at once, and have a plan and rounds
-of their own, for which another thread waits.
+of their own, for which another thread waits, or the caller if it has nothing else to do.
 """
 
 from abc import ABC, abstractmethod
@@ -94,6 +94,7 @@ class Postponed(Decoding, ABC):
     """Slow files of a group. It may outlive the group's inspection."""
 
     places: Ints
+    brief = False  # a caller may wait for it without looking for Ctrl-C
 
     @abstractmethod
     def start(self, timeout: float) -> bool:

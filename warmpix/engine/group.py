@@ -103,8 +103,8 @@ class _Misses:
 
 
 class Group(_Misses):
-    """Call `inspection.send`, `claim`, `plan`, `hand_on` while any are `postponed`, `launch` and
-    `finish` in turn, and `close` in any case."""
+    """Call `inspection.send`, `claim`, `plan`, `start_slow` while any are `postponed`, `launch`
+    and `finish` in turn, and `close` in any case."""
 
     def __init__(self, runtime: Runtime, table: SourceTable, rows: Ints, files: Files) -> None:
         super().__init__(runtime, table, rows, files)
@@ -132,15 +132,15 @@ class Group(_Misses):
         self._hand_to_pillow(rejected)
         self._steps = self._decode(rounds)
 
-    def hand_on(self, timeout: float) -> threading.Thread | None:
-        """Starts the next postponed files, and a thread that publishes them, if there is room."""
+    def start_slow(self, timeout: float) -> "SlowFiles | None":
+        """Starts the next postponed files, if there is room for them within so many seconds."""
         work = self.postponed[0]
         if not work.start(timeout):
             return None
-        thread = _SlowFiles(self, work).start()
+        slow = SlowFiles(self, work)
         del self.postponed[0]
         self._disown(work.places)
-        return thread
+        return slow
 
     def launch(self) -> None:
         """Queues the kernels of the first round, which mostly is the only one."""
@@ -164,36 +164,40 @@ class Group(_Misses):
                 self.inspection.close()
 
 
-class _SlowFiles(_Misses):
-    """Postponed files, on a thread that publishes them even if their caller has left."""
+class SlowFiles(_Misses):
+    """Takes over the claims on postponed files, and the codec's work.
+
+    Call `publish` or `publish_on_thread` in any case: other calls may be waiting for them.
+    """
 
     _decoding: Postponed
 
     def __init__(self, group: Group, work: Postponed) -> None:
         super().__init__(group._runtime, group._table, group._rows, group._files)
         self._decoding, self._slots, self._owned = work, group._slots, work.places
-
-    def start(self) -> threading.Thread:
-        """Takes over the claims and the codec's work, unless it raises."""
+        self.brief = work.brief
         slots = self._slots[self._owned]
         with ExitStack() as scope:
             scope.enter_context(self._runtime.gate)  # so that the engine closes after it
             self._cache.share(slots)
             scope.callback(self._release, slots)
-            thread = threading.Thread(target=self._run, name="warmpix-postponed", daemon=True)
             self._scope = scope.pop_all()
-        try:
-            thread.start()
-        except BaseException:
-            self._scope.close()
-            raise
-        return thread
 
     def _release(self, slots: Ints) -> None:
         with suppress(DeviceError), self._cache.device.active():  # callers meet it themselves
             self._cache.release(slots, ())
 
-    def _run(self) -> None:
+    def publish_on_thread(self) -> threading.Thread:
+        thread = threading.Thread(target=self.publish, name="warmpix-postponed", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            self.publish()
+            raise
+        return thread
+
+    def publish(self) -> None:
+        """Blocks. Whatever goes wrong is the files' error."""
         with self._scope:
             try:
                 with self._cache.device.active(), closing(self._decoding):
@@ -204,3 +208,5 @@ class _SlowFiles(_Misses):
                             pass
             except Exception as error:
                 self._give_up(detached(own_trouble(error) or error))
+            finally:
+                self._give_up(None)

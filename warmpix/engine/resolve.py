@@ -22,7 +22,7 @@ from warmpix.decoder.codec import MAX_FILES
 from warmpix.device import Fence, Stream
 from warmpix.device.base import Ints
 from warmpix.device.packing import wake_workers
-from warmpix.engine.group import Group
+from warmpix.engine.group import Group, SlowFiles
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.runtime import Runtime
 from warmpix.errors import NotCachedError, detached
@@ -103,6 +103,7 @@ class Resolution:
         self._held: _Held | None = None
         self._to_retry: list[int] = []
         self._publishers: list[threading.Thread] = []  # of its postponed files
+        self._last_slow: SlowFiles | None = None  # which this thread is to publish
         self._has_turn = False
         self._paces = False  # it pulls without a pause, so Pillow's work can wait for it
         self._running: Chunks | None = None
@@ -215,7 +216,7 @@ class Resolution:
                 if gathered:
                     gathered.inspection.send(may_start_early=self._take_turn(block=False))
                 if sent:
-                    yield from self._launch(sent)
+                    yield from self._launch(sent, is_last=not gathered)
                 if launched:
                     for _ in launched.finish():
                         yield from self._collect()
@@ -223,6 +224,12 @@ class Resolution:
                     groups.popleft().close()
                     yield from self._collect()
                 gathered, sent, launched = following, gathered, sent
+            if self._last_slow:
+                self._end_turn()
+                self._runtime.gate.checkpoint()
+                slow, self._last_slow = self._last_slow, None
+                slow.publish()
+                yield from self._collect()
         finally:
             self._end_decoding(groups)
 
@@ -235,7 +242,7 @@ class Resolution:
         rows = rows[[refusal is None for refusal in refusals]]
         return rows, self._table.files(rows)
 
-    def _launch(self, group: Group) -> Chunks:
+    def _launch(self, group: Group, is_last: bool) -> Chunks:
         rows, slots, statuses = group.claim()
         held = _Held(rows, slots, CLAIMED if statuses is None else statuses)
         self._held = self._held.joined_with(held) if self._held else held
@@ -248,8 +255,11 @@ class Resolution:
             self._take_turn(block=True)
         group.plan()
         while group.postponed:
-            if publisher := group.hand_on(_CHECK_SECONDS):
-                self._publishers.append(publisher)
+            if slow := group.start_slow(_CHECK_SECONDS):
+                if is_last and not group.postponed and slow.brief and self._paces:
+                    self._last_slow = slow  # a thread would add a millisecond
+                else:
+                    self._publishers.append(slow.publish_on_thread())
             if group.postponed:
                 yield from self._collect()
                 self._runtime.gate.checkpoint()
@@ -266,14 +276,20 @@ class Resolution:
                 self._runtime.gate.checkpoint()
         return self._has_turn
 
-    def _end_decoding(self, groups: deque[Group]) -> None:
+    def _end_turn(self) -> None:
         if self._has_turn:
             self._has_turn = False
             self._runtime.turns.put(True)
-        if groups:
+
+    def _end_decoding(self, groups: deque[Group]) -> None:
+        self._end_turn()
+        slow, self._last_slow = self._last_slow, None
+        if groups or slow:
             with ExitStack() as closing:
                 for group in groups:
                     closing.callback(group.close)
+                if slow:
+                    self._publishers.append(slow.publish_on_thread())
 
     def _collect(self) -> Chunks:
         """Gives those of the held rows that have been published, and ends those that failed."""

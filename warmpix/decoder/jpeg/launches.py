@@ -49,6 +49,7 @@ class HeaderPass:
         small: bool,
     ) -> None:
         self.device, self.kernels, self.lane, self.small = device, kernels, lane, small
+        self.sizes = sizes
         self.count = count = len(sizes)
         self.run_bytes = _SHORT_RUN_BYTES if small else layout.MAX_RUN_BYTES
         padded = map((-CHUNK_BYTES).__and__, map((CHUNK_BYTES - 1).__add__, sizes))

@@ -19,6 +19,7 @@ from warmpix.errors import OutOfMemoryError
 
 _FULL_SKIMS = 4  # fill the budget, unless one is a single larger file
 _MOST_SKIMS = 16  # however small; each has a stream, and a thread that waits for it
+_BRIEF_BYTES = 1 << 20  # of the longest file; a tenth of a second at most
 
 
 class Skims:
@@ -31,17 +32,23 @@ class Skims:
         self._freed = threading.Condition()
 
     def split(self, headers: HeaderPass, summaries: Ints, work: Round) -> list["Skim"]:
-        """Each part is one round, too: a file counts for a share of its round's cost at least."""
+        """The longest files come first and together, so that the other parts end early.
+
+        Each part is one round, too: a file counts for a share of its round's cost at least.
+        """
         theirs = summaries[work.places]
         own = (
             4 * theirs[:, WORD["later_words"]] + BYTES["LaterScan"] * theirs[:, WORD["later_scans"]]
         )
         sizes = np.maximum(own, theirs[:, WORD["cost"]] * (layout.COST_UNIT // _FULL_SKIMS))
-        least = self._budget // _MOST_SKIMS
-        return [
-            Skim(self, headers, work.part(part), theirs[part], max(int(sizes[part].sum()), least))
-            for part in cut(sizes, self._budget // _FULL_SKIMS)
-        ]
+        lengths = np.array(headers.sizes)[work.places]
+        order, skims = (-lengths).argsort(), []
+        for part in cut(sizes[order], self._budget // _FULL_SKIMS):
+            which = np.sort(order[part])
+            size = max(int(sizes[which].sum()), self._budget // _MOST_SKIMS)
+            skims.append(Skim(self, headers, work.part(which), theirs[which], size))
+            skims[-1].brief = bool(lengths[order[part.start]] <= _BRIEF_BYTES)
+        return skims
 
     def take(self, size: int, timeout: float) -> Lane | None:
         """It asks for the same room whatever the size, so that large skims get their turn."""
