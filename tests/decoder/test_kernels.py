@@ -1,6 +1,7 @@
 """The CUDA decoder against Pillow: on a GPU, and everywhere with the kernels built as host C++."""
 
 import re
+import struct
 
 import numpy as np
 import pytest
@@ -172,16 +173,17 @@ def test_orientation_in_unusual_places(kernels):
         jpeg(5, xmp=b"<x/>"): 48,
         jpeg(6, exif=exif(long[:-1] + b"\1")): 48,
         jpeg(7, exif=b"Exif\0\0MM\0*\0\0\0\x08\0\1\1\x12\0\4\0\0\0\1\0\0\0\6" + bytes(4)): 64,
-        jpeg(8, exif=exif(b"\x12\1\x08" + short[3:])): 64,
+        jpeg(8, exif=exif(b"\x12\1\2" + short[3:])): 48,
     }
     check(kernels, list(cases))
     assert [result.shape[0] for result in kernels.add(cases)] == list(cases.values())
 
 
-def test_a_phones_orientation_needs_no_worker(kernels, monkeypatch):
+@pytest.mark.parametrize("kind", [3, 4, 8, 9])
+def test_an_orientation_of_any_integer_type_needs_no_worker(kernels, monkeypatch, kind):
     monkeypatch.setattr(kernels._runtime.codec, "ask_orientation", None)
-    exif = b"Exif\0\0II*\0\x08\0\0\0\1\0\x12\1\4\0\1\0\0\0\6\0\0\0" + bytes(4)
-    check(kernels, [jpeg(0, exif=exif)])
+    entries = [struct.pack("<HHHIiI", 1, 0x112, kind, 1, value, 0) for value in (0, 6, -250, 65542)]
+    check(kernels, [jpeg(0, exif=b"Exif\0\0II*\0\x08\0\0\0" + entry) for entry in entries])
 
 
 def test_unreadable_exif_counts_as_upright(engine):

@@ -13,7 +13,9 @@ from tests.engine.test_stopping import wait_until
 from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
 from tests.support.progressive_writer import Scan, random_script, write_progressive
 from warmpix.api.interrupts import stopping_when
+from warmpix.device.flags import await_flag
 
+AWAIT_FLAG = "warmpix.decoder.jpeg.progressive.await_flag"
 GREY = [(1, 1)]
 DC, AC = Scan([0]), Scan([0], 1, 63)
 DEEP = [DC._replace(low=1), AC._replace(low=1), AC._replace(high=1), DC._replace(high=1)]
@@ -188,11 +190,17 @@ def test_a_skim_without_memory_leaves_its_files_to_pillow(open_engine, monkeypat
 @pytest.fixture
 def held_skims(kernels, monkeypatch):
     """An event that skims wait for."""
-    device, go_on = kernels._runtime.device, threading.Event()
-    sleep = device.sleep_until_idle
-    monkeypatch.setattr(device, "sleep_until_idle", lambda s: go_on.wait(60) and sleep(s))
+    go_on = threading.Event()
+    monkeypatch.setattr(AWAIT_FLAG, lambda *_: go_on.wait(60))
     yield go_on
     go_on.set()
+
+
+def test_a_skim_sets_its_flag(kernels, monkeypatch):
+    flags = []
+    monkeypatch.setattr(AWAIT_FLAG, lambda flag, _: flags.append(await_flag(flag, 20)))
+    check(kernels, [progressive(0), grey(DEEP)])
+    assert flags == [1]
 
 
 def test_other_files_do_not_wait_for_a_skim(kernels, held_skims):
@@ -234,12 +242,12 @@ def test_closing_waits_for_a_skim_that_nobody_wants(kernels, held_skims):
 
 
 def test_a_failure_after_the_skim_is_its_files_error(open_engine, monkeypatch):
-    def fail(stream):
+    def fail(*args):
         raise warmpix.DeviceError("made by the test")
 
     engine = open_engine("emulated")
     with monkeypatch.context() as patched:
-        patched.setattr(engine._runtime.device, "sleep_until_idle", fail)
+        patched.setattr(AWAIT_FLAG, fail)
         with pytest.raises(warmpix.DeviceError, match="made by the test"):
             engine.get(progressive(0))
     check(engine, [progressive(0)])

@@ -99,7 +99,7 @@ def test_later_requests_do_not_overtake_one_that_waits(open_engine, monkeypatch)
 
 def test_slow_files_hold_up_neither_their_batch_nor_the_loop(open_engine, monkeypatch):
     go_on, engine = threading.Event(), open_engine("emulated")
-    monkeypatch.setattr(engine._runtime.device, "sleep_until_idle", lambda stream: go_on.wait(60))
+    monkeypatch.setattr("warmpix.decoder.jpeg.progressive.await_flag", lambda *_: go_on.wait(60))
     before_each_decode(monkeypatch, lambda *args: go_on.wait(60))
     batcher = Batcher(engine)
 

@@ -161,10 +161,6 @@ class Device(ABC):
         """One that the host waits for, so its work goes ahead of what other streams have queued."""
         return self.new_stream()
 
-    def sleep_until_idle(self, stream: Stream) -> None:
-        """For long waits. A fence's own may keep a core busy, to wake sooner."""
-        stream.record().synchronize()
-
     @abstractmethod
     def stream(self, given: object) -> Stream:
         """Adopts a caller's stream. None is the thread's current stream in torch or CuPy."""

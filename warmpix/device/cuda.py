@@ -136,15 +136,6 @@ class CudaDevice(Device):
     def new_urgent_stream(self) -> Stream:
         return self._own_stream(runtime.streamCreateWithPriority(runtime.streamNonBlocking, -1))
 
-    def sleep_until_idle(self, stream: Stream) -> None:
-        self.host_syncs += 1
-        event = runtime.eventCreateWithFlags(runtime.eventBlockingSync | runtime.eventDisableTiming)
-        try:
-            runtime.eventRecord(event, stream.ptr)
-            runtime.eventSynchronize(event)
-        finally:
-            runtime.eventDestroy(event)
-
     def stream(self, given: object) -> Stream:
         if isinstance(given, CudaStream):
             return given

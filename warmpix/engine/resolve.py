@@ -16,6 +16,7 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from warmpix.api.idling import note_idle
 from warmpix.cache.cache import CLAIMED, HIT, JOINED, Cache
 from warmpix.cache.columns import DECODING, FAILED, PARKED
 from warmpix.decoder.codec import MAX_FILES
@@ -227,6 +228,7 @@ class Resolution:
             if self._last_slow:
                 self._end_turn()
                 self._runtime.gate.checkpoint()
+                note_idle()
                 slow, self._last_slow = self._last_slow, None
                 slow.publish()
                 yield from self._collect()
@@ -337,6 +339,7 @@ class Resolution:
             self._note_unreadable()
             return
         assert self._held is not None
+        note_idle()
         with self._cache.watching(self._held.slots) as signal:
             while (self._cache.states_of(self._held.slots) == DECODING).all():
                 with suppress(queue.Empty):

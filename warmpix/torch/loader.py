@@ -5,19 +5,20 @@ import functools
 import math
 import operator
 import os
-import threading
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
+from threading import Event
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from warmpix.api.idling import when_idle
 from warmpix.api.interrupts import stopping_when
 from warmpix.api.keys import Colour, Options
 from warmpix.api.tensors import Batch, Tensor
@@ -41,6 +42,8 @@ IMAGENET = Transform(
     dtype="float32",
     layout="NCHW",
 )
+
+_MOST_THREADS = 4
 
 
 class _Epoch(NamedTuple):
@@ -220,12 +223,16 @@ class ImageLoader:
         bounds = 0, *range(1, len(self), self._batches_per_call), len(self)
         calls = [slice(a * self.batch_size, b * self.batch_size) for a, b in pairwise(bounds) if b]
         calls_ahead = self._prefetch // self._batches_per_call
-        thread, left = ThreadPoolExecutor(1, "loader"), threading.Event()
+        threads, left = ThreadPoolExecutor(min(calls_ahead + 1, _MOST_THREADS), "loader"), Event()
         ahead: deque[Future[list[_Made]]] = deque()
+        # A call starts once the one before it only waits. Sooner, they would fight for the GIL.
+        turn = Event()
+        turn.set()
         try:
             for number in range(len(calls)):
                 for coming in calls[number + len(ahead) : number + calls_ahead + 1]:
-                    ahead.append(thread.submit(self._load, epoch, coming, left))
+                    turns = turn, (turn := Event())
+                    ahead.append(threads.submit(self._load_in_turn, *turns, epoch, coming, left))
                 for images, part, errors in ahead.popleft().result():
                     targets = labels[part]
                     if errors:
@@ -235,25 +242,34 @@ class ImageLoader:
                         yield torch.from_dlpack(images), targets
         finally:
             left.set()
-            thread.shutdown(cancel_futures=True)
+            threads.shutdown(cancel_futures=True)
 
-    def _load(self, epoch: _Epoch, part: slice, left: threading.Event) -> list[_Made]:
+    def _load_in_turn(
+        self, own: Event, following: Event, epoch: _Epoch, part: slice, left: Event
+    ) -> list[_Made]:
+        try:
+            own.wait()
+            with stopping_when(left.is_set), when_idle(following.set):
+                return [] if left.is_set() else self._load(epoch, part)
+        finally:
+            following.set()
+
+    def _load(self, epoch: _Epoch, part: slice) -> list[_Made]:
         samples = epoch.samples[part]
         sources = Hinted(self._sources[samples].tolist())
         sources.hints = self._keys.take(samples, 0)
         boxes = self._boxes and RandomBoxes(
             cast(Sequence[int], epoch.seeds[part]), self._boxes.scale, self._boxes.ratio
         )
-        with stopping_when(left.is_set):
-            batch = self._engine.batch(
-                sources,
-                self._transform,
-                boxes=boxes,
-                flips=epoch.flips[part],
-                on_error="skip",
-                stream=self._stream,
-                **self._options,
-            )
+        batch = self._engine.batch(
+            sources,
+            self._transform,
+            boxes=boxes,
+            flips=epoch.flips[part],
+            on_error="skip",
+            stream=self._stream,
+            **self._options,
+        )
         self._keys[samples] = batch._keys
         return list(self._split(batch, part.start, len(samples)))
 

@@ -19,7 +19,7 @@ from warmpix.decoder.jpeg import layout
 from warmpix.decoder.jpeg.lane import Lane
 from warmpix.decoder.jpeg.layout import BYTES, CHUNK_BYTES, WORD, ScratchCounts
 from warmpix.device import Device, Scratch
-from warmpix.device.base import Ints, Kernel
+from warmpix.device.base import Ints, Kernel, address_of
 
 _READ_AHEAD = 16  # bytes that the kernels may read past the upload
 _SHORT_RUN_BYTES = 32  # a small group leaves most of the GPU idle, so it is shared out more finely
@@ -114,8 +114,9 @@ class SkimPass:
         self._headers, self._lane, self._count = headers, lane, len(places)
         needs = summaries[:, WORD["later_scans"] : WORD["later_words"] + 1]
         ends = needs.cumsum(0)
-        shares = np.frombuffer(lane.inbox, np.uint32, 3 * len(places)).reshape(-1, 3)  # LaterShare
-        shares[:, 0], shares[:, 1:] = places, ends - needs
+        table = np.frombuffer(lane.inbox, np.uint32, 3 * len(places) + 1)
+        shares, self.ending = table[:-1].reshape(-1, 3), table[-1:]  # LaterShare, and a flag
+        shares[:, 0], shares[:, 1:], self.ending[0] = places, ends - needs, 0
         self._scan_count, words = ends[-1].tolist()
         sizes = self._scan_count * BYTES["LaterScan"], 4 * words, BYTES["Tickets"]
         self.scratch = Scratch(
@@ -130,7 +131,10 @@ class SkimPass:
             *(self._lane.inbox_at, headers.frames, self._scans, self._words, self._tickets),
         )
         kernels["clean_scans"](stream, self._scan_count, self._scans)
-        kernels["skim_scans"](stream, self._scan_count, self._scans, self._tickets)
+        kernels["skim_scans"](
+            *(stream, self._scan_count, self._scans, self._scan_count),
+            *(self._tickets, address_of(self.ending)),
+        )
 
 
 class Arrays(NamedTuple):

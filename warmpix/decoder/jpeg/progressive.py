@@ -15,10 +15,12 @@ from warmpix.decoder.jpeg.layout import BYTES, WORD
 from warmpix.decoder.jpeg.rounds import JpegRounds, cut
 from warmpix.device import Device
 from warmpix.device.base import Ints
+from warmpix.device.flags import await_flag
 from warmpix.errors import OutOfMemoryError
 
 _FULL_SKIMS = 4  # fill the budget, unless one is a single larger file
 _MOST_SKIMS = 16  # however small; each has a stream, and a thread that waits for it
+_LONGEST_SLEEP = 1.0  # seconds; a GPU that has failed sets no flag
 _BRIEF_BYTES = 1 << 20  # of the longest file; a tenth of a second at most
 
 
@@ -102,7 +104,8 @@ class Skim(JpegRounds, Postponed):
     def plan(self) -> Plan:
         if self._skim is None:
             return Plan([], dict.fromkeys(self.places.tolist(), "too_large"))
-        self._headers.device.sleep_until_idle(self.stream)
+        await_flag(self._skim.ending, _LONGEST_SLEEP)
+        self.stream.record().synchronize()
         self._busy = False
         return Plan([self._work], {})
 

@@ -17,7 +17,7 @@
 enum {
   MAX_HELPERS = 15,
   SPIN_NS = 400000, /* how long a thread stays awake: work comes in quick succession */
-  NAP_NS = 50000,   /* of an owner whose helpers wait for a disk */
+  NAP_NS = 50000,   /* of a thread that waits for a disk, or for a long kernel */
 };
 
 static sem_t wake;
@@ -139,7 +139,20 @@ LEAF(wake_workers) {
   return finish_call(&a, 0);
 }
 
-static PyMethodDef functions[] = {ENTRY(wake_workers), {0}};
+/* device/flags.py has the reference. */
+LEAF(await_flag) {
+  Arguments a;
+  (void)module;
+  if (!read_arguments(&a, "ad", args, count)) return NULL;
+  const volatile uint32_t *flag = a.arrays[0].buf;
+  const long long until = now_ns() + (long long)(a.floats[1] * 1e9);
+  Py_BEGIN_ALLOW_THREADS
+  while (!*flag && now_ns() < until) nanosleep(&(struct timespec){0, NAP_NS}, NULL);
+  Py_END_ALLOW_THREADS
+  return finish_call(&a, *flag);
+}
+
+static PyMethodDef functions[] = {ENTRY(wake_workers), ENTRY(await_flag), {0}};
 
 int add_threads(PyObject *module) {
   can_sleep = sem_init(&wake, 0, 0) == 0;

@@ -20,7 +20,6 @@ struct Bytes {
 };
 
 constexpr u32 ORIENTATION_ABSENT = 0xff;
-constexpr u32 TIFF_SHORT = 3, TIFF_LONG = 4;  // many phones write the orientation as the latter
 
 DEVICE u32 exif_orientation(Bytes tiff) {
   const bool big = tiff.starts_with("MM\0*");
@@ -35,11 +34,12 @@ DEVICE u32 exif_orientation(Bytes tiff) {
   for (u32 entry = directory + 2; entry < directory + 2 + 12 * entries; entry += 12) {
     const u32 type = read16(entry + 2), count = read32(entry + 4);
     if (read16(entry) == 0x0112) {
-      const u32 stored = type == TIFF_LONG ? read32(entry + 8) : read16(entry + 8);
+      // It should be an unsigned short, but phones and photo sites write any type of integer.
+      const bool is_short = type == 3 || type == 8, is_long = type == 4 || type == 9;
+      const u32 stored = is_long ? read32(entry + 8) : read16(entry + 8);
       const u32 value = stored >= 1 && stored <= 8 ? stored : 1;
       const bool contradicts = orientation != ORIENTATION_ABSENT && orientation != value;
-      if (contradicts || (type != TIFF_SHORT && type != TIFF_LONG) || count != 1)
-        return ORIENTATION_UNKNOWN;
+      if (contradicts || !(is_short || is_long) || count != 1) return ORIENTATION_UNKNOWN;
       orientation = value;
     } else if (orientation == ORIENTATION_ABSENT) {
       // Pillow gives up at the first value that lies outside the segment.

@@ -134,13 +134,14 @@ struct Skim {
   }
 };
 
-KERNEL(WARP) skim_scans(LaterScan* scans, Tickets* tickets) {
+// The last warp to finish sets `ending`, in host memory.
+KERNEL(WARP) skim_scans(LaterScan* scans, i64 count, Tickets* tickets, u32* ending) {
   __shared__ Course course;
   __shared__ u64 masks[STRETCH_BLOCKS];
   LaterScan* const original =
       scans + __shfl_sync(ALL_LANES, threadIdx.x ? 0 : atomicAdd(&tickets->next, 1), 0);
   const LaterScan scan = *original;
-  if (!scan.band.first) return;
-  if (scan.band.high) Skim<true>{scan, original, course, masks}.run_to_end();
-  else Skim<false>{scan, original, course, masks}.run_to_end();
+  if (scan.band.first && scan.band.high) Skim<true>{scan, original, course, masks}.run_to_end();
+  else if (scan.band.first) Skim<false>{scan, original, course, masks}.run_to_end();
+  if (threadIdx.x == 0 && atomicAdd(&tickets->count, 1) + 1 == count) *ending = 1;
 }
