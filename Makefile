@@ -31,7 +31,8 @@ lint: $(VENV)/.test$(TEST_CUDA)
 fuzz: $(VENV)/.test$(TEST_CUDA)
 	$(VENV)/bin/python -m pip install -q -e ".[fuzz]"
 	$(VENV)/bin/python -m tests.support.fuzz_outline $(COUNT) $(SEED)
-	$(VENV)/bin/python -m tests.support.fuzz_kernels $(COUNT) $(SEED)
+	$(VENV)/bin/python -m tests.support.fuzz_kernels $(COUNT) $(SEED) sequential
+	$(VENV)/bin/python -m tests.support.fuzz_kernels $(COUNT) $(SEED) progressive
 
 # pynvjpeg has no wheel, and its build names neither its needs nor where CUDA is.
 pynvjpeg: | $(VENV)/bin/python

@@ -2,6 +2,8 @@
 
 import math
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 import warmpix
 from tests.conftest import GPU
+from tests.engine.test_stopping import wait_until
 from tests.support.images import assert_same, jpeg
 from tests.support.pipeline import expected_batch
 from tests.support.server import Server
@@ -156,6 +159,21 @@ def test_batches_are_the_same_however_many_are_made_together(paths, open_engine,
         got = list(numbered(paths, engine, prefetch=prefetch, **options))
         for ours, theirs in zip(got, expected, strict=True):
             assert all(map(torch.equal, ours, theirs))
+
+
+def test_a_call_starts_while_the_one_before_waits_for_a_skim(
+    paths, open_engine, kernel_device, monkeypatch
+):
+    paths[0].write_bytes(jpeg(0, progressive=True))
+    engine, go_on = open_engine(kernel_device), threading.Event()
+    monkeypatch.setattr("warmpix.decoder.jpeg.progressive.await_flag", lambda *_: go_on.wait(60))
+    with ThreadPoolExecutor(1) as thread:
+        whole = thread.submit(epoch, numbered(paths, engine))
+        try:
+            wait_until(lambda: engine.stats()["entries"] == len(paths) - 1)
+        finally:
+            go_on.set()
+        assert whole.result()[1] == list(range(len(paths)))
 
 
 def test_a_bad_file_raises_after_the_batches_before_it(paths, open_engine):

@@ -117,13 +117,15 @@ struct RowOfLane {
 template <class T>
 DEVICE u32 load_in_order(Shared address) {
   u32 value;
-  if constexpr (sizeof(T) == 1) asm volatile("ld.volatile.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  if constexpr (sizeof(T) == 1)
+    asm volatile("ld.volatile.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
   else asm volatile("ld.volatile.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
   return value;
 }
 template <class T>
 DEVICE void store_in_order(Shared address, u32 value) {
-  if constexpr (sizeof(T) == 2) asm volatile("st.volatile.shared.u16 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+  if constexpr (sizeof(T) == 2)
+    asm volatile("st.volatile.shared.u16 [%0], %1;" ::"r"(address), "r"(value) : "memory");
   else asm volatile("st.volatile.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 #else
