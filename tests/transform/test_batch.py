@@ -200,7 +200,7 @@ def test_a_batch_outlives_its_engine(engine):
 
 
 def test_storing_at_a_reduced_size(engine):
-    files = [*FILES, jpeg(0, 300, 200, progressive=True)]
+    files = [*FILES, jpeg(0, 300, 200, progressive=True), save(picture(1, 90, 70), "PNG")]
     for data, result in zip(files, engine.add(files, store_size=40), strict=True):
         assert result.key == warmpix.Key.of(data, store_size=40) != warmpix.Key.of(data)
         spec = Transform(resize=min(40, *reference_image(data).size))
