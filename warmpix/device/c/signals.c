@@ -6,12 +6,15 @@
 
 LEAF(keeping_native_handler) {
   Arguments a;
+  static struct sigaction pythons; /* what `install` leaves, and so needs no putting back */
   struct sigaction action;
   (void)module;
   if (!read_arguments(&a, "ioo", args, count)) return NULL;
   sigaction((int)a.numbers[0], NULL, &action);
-  Py_XDECREF(PyObject_CallFunctionObjArgs(args[1], args[0], args[2], NULL));
-  sigaction((int)a.numbers[0], &action, NULL);
+  PyObject *former = PyObject_CallFunctionObjArgs(args[1], args[0], args[2], NULL);
+  if (!pythons.sa_handler || action.sa_handler != pythons.sa_handler || action.sa_flags != pythons.sa_flags)
+    sigaction((int)a.numbers[0], &action, former ? &pythons : NULL);
+  Py_XDECREF(former);
   return finish_call(&a, 0);
 }
 
