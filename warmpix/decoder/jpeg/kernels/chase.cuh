@@ -18,17 +18,18 @@ constexpr u32 WINDOW_BYTES = 4 * WINDOW_BITS;
 constexpr u32 MAKES_COEFFICIENT = 0x8000;
 constexpr u32 NO_SYMBOL = 1;
 
+// One word, which the chase loads whole.
 struct alignas(4) Move {
+  u16 skip;    // rows in an end-of-band run, after its own; or MAKES_COEFFICIENT
   u8 length;   // of the code and its value bits
   u8 advance;  // slots
-  u16 skip;    // rows in an end-of-band run, after its own; or MAKES_COEFFICIENT
 
   // For the symbol at the top of `bits`, whose lookup gave `entry`.
   static DEVICE Move of(u32 entry, u32 bits) {
     const u32 length = entry_length(entry), count = entry_value_bits(entry);
     const u32 run = __funnelshift_l(bits << (length - count), 1, count);
     const u32 skip = entry_advance(entry) == ADVANCE_END ? run - 1 : count ? MAKES_COEFFICIENT : 0;
-    return {(u8)(4 * length), (u8)(2 * entry_advance(entry)), (u16)skip};
+    return {(u16)skip, (u8)(4 * length), (u8)(2 * entry_advance(entry))};
   }
 };
 
@@ -42,7 +43,7 @@ constexpr u32 ROW_BYTES = 132;
 static_assert(sizeof(Row) == ROW_BYTES, "an odd number of words, so that lanes share no bank");
 
 struct Course {
-  Move window[WINDOW_BITS + 1];  // the last is read, and not used
+  Move window[WINDOW_BITS];  // a step that leaves it reads a Move from the rows, and does not use it
   Row rows[WARP + 1];
 
   DEVICE u16& slot(u32 offset) { return *(u16*)((u8*)rows + offset); }
@@ -112,14 +113,14 @@ struct RowOfLane {
   }
 };
 
-// Accesses that keep their order, and whose values need no widening. A volatile u8 would get some.
+// Accesses that keep their order, and whose values need no widening. A volatile u16 would get some.
 #ifdef __CUDA_ARCH__
 template <class T>
 DEVICE u32 load_in_order(Shared address) {
   u32 value;
-  if constexpr (sizeof(T) == 1)
-    asm volatile("ld.volatile.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
-  else asm volatile("ld.volatile.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  if constexpr (sizeof(T) == 2)
+    asm volatile("ld.volatile.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  else asm volatile("ld.volatile.shared.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
   return value;
 }
 template <class T>
@@ -128,7 +129,13 @@ DEVICE void store_in_order(Shared address, u32 value) {
     asm volatile("st.volatile.shared.u16 [%0], %1;" ::"r"(address), "r"(value) : "memory");
   else asm volatile("st.volatile.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
+// Keeps the optimiser from making two instructions, or two branches, of what yields the value.
+DEVICE Shared unsplit(Shared value) {
+  asm("" : "+r"(value));
+  return value;
+}
 #else
+DEVICE Shared unsplit(Shared value) { return value; }
 template <class T>
 DEVICE u32 load_in_order(Shared address) { return at_shared<T>(address); }
 template <class T>
@@ -143,33 +150,38 @@ struct Chase {
 
   // Steps until the next symbol lies outside the window, which starts at `window_at`, or the rows
   // before `limit` are done. A first scan has no corrections, and so one load in a step.
-  // The next Move is on its way before the stores and the branch.
+  //
+  // Each instruction between the loads adds to every symbol's time. So the next Move is on its way
+  // before the stores and the branch, and the rows that a run adds are left to the outer loop.
   template <bool REFINES>
   DEVICE void run(Course& course, u32 window_at, u32 limit) {
     const Shared window = shared_address(course.window), rows = shared_address(course.rows);
     const Shared window_end = window + WINDOW_BYTES, stop = rows + limit;
-    Shared from = rows + slot, end = rows + row_end, far;
+    Shared from = rows + slot, end = rows + row_end, to, far, bound;
     Shared origin = window + (i32)(base - window_at), at = origin + corrections;
-    u32 length, advance, skip, link = course.rows[0].link;  // in a first scan, all links are alike
-    const auto fetch = [&] {
-      if (!REFINES) length = load_in_order<u8>(at);
-      advance = load_in_order<u8>(at + 1), skip = load_in_order<u16>(at + 2);
-      if (REFINES) length = load_in_order<u8>(at);
-    };
-    fetch();
-#pragma unroll 8
+    u32 move, link = course.rows[0].link;  // in a first scan, all links are alike
     do {
-      const u32 mark = skip;
-      far = min(from + advance, end) + skip % MAKES_COEFFICIENT * ROW_BYTES;
-      const Shared to = min(far, stop);
-      if (REFINES) corrections = load_in_order<u16>(to), link = load_in_order<u16>(to + 2);
-      base += length, origin += length;
-      at = min(origin + (REFINES ? corrections : 0), window_end);
-      fetch();
-      store_in_order<u32>(end - ROW_BYTES + 4, base);
-      store_in_order<u16>(to, mark);
-      from = to < end ? to : to + link;
-      end = to < end ? end : to + ROW_BYTES;
+      u32 next = load_in_order<u32>(at);
+#pragma unroll 8
+      do {
+        if (REFINES) link = load_in_order<u16>(end + 2);
+        move = next, to = unsplit(min(from + (move >> 24), end));
+        if (REFINES) corrections = load_in_order<u16>(to);
+        base += move >> 16 & 0xff, origin += move >> 16 & 0xff;
+        bound = unsplit(to < stop && move % MAKES_COEFFICIENT == 0 ? window_end : 0);
+        at = origin + (REFINES ? corrections : 0);
+        next = load_in_order<u32>(at);
+        store_in_order<u32>(end - ROW_BYTES + 4, base);
+        store_in_order<u16>(to, move);
+        from = to < end ? to : end + link;
+        end = to < end ? end : end + ROW_BYTES;
+      } while (at < bound);
+      far = to + move % MAKES_COEFFICIENT * ROW_BYTES;
+      if (to < min(far, stop)) {
+        to = min(far, stop);
+        if (REFINES) corrections = load_in_order<u16>(to), link = load_in_order<u16>(to + 2);
+        at = origin + (REFINES ? corrections : 0), from = to + link, end = to + ROW_BYTES;
+      }
     } while (at < window_end && far < stop);
     slot = from - rows, row_end = end - rows, reached = far - rows;
   }
