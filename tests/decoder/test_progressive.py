@@ -1,7 +1,7 @@
 """Progressive files by the kernels, against Pillow."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -184,7 +184,7 @@ def test_a_skim_without_memory_leaves_its_files_to_pillow(open_engine, monkeypat
     engine = open_engine("emulated")
     monkeypatch.setattr("warmpix.decoder.jpeg.progressive.SkimPass", refuse)
     check(engine, [progressive(0)], "pillow")
-    assert engine.stats()["fallbacks"] == {"too_large": 1}
+    assert engine.stats()["fallbacks"] == {"out_of_memory": 1}
 
 
 @pytest.fixture
@@ -214,6 +214,32 @@ def test_other_files_do_not_wait_for_a_skim(kernels, held_skims):
         held_skims.set()
         assert [result.decoder for result in both.result()] == ["cuda", "cuda"]
     assert_same(kernels.get(slow).numpy(), reference(slow))
+
+
+def test_other_files_do_not_wait_for_room_for_a_skim(kernels, held_skims):
+    pairs = [[progressive(seed), jpeg(seed)] for seed in range(20)]
+    with ThreadPoolExecutor(len(pairs)) as threads:
+        calls = [threads.submit(kernels.add, pair) for pair in pairs]
+        wait_until(lambda: kernels.stats()["entries"] == len(pairs))
+        check(kernels, [jpeg(len(pairs))])
+        held_skims.set()
+        assert {result.decoder for call in calls for result in call.result()} == {"cuda"}
+
+
+def test_uploads_that_skims_keep_count_against_the_budget(
+    open_engine, kernel_device, held_skims, monkeypatch
+):
+    group, budget = 1 << 20, 4 << 20
+    monkeypatch.setattr("warmpix.engine.resolve._GROUP_BYTES", group)
+    engine = open_engine(kernel_device, scratch_budget=2 * budget)
+    files = [make(n) + bytes(group * 2 // 5) for n in range(16) for make in (progressive, jpeg)]
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(engine.add, files)
+        wait_until(lambda: engine.stats()["entries"] >= 3)
+        assert not wait([call], 1).done
+        assert engine.stats()["scratch_used_bytes"] < 2 * budget
+        held_skims.set()
+        assert {result.decoder for result in call.result()} == {"cuda"}
 
 
 def test_a_call_that_is_given_up_leaves_its_skim_to_others(kernels, held_skims):

@@ -16,6 +16,8 @@ from warmpix.sources.files import Files
 from warmpix.sources.table import SourceTable
 from warmpix.transform.views import REDUCTION, Views, plan_reduction
 
+_CHECK_SECONDS = 0.1  # how often files that wait for room look whether the engine has closed
+
 
 class _Misses:
     """Claimed files of a group, which go through a codec's rounds or else to Pillow.
@@ -103,7 +105,7 @@ class _Misses:
 
 
 class Group(_Misses):
-    """Call `inspection.send`, `claim`, `plan`, `start_slow` while any are `postponed`, `launch`
+    """Call `inspection.send`, `claim`, `plan`, `take_slow` while any are `postponed`, `launch`
     and `finish` in turn, and `close` in any case."""
 
     def __init__(self, runtime: Runtime, table: SourceTable, rows: Ints, files: Files) -> None:
@@ -132,12 +134,11 @@ class Group(_Misses):
         self._hand_to_pillow(rejected)
         self._steps = self._decode(rounds)
 
-    def start_slow(self, timeout: float) -> "SlowFiles | None":
-        """Starts the next postponed files, if there is room for them within so many seconds."""
+    def take_slow(self) -> "SlowFiles":
+        """Hands the next postponed files on. They have started, if there was room for them."""
         work = self.postponed[0]
-        if not work.start(timeout):
-            return None
-        slow = SlowFiles(self, work)
+        started = work.start(0)
+        slow = SlowFiles(self, work, started)
         del self.postponed[0]
         self._disown(work.places)
         return slow
@@ -172,10 +173,13 @@ class SlowFiles(_Misses):
 
     _decoding: Postponed
 
-    def __init__(self, group: Group, work: Postponed) -> None:
+    def __init__(self, group: Group, work: Postponed, started: bool) -> None:
         super().__init__(group._runtime, group._table, group._rows, group._files)
         self._decoding, self._slots, self._owned = work, group._slots, work.places
-        self.brief = work.brief
+        self.brief = started and work.brief
+        self.started = threading.Event()  # or given up
+        if started:
+            self.started.set()
         slots = self._slots[self._owned]
         with ExitStack() as scope:
             scope.enter_context(self._runtime.gate)  # so that the engine closes after it
@@ -201,6 +205,9 @@ class SlowFiles(_Misses):
         with self._scope:
             try:
                 with self._cache.device.active(), closing(self._decoding):
+                    while not (self.started.is_set() or self._decoding.start(_CHECK_SECONDS)):
+                        self._runtime.gate.check()
+                    self.started.set()
                     rounds, rejected, _ = self._decoding.plan()
                     self._hand_to_pillow(rejected)
                     with self._runtime.postponed_turn:
@@ -209,4 +216,5 @@ class SlowFiles(_Misses):
             except Exception as error:
                 self._give_up(detached(own_trouble(error) or error))
             finally:
+                self.started.set()
                 self._give_up(None)

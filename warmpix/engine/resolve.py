@@ -104,6 +104,7 @@ class Resolution:
         self._held: _Held | None = None
         self._to_retry: list[int] = []
         self._publishers: list[threading.Thread] = []  # of its postponed files
+        self._starts: list[threading.Event] = []  # of those, since it last waited for them
         self._last_slow: SlowFiles | None = None  # which this thread is to publish
         self._has_turn = False
         self._paces = False  # it pulls without a pause, so Pillow's work can wait for it
@@ -213,6 +214,8 @@ class Resolution:
         try:
             gathered, sent, launched = gather(), None, None
             while groups:
+                if parts:
+                    yield from self._await_room()
                 following = gather()
                 if gathered:
                     gathered.inspection.send(may_start_early=self._take_turn(block=False))
@@ -257,15 +260,23 @@ class Resolution:
             self._take_turn(block=True)
         group.plan()
         while group.postponed:
-            if slow := group.start_slow(_CHECK_SECONDS):
-                if is_last and not group.postponed and slow.brief and self._paces:
-                    self._last_slow = slow  # a thread would add a millisecond
-                else:
-                    self._publishers.append(slow.publish_on_thread())
-            if group.postponed:
+            slow = group.take_slow()
+            if is_last and not group.postponed and slow.brief and self._paces:
+                self._last_slow = slow  # a thread would add a millisecond
+            else:
+                self._publishers.append(slow.publish_on_thread())
+                self._starts.append(slow.started)
+        group.launch()
+
+    def _await_room(self) -> Chunks:
+        """Slow files keep their group's upload, so no more are read while some have not started."""
+        while self._starts:
+            while not self._starts[-1].is_set():
+                self._end_turn()
+                self._starts[-1].wait(_CHECK_SECONDS)
                 yield from self._collect()
                 self._runtime.gate.checkpoint()
-        group.launch()
+            self._starts.pop()
 
     def _take_turn(self, block: bool) -> bool:
         """Only a few calls decode on the GPU at once. More would take scratch, and go no faster."""

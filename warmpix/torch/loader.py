@@ -242,7 +242,7 @@ class ImageLoader:
                         yield torch.from_dlpack(images), targets
         finally:
             left.set()
-            threads.shutdown(cancel_futures=True)
+            threads.shutdown()  # cancels none, as a later call would wait for its turn for ever
 
     def _load_in_turn(
         self, own: Event, following: Event, epoch: _Epoch, part: slice, left: Event

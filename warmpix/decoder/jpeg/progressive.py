@@ -19,7 +19,9 @@ from warmpix.device.flags import await_flag
 from warmpix.errors import OutOfMemoryError
 
 _FULL_SKIMS = 4  # fill the budget, unless one is a single larger file
-_MOST_SKIMS = 16  # however small; each has a stream, and a thread that waits for it
+_SMALLEST_SKIMS = (
+    16  # fill it, however small they are; each has a stream, and a thread that waits for it
+)
 _LONGEST_SLEEP = 1.0  # seconds; a GPU that has failed sets no flag
 _BRIEF_BYTES = 1 << 20  # of the longest file; a tenth of a second at most
 
@@ -36,7 +38,8 @@ class Skims:
     def split(self, headers: HeaderPass, summaries: Ints, work: Round) -> list["Skim"]:
         """The longest files come first and together, so that the other parts end early.
 
-        Each part is one round, too: a file counts for a share of its round's cost at least.
+        Each part is one round, too: a file counts for a share of its round's cost at least. The
+        first part, which ends last, counts for the group's upload as well.
         """
         theirs = summaries[work.places]
         own = (
@@ -47,7 +50,8 @@ class Skims:
         order, skims = (-lengths).argsort(), []
         for part in cut(sizes[order], self._budget // _FULL_SKIMS):
             which = np.sort(order[part])
-            size = max(int(sizes[which].sum()), self._budget // _MOST_SKIMS)
+            needed = int(own[which].sum()) + (0 if skims else headers.upload_bytes)
+            size = max(needed, int(sizes[which].sum()), self._budget // _SMALLEST_SKIMS)
             skims.append(Skim(self, headers, work.part(which), theirs[which], size))
             skims[-1].brief = bool(lengths[order[part.start]] <= _BRIEF_BYTES)
         return skims
@@ -103,7 +107,7 @@ class Skim(JpegRounds, Postponed):
 
     def plan(self) -> Plan:
         if self._skim is None:
-            return Plan([], dict.fromkeys(self.places.tolist(), "too_large"))
+            return Plan([], dict.fromkeys(self.places.tolist(), "out_of_memory"))
         await_flag(self._skim.ending, _LONGEST_SLEEP)
         self.stream.record().synchronize()
         self._busy = False
