@@ -64,7 +64,13 @@ def build_app(store: Store, settings: ServiceSettings) -> FastAPI:
     )
     sandbox = PathSandbox(settings.root) if settings.root else None
     router = build_router(store, RequestReader(limits, file_limits, sandbox), load)
-    app = FastAPI(title="warmpix", version=warmpix.__version__, lifespan=lifespan)
+    app = FastAPI(
+        title="warmpix",
+        version=warmpix.__version__,
+        lifespan=lifespan,
+        docs_url=None,  # FastAPI's own pages load scripts from another host
+        redoc_url=None,
+    )
     app.state.load = load
     app.include_router(router)
     app.include_router(page.router)

@@ -1,1 +1,1 @@
-"""The page for trying images and watching the cache."""
+"""The pages for trying images, watching the cache and reading the API."""

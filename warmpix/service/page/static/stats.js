@@ -1,0 +1,80 @@
+// Polls the service, and shows its state and statistics.
+
+import { addCounters, addOutage } from "./chart.js";
+import { byId } from "./dom.js";
+import { count, counted, size } from "./format.js";
+import { isAskingForKey, request, requestJson } from "./request.js";
+
+// In milliseconds
+const INTERVAL = 1000;
+const LATE = 3000; // the page says so, and goes on waiting
+const TIMEOUT = 15000; // the connection may be lost, so it asks again
+
+let answeredAt = null;
+
+function showStatus(text, isFault) {
+  if (byId("status").textContent !== text) byId("status").textContent = text; // or it is read out again
+  byId("status").className = isFault ? "error" : "";
+}
+
+function showShare(figure, bar, part, whole) {
+  const percent = whole ? (100 * part) / whole : 0;
+  const text = percent > 0 && percent < 0.1 ? "<0.1" : percent.toFixed(1);
+  byId(figure).textContent = whole ? `${text}%` : "–";
+  byId(bar).style.width = `${percent}%`;
+}
+
+function showStats(stats) {
+  const { hits, misses, used_bytes: used, capacity_bytes: capacity } = stats;
+  showShare("occupancy", "filled", used, capacity);
+  byId("bytes").textContent =
+    `${size(used)} of ${size(capacity)} · ${counted(stats.entries, "image")}`;
+  showShare("hit-rate", "hit-share", hits, hits + misses);
+  byId("lookups").textContent = [
+    counted(hits, "hit"),
+    counted(misses, "miss", "misses"),
+    counted(stats.evictions, "eviction"),
+  ].join(" · ");
+  addCounters(stats);
+  answeredAt = new Date();
+  byId("stats").classList.remove("stale");
+}
+
+function showOutage(reason) {
+  const age = answeredAt ? ` The figures are from ${answeredAt.toLocaleTimeString()}.` : "";
+  showStatus(reason + age, true);
+  byId("stats").classList.add("stale");
+  addOutage();
+}
+
+// Statistics still come after the GPU has failed, or some shards have.
+async function faultOf({ shards, shards_up: up }) {
+  if (shards && up < shards.length) return `Shards that answer: ${count(up)} of ${count(shards.length)}.`;
+  try {
+    await request("healthz", { timeout: TIMEOUT });
+    return null;
+  } catch (error) {
+    if (!error.status) throw error;
+    return `The service is unhealthy: ${error.message}`;
+  }
+}
+
+export async function watch() {
+  let waited = 0;
+  const waiting = setInterval(() => {
+    waited = isAskingForKey() ? 0 : waited + INTERVAL;
+    if (isAskingForKey() && answeredAt) showOutage("The service wants another key.");
+    else if (waited >= LATE) showOutage("The service does not answer.");
+  }, INTERVAL);
+  try {
+    const stats = await requestJson("v1/stats", { timeout: TIMEOUT });
+    const fault = await faultOf(stats);
+    showStats(stats);
+    const settings = `device ${stats.device} · decoder ${stats.decoder} · policy ${stats.cache_policy}`;
+    showStatus(fault ?? settings, fault !== null);
+  } catch (error) {
+    showOutage(error.message);
+  }
+  clearInterval(waiting);
+  setTimeout(watch, INTERVAL);
+}
