@@ -11,6 +11,7 @@ from warmpix.api.keys import Colour, Key, Options, looks_like_key, parse_keys
 from warmpix.api.results import EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, MemoryHold, Tensor, check_output, view_of_output
 from warmpix.client.connection import Connection
+from warmpix.client.link import Arguments, Links
 from warmpix.client.receiver import Received, Receiver
 from warmpix.client.uploader import File, Uploader
 from warmpix.device import Stream, switch_stream
@@ -47,6 +48,8 @@ class Client:
     no CUDA. With `share`, they are on the server's device instead, in memory that both map; name
     the stream that will read them, or take them through DLPack. `share` is True, or the path of
     the server's --share socket as it is seen from here.
+
+    A pickled copy, or one in a forked process, makes connections of its own on first use.
     """
 
     def __init__(
@@ -57,11 +60,25 @@ class Client:
         api_key: str | None = None,
         timeout: float | None = 120,
     ) -> None:
-        self._gate = Gate("client")
-        self._connection = Connection(url, timeout, api_key)
-        self._uploader = Uploader(self._connection)
         share = share if isinstance(share, bool) else os.fspath(share)
-        self._receiver = Receiver(self._connection, self._gate, share)
+        self._links = Links(Arguments(url, share, api_key, timeout))
+        self._links.current().receiver()  # so that a bad URL or socket fails here
+
+    @property
+    def _gate(self) -> Gate:
+        return self._links.current().gate
+
+    @property
+    def _connection(self) -> Connection:
+        return self._links.current().connection
+
+    @property
+    def _uploader(self) -> Uploader:
+        return self._links.current().uploader
+
+    @property
+    def _receiver(self) -> Receiver:
+        return self._links.current().receiver()
 
     @property
     def device(self) -> str:
@@ -245,10 +262,7 @@ class Client:
 
     def close(self) -> None:
         """Waits for running calls. Tensors stay valid."""
-        self._gate.shut()
-        self._gate.wait_until_empty()
-        self._receiver.close()
-        self._connection.close()
+        self._links.close()
 
     def __enter__(self) -> Self:
         return self

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
+from pydantic import SecretStr
 
 from warmpix.api import wire
 from warmpix.api.results import Result
@@ -22,7 +23,6 @@ from warmpix.errors import (
     UnauthorizedError,
     error_from,
 )
-from warmpix.settings import Credentials
 
 
 class Frame(NamedTuple):
@@ -32,8 +32,7 @@ class Frame(NamedTuple):
 
 
 class Connection:
-    def __init__(self, url: str, timeout: float | None, api_key: str | None) -> None:
-        key = Credentials.load(api_key=api_key).api_key
+    def __init__(self, url: str, timeout: float | None, key: SecretStr | None) -> None:
         self.url, self._timeout = url, timeout
         path = (
             url.removeprefix("unix:").removeprefix("//") if url.startswith(("unix:", "/")) else None

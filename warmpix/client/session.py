@@ -21,6 +21,17 @@ from warmpix.errors import DeviceError, ServerError, SessionExpiredError
 _UNFINISHED_BUFFERS = 4  # beyond these, the host waits for the GPU rather than take more memory
 _TIMEOUT = 30
 
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited_sockets() -> None:
+    """Or the server would keep a session's buffers for as long as any child lives."""
+    for inherited in list(_sockets):
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)
+
 
 class _Mapping:
     """Stays mapped while its session or any tensor refers to it."""
@@ -44,6 +55,7 @@ class Session:
         """`device` is the one that an earlier session used, if any."""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self._socket.close)
+        _sockets.add(self._socket)
         self._socket.settimeout(_TIMEOUT)
         try:
             self._socket.connect(path)
