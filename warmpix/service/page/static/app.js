@@ -7,7 +7,8 @@ byId("pick").onchange = ({ target }) => {
   for (const file of target.files) results.add(file.name, file);
   target.value = ""; // or picking the same file again would do nothing
 };
-document.ondragover = (event) => {
+// Without dragenter, a drop is lost if it comes just as another element moves under the pointer.
+document.ondragenter = document.ondragover = (event) => {
   event.preventDefault();
   byId("drop").classList.add("over");
 };

@@ -52,11 +52,11 @@ async function faultOf({ shards, shards_up: up }) {
   if (shards && up < shards.length) return `Shards that answer: ${count(up)} of ${count(shards.length)}.`;
   try {
     await request("healthz", { timeout: TIMEOUT });
-    return null;
   } catch (error) {
     if (!error.status) throw error;
-    return `The service is unhealthy: ${error.message}`;
+    if (error.status >= 500) return `The service is unhealthy: ${error.message}`;
   }
+  return null; // a proxy may keep the probes to itself
 }
 
 export async function watch() {
