@@ -42,7 +42,8 @@ function draw(latest) {
   bars("chart-outages", outages, () => 1);
   byId("chart-top").textContent = `${count(top)}/s`;
   byId("hits-now").textContent = `■ ${latest ? counted(latest.hits, "hit") : "– hits"}/s`;
-  byId("misses-now").textContent = `■ ${latest ? counted(latest.misses, "miss", "misses") : "– misses"}/s`;
+  byId("misses-now").textContent =
+    `■ ${latest ? counted(latest.misses, "miss", "misses") : "– misses"}/s`;
   byId("outages").hidden = !outages.length;
 }
 

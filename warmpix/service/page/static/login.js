@@ -12,7 +12,8 @@ const input = element("input", {
   title: "Printable ASCII with no spaces",
 });
 const heading = element("h2", {}, "This service needs its API key");
-const form = element("form", { method: "dialog" }, heading, note, input, element("button", {}, "Unlock"));
+const button = element("button", {}, "Unlock");
+const form = element("form", { method: "dialog" }, heading, note, input, button);
 const dialog = element("dialog", { id: "login", className: "panel" }, form);
 document.body.append(dialog);
 

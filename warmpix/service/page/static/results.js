@@ -18,7 +18,9 @@ function showTotals() {
   byId("totals").textContent = `${counted(waiting + decoded + failed, "file")}: ${parts.join(" · ")}`;
   const notes = [];
   if (decoded > MOST_CARDS) notes.push(`The latest ${MOST_CARDS} images are shown.`);
-  if (passedOver) notes.push(`Passed over ${count(passedOver)} in folders: hidden, or not named as images.`);
+  if (passedOver) {
+    notes.push(`Passed over ${count(passedOver)} in folders: hidden, or not named as images.`);
+  }
   byId("totals-note").textContent = notes.join(" ");
   byId("results").hidden = false;
 }
@@ -78,7 +80,9 @@ class Item {
     this.#view?.remove();
     this.#view = copyOf(template);
     this.#view.querySelector(".name").textContent = this.name;
-    Object.assign(this.#view.querySelector("button"), { hidden: !this.file, onclick: () => this.send() });
+    const again = this.#view.querySelector("button");
+    again.hidden = !this.file;
+    again.onclick = () => this.send();
     list.prepend(this.#view);
     return this.#view;
   }

@@ -2,7 +2,7 @@
 
 import { addCounters, addOutage } from "./chart.js";
 import { byId } from "./dom.js";
-import { count, counted, size } from "./format.js";
+import { counted, size } from "./format.js";
 import { isAskingForKey, request, requestJson } from "./request.js";
 
 // In milliseconds
@@ -49,7 +49,7 @@ function showOutage(reason) {
 
 // Statistics still come after the GPU has failed, or some shards have.
 async function faultOf({ shards, shards_up: up }) {
-  if (shards && up < shards.length) return `Shards that answer: ${count(up)} of ${count(shards.length)}.`;
+  if (shards && up < shards.length) return `Shards that answer: ${up} of ${shards.length}.`;
   try {
     await request("healthz", { timeout: TIMEOUT });
   } catch (error) {
@@ -70,8 +70,8 @@ export async function watch() {
     const stats = await requestJson("v1/stats", { timeout: TIMEOUT });
     const fault = await faultOf(stats);
     showStats(stats);
-    const settings = `device ${stats.device} · decoder ${stats.decoder} · policy ${stats.cache_policy}`;
-    showStatus(fault ?? settings, fault !== null);
+    const { device, decoder, cache_policy: policy } = stats;
+    showStatus(fault ?? `device ${device} · decoder ${decoder} · policy ${policy}`, fault !== null);
   } catch (error) {
     showOutage(error.message);
   }
