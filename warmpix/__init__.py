@@ -37,6 +37,8 @@ from warmpix.errors import (
     UsageError,
     WarmpixError,
 )
+from warmpix.transform.geometry import Geometry
+from warmpix.transform.grids import Patches, Tiles
 from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import Transform
 
@@ -60,6 +62,7 @@ __all__ = [
     "ForbiddenOriginError",
     "ForbiddenPathError",
     "ForkedError",
+    "Geometry",
     "InvalidArgumentError",
     "Key",
     "Lease",
@@ -69,6 +72,7 @@ __all__ = [
     "NotReadyError",
     "OutOfMemoryError",
     "OverloadedError",
+    "Patches",
     "PreconditionFailedError",
     "RandomBoxes",
     "ResourceError",
@@ -77,6 +81,7 @@ __all__ = [
     "SourceError",
     "StalledError",
     "Tensor",
+    "Tiles",
     "TooLargeError",
     "Transform",
     "TruncatedImageError",

@@ -87,7 +87,7 @@ def test_an_index_is_a_set(compared):
 @pytest.mark.parametrize("pass_rule", range(3))
 def test_the_views_leaves(compared, monkeypatch, pass_rule):
     monkeypatch.setattr(views, "_PASS_RULE", pass_rule)
-    monkeypatch.setattr(views, "_geometry", views._geometry.__wrapped__)
+    monkeypatch.setattr(views, "_steps", views._steps.__wrapped__)
     rng = np.random.default_rng(pass_rule)
     for _ in range(100):
         sides = np.exp(rng.uniform(0, 9, (200, 2))).astype(np.int64)
@@ -95,6 +95,7 @@ def test_the_views_leaves(compared, monkeypatch, pass_rule):
         spec = warmpix.Transform(
             resize=[None, side, pair][rng.integers(3)],
             crop=[None, crop][rng.integers(2)],
+            crop_rounding=str(rng.choice(["even", "floor", "truncate"])),
             filter=str(rng.choice(list(views.SUPPORTS))),
         )
         boxes = warmpix.RandomBoxes(rng.integers(1 << 63, size=200), (0.01, 2), (0.3, 2)).draw(
@@ -102,7 +103,8 @@ def test_the_views_leaves(compared, monkeypatch, pass_rule):
         )
         for given in (None, boxes, boxes - (50, 50, -9, -9)):
             views.plan(sides, given, spec)
-        views.plan_reduction(sides, side)
+        views.plan(sides, boxes, spec, sides[::-1].copy())
+        views.plan_reduction(sides, warmpix.Transform(resize=side))
     assert compared == {"plan_views", "draw_boxes"}
 
 

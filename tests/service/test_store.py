@@ -47,7 +47,7 @@ def test_an_answer_is_pickled_without_a_copy_of_its_pixels(store, files):
     request = BatchRequest(spec, on_error="skip")
     answer = asyncio.run(store.batch(files, Options(), request, Delivery()))
     packed = pickle.dumps(answer, 5, buffer_callback=buffers.append)
-    results, array = pickle.loads(packed, buffers=buffers)
+    results, array, _ = pickle.loads(packed, buffers=buffers)
     assert len(packed) < 2000
     assert [result.error is None for result in results] == [data is DATA for data in files]
     assert_same(array.numpy(), expected_batch([DATA] * 2, spec)[: files.count(DATA)])
@@ -70,5 +70,6 @@ def test_a_plain_hit_takes_no_further_thread_and_no_copy(store, monkeypatch, for
 
 def test_a_result_alone_has_the_transforms_shape(store):
     store.engine.add(DATA)
-    (result,), array = asyncio.run(store.fetch(Key.of(DATA), Transform(crop=8), Delivery(False)))
+    answer = asyncio.run(store.fetch(Key.of(DATA), Transform(crop=8), Delivery(False)))
+    (result,), array, _ = answer
     assert (result.shape, result.cached, array) == ((8, 8, 3), True, None)

@@ -240,3 +240,5 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
     word |= (((uint64_t)high << 32 | low) >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
   return word;
 }
+
+#include <math.h>  // sin, fmaf and the like, which NVRTC has built in

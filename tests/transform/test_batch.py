@@ -231,7 +231,7 @@ def test_random_boxes_cover_their_ranges():
     "options",
     [
         *({"resize": value} for value in (0, 2.5, (1, 2, 3), "big", 1 << 16)),
-        {"filter": "lanczos"},
+        {"filter": "sinc"},
         {"mean": IMAGENET_MEAN},
         {"std": 0, "dtype": "float32"},
         {"mean": (1, 2), "dtype": "float32"},

@@ -1,7 +1,6 @@
 """How an image is named."""
 
 import functools
-import numbers
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,9 +11,11 @@ from blake3 import blake3
 
 from warmpix.device.base import Ints
 from warmpix.errors import InvalidArgumentError
-from warmpix.transform.spec import check_side
+from warmpix.transform.checks import check_colour, check_side, filter_name
+from warmpix.transform.spec import Transform
 
 Colour: TypeAlias = Sequence[int]  # red, green and blue, each 0 to 255
+StoreFilter: TypeAlias = Transform | str | None  # a transform stands for its filter and arithmetic
 
 _KEY_BYTES = 32
 _KEY = re.compile(r"[0-9a-f]{64}")
@@ -32,11 +33,12 @@ class Key(str):
         *,
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> "Key":
         """The key that `data` is cached under with these options."""
-        options = Options(exif, store_size, allow_truncated, background)
+        options = Options(exif, store_size, allow_truncated, background, store_filter)
         return keys_of(options.keys(digests_of([data])))[0]
 
     @classmethod
@@ -77,16 +79,22 @@ def parse_keys(texts: Sequence[Any]) -> Ints:
     return parse_keys([text if looks_like_key(text) else blank for text in texts])
 
 
-def _check_colour(colour: Any) -> tuple[int, ...]:
-    levels = tuple(colour) if isinstance(colour, Iterable) else ()
-    if len(levels) != 3 or not all(
-        type(level) is not bool and isinstance(level, numbers.Integral) and 0 <= int(level) <= 255
-        for level in levels
-    ):
-        raise InvalidArgumentError(
-            f"background takes (red, green, blue), each from 0 to 255, not {colour!r:.80}"
-        )
-    return tuple(map(int, levels))
+@functools.lru_cache(64)
+def _reduction(size: int | None, filter: str | None) -> Transform:
+    arithmetic, _, name = (filter or "bilinear").rpartition(".")
+    given: dict[str, Any] = {"filter": name, "arithmetic": arithmetic or "pillow"}
+    return Transform(resize=size, **given)
+
+
+def _name_of_filter(given: Any) -> str | None:
+    """Such as bicubic or torch.bicubic. None for Pillow's bilinear, whose keys must not change."""
+    if not isinstance(given, Transform):
+        try:
+            given = _reduction(None, str(filter_name(given, "pillow")))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"store_filter: {error}") from None
+    name = f"{given.arithmetic}.{given.filter}".removeprefix("pillow.")
+    return None if name == "bilinear" else name
 
 
 @dataclass(frozen=True)
@@ -94,15 +102,25 @@ class Options:
     """All that decides the cached pixels, besides the file."""
 
     exif: bool = True
-    store_size: int | None = None  # scale down, bilinearly, to this shorter side
+    store_size: int | None = None  # scale down to this shorter side
     allow_truncated: bool = False  # as under Pillow's LOAD_TRUNCATED_IMAGES
     background: Colour | None = None  # what shows through transparent pixels
+    store_filter: StoreFilter = None  # how to scale down; by default, as Pillow's bilinear
 
     def __post_init__(self) -> None:
         if self.store_size is not None:
             object.__setattr__(self, "store_size", check_side("store_size", self.store_size))
         if self.background is not None:
-            object.__setattr__(self, "background", _check_colour(self.background))
+            object.__setattr__(self, "background", check_colour("background", self.background))
+        if self.store_filter is not None:
+            if self.store_size is None:
+                raise InvalidArgumentError("store_filter needs a store_size")
+            object.__setattr__(self, "store_filter", _name_of_filter(self.store_filter))
+
+    @property
+    def reduction(self) -> Transform | None:
+        """What `store_size` does to a larger image."""
+        return _reduction(self.store_size, self.store_filter) if self.store_size else None
 
     @property
     def context(self) -> str:
@@ -110,6 +128,8 @@ class Options:
         more = " allow_truncated=1" if self.allow_truncated else ""
         if self.background:
             more += f" background={','.join(map(str, self.background))}"
+        if self.store_filter:
+            more += f" store_filter={self.store_filter}"
         if self.exif and self.store_size is None and not more:
             return ""
         return f"warmpix exif={int(bool(self.exif))} store_size={self.store_size or 0}{more}"

@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 from warmpix.api.admit import Admit, admit_all
 from warmpix.api.keys import Key, Options
 from warmpix.api.results import EntryInfo, Result
+from warmpix.device.base import Ints
 from warmpix.errors import InvalidArgumentError
 from warmpix.settings import EngineSettings
 from warmpix.sources.kinds import Source
-from warmpix.transform.items import Boxes, Flips, Share
+from warmpix.transform.items import Boxes, Flips, Share, Sizes
 from warmpix.transform.spec import OnError, Transform
 
 if TYPE_CHECKING:
@@ -69,7 +70,8 @@ class SharedArray(NamedTuple):
 
 class Answer(NamedTuple):
     results: list[Result]  # one for each source
-    array: HostArray | SharedArray | None
+    array: HostArray | SharedArray | None  # with its axes in the order of its memory
+    geometry: Ints | None = None  # of a batch: the table behind its `Geometry`
 
 
 class Delivery(NamedTuple):
@@ -89,6 +91,7 @@ class BatchRequest(NamedTuple):
     flips: Flips = None
     on_error: OnError = "raise"
     share: Share | None = None
+    sizes: Sizes = None
 
 
 class Backing(NamedTuple):

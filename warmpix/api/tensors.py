@@ -18,8 +18,12 @@ from warmpix.api.interrupts import Deferred
 from warmpix.api.keys import Key
 from warmpix.api.results import Result
 from warmpix.device import Device, Fence, Scratch, Stream, Transfers
-from warmpix.device.base import Ints, View, address_of
+from warmpix.device.base import Ints, View, address_of, as_stored, channels_first
+from warmpix.device.dtypes import BFLOAT16, UINT16, as_bfloat16, name_of
 from warmpix.errors import ClosedError, DeviceError, InvalidArgumentError, WarmpixError
+from warmpix.transform.arrangement import Arrangement
+from warmpix.transform.geometry import WINDOW, Geometry
+from warmpix.transform.spec import Transform
 
 UINT8 = np.dtype(np.uint8)
 _HOST = (1, 0)  # as DLPack names it
@@ -107,26 +111,39 @@ class MemoryHold:
 
 
 class Tensor:
-    """A C-ordered array on a device, which belongs to the caller.
+    """An array on a device, which belongs to the caller. It is C-ordered, or else channels-last.
 
     It is valid on the stream of the call that made it. DLPack makes it valid on the consumer's
     stream as well, without blocking the host. Its memory is reused only after this object and all
     that were made from it are gone, and the work then queued on those streams is done.
     """
 
-    __slots__ = ("__weakref__", "_address", "_exported", "_hold", "dtype", "shape")
+    __slots__ = (
+        "__weakref__",
+        "_address",
+        "_channels_last",
+        "_exported",
+        "_hold",
+        "dtype",
+        "shape",
+    )
     _read_only = False
 
     def __init__(
-        self, hold: MemoryHold, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self,
+        hold: MemoryHold,
+        address: int,
+        stored: tuple[int, ...],  # the shape, in the order of the memory
+        dtype: np.dtype[Any],
+        channels_last: bool = False,
     ):
         self._hold: MemoryHold | None = hold
-        self._address = address
-        self.shape = shape
+        self._address, self._channels_last = address, channels_last
+        self.shape = channels_first(stored) if channels_last else stored
         self.dtype = dtype
 
     def __repr__(self) -> str:
-        return f"<warmpix.{type(self).__name__} {self.shape} {self.dtype}>"
+        return f"<warmpix.{type(self).__name__} {self.shape} {name_of(self.dtype)}>"
 
     @property
     def nbytes(self) -> int:
@@ -144,7 +161,21 @@ class Tensor:
         return hold
 
     def _view(self, hold: MemoryHold) -> View:
-        return View(self._address, self.shape, self.dtype, hold, self._read_only)
+        return View(
+            self._address, self.shape, self.dtype, hold, self._read_only, self._channels_last
+        )
+
+    @property
+    def _stored(self) -> tuple[int, ...]:
+        shape = self.shape
+        return (*shape[:-3], *shape[-2:], shape[-3]) if self._channels_last else shape
+
+    def _part(self, offset: int, stored: tuple[int, ...]) -> "Tensor":
+        return Tensor(self._live(), self._address + offset, stored, self.dtype, self._channels_last)
+
+    def _as_stored(self) -> "Tensor":
+        """The same memory as a C-ordered array."""
+        return Tensor(self._live(), self._address, self._stored, self.dtype)
 
     def use_on(self, stream: object) -> None:
         """Makes the array valid on one more stream, and holds its memory for that stream's work.
@@ -157,7 +188,13 @@ class Tensor:
             hold.use_on(hold.producer.device.stream(stream))
 
     def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        """A copy in host memory. Blocks until the array's stream has reached this point."""
+        """A copy in host memory. Blocks until the array's stream has reached this point.
+
+        NumPy has no bfloat16, so that comes as records of one uint16.
+        """
+        if self._channels_last:
+            stored = self._as_stored().numpy(None if out is None else as_stored(out, True))
+            return np.moveaxis(stored, -1, -3) if out is None else out
         hold = self._live()
         device, gate, transfers = hold.producer.device, hold.producer.gate, hold.producer.transfers
         with Deferred(), device.active():
@@ -187,6 +224,11 @@ class Tensor:
         self, *, stream: Any = None, copy: bool | None = None, dl_device: Any = None, **options: Any
     ) -> Any:
         """Valid on the consumer's `stream`. Blocks only for a copy to the host."""
+        if self.dtype == BFLOAT16:
+            bits = self._part(0, self._stored)
+            bits.dtype = UINT16
+            given = {"stream": stream, "copy": copy, "dl_device": dl_device}
+            return as_bfloat16(bits.__dlpack__(**given, **options))
         hold = self._live()
         device = hold.producer.device
         if dl_device is not None and tuple(dl_device) != device.dlpack_id:
@@ -207,7 +249,7 @@ class Tensor:
             own = MemoryHold(hold.producer, stream, release=memory.free)
         device.copy(memory.addresses[0], self._address, self.nbytes, stream)
         own.written = stream.record()
-        return View(memory.addresses[0], self.shape, self.dtype, own)
+        return View(memory.addresses[0], self.shape, self.dtype, own, False, self._channels_last)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -262,26 +304,59 @@ class Lease(Tensor):
 
 
 class Batch(Tensor):
-    """The tensor that `batch` makes: one row for each source that was not skipped, in order."""
+    """The tensor that `batch` makes: one row for each source that was not skipped, in order.
 
-    __slots__ = ("_keys", "_results")
+    With tiles, patches or ragged images, a source has `counts` rows instead.
+    """
+
+    __slots__ = ("_keys", "_results", "_table", "_transform")
 
     def __init__(
         self,
         hold: MemoryHold,
         address: int,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
+        stored: tuple[int, ...],
+        transform: Transform,
         results: Callable[[], list[Result]],
         keys: Ints,
+        table: Callable[[], Ints],
     ) -> None:
-        super().__init__(hold, address, shape, dtype)
+        channels_last = transform.layout == "channels_last"
+        super().__init__(hold, address, stored, transform.values.dtype, channels_last)
+        self._transform = transform
+        self._table: Callable[[], Ints] | Ints = table
         self._results: Callable[[], list[Result]] | list[Result] = results
         self._keys = keys  # a row for every source
 
     def _rows(self, first: int, count: int) -> Tensor:
         offset = first * math.prod(self.shape[1:]) * self.dtype.itemsize
-        return Tensor(self._live(), self._address + offset, (count, *self.shape[1:]), self.dtype)
+        return self._part(offset, (count, *self._stored[1:]))
+
+    def _geometry_table(self) -> Ints:
+        if callable(table := self._table):
+            table = self._table = table()
+        return table
+
+    def _arrangement(self) -> Arrangement:
+        return Arrangement(self._transform, self._geometry_table()[:, WINDOW])
+
+    @property
+    def geometry(self) -> Geometry:
+        """For each source that was kept, what the batch shows of its image."""
+        return Geometry(self._geometry_table(), self._arrangement().canvases)
+
+    @property
+    def counts(self) -> Ints:
+        """For each source that was kept, how many entries of the first axis are its."""
+        return self._arrangement().counts
+
+    def split(self) -> list[Tensor]:
+        """For each source that was kept, its image, tiles or patches. They are not copied."""
+        arrangement = self._arrangement()
+        return [
+            self._part(start * arrangement.entry_bytes, arrangement.shape_of_item(item))
+            for item, start in enumerate(arrangement.starts.tolist())
+        ]
 
     @property
     def results(self) -> list[Result]:
@@ -299,21 +374,3 @@ class Batch(Tensor):
     def errors(self) -> dict[int, WarmpixError]:
         """Why sources were skipped, by their places."""
         return {i: result.error for i, result in enumerate(self.results) if result.error}
-
-
-def view_of_output(out: Any, device: Device) -> View:
-    """A caller's tensor, checked to be writable, C-ordered and on `device`."""
-    try:
-        if tuple(out.__dlpack_device__()) != device.dlpack_id:
-            raise InvalidArgumentError(f"out is not on {device.name}")
-        array = device.adopt(out)
-    except (AttributeError, BufferError, RuntimeError, TypeError) as error:
-        raise InvalidArgumentError(f"out cannot be taken through DLPack: {error}") from None
-    if array is None:
-        raise InvalidArgumentError("out must be writable and C-ordered")
-    return array
-
-
-def check_output(out: View, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    if (out.shape, out.dtype) != (shape, dtype):
-        raise InvalidArgumentError(f"out is {out.dtype} {out.shape}; the batch is {dtype} {shape}")

@@ -4,13 +4,18 @@ A frame is one line of JSON, padded to a multiple of 64 bytes, and then the arra
 the array went to shared memory, the line names the buffer instead, and nothing follows.
 """
 
+import base64
 import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from warmpix.api.keys import Key
 from warmpix.api.results import Result
+from warmpix.device.base import Ints
 from warmpix.errors import WarmpixError, error_from
+from warmpix.transform.geometry import PAIRS
 
 LINE_LENGTH = "X-Frame-Line"
 SESSION = "X-Share-Session"
@@ -20,6 +25,15 @@ REQUEST_FIELD = "request"  # the multipart field that holds the JSON
 
 def _describe(error: WarmpixError) -> tuple[str, str]:
     return error.code, str(error)
+
+
+def pack_geometry(table: Ints) -> str:
+    """A list of its numbers would take ten times as long to write and to read."""
+    return base64.b64encode(table.astype("<i4").tobytes()).decode()
+
+
+def unpack_geometry(text: str) -> Ints:
+    return np.frombuffer(base64.b64decode(text), "<i4").astype(np.int64).reshape(-1, len(PAIRS), 2)
 
 
 def pack_line(results: Sequence[Result], **fields: Any) -> bytes:

@@ -26,9 +26,11 @@ from warmpix.cache.columns import (
     DETACHED,
     FAILED,
     LISTED,
+    ORIGINAL,
     PARKED,
     SPILL,
     Columns,
+    as_originals,
     lay_out,
     tally,
 )
@@ -129,15 +131,19 @@ class Cache:
     # Writing
 
     @contextmanager
-    def writing(self, slots: Ints, sides: Ints, decoder: str, stream: Stream) -> Iterator[Ints]:
+    def writing(
+        self, slots: Ints, sides: Ints, decoder: str, stream: Stream, originals: Ints | None = None
+    ) -> Iterator[Ints]:
         """Gives claimed slots their memory, and yields its addresses, valid on `stream`.
 
         One that the policy refuses, or for which there is no room, gets pooled memory instead.
-        If the scope raises, the memory is taken back.
+        If the scope raises, the memory is taken back. `originals` are the sides before a reduction.
         """
         columns, sides = self.columns, np.ascontiguousarray(sides)
         with self as space:
             lay_out(columns.layouts, columns.sizes, slots, sides, DECODERS.index(decoder))
+            if originals is not None:
+                columns.layouts[slots, ORIGINAL] = as_originals(originals)
             admitted = self._policy.admit(slots)
             placed, former_users = space.place(slots if admitted is None else slots[admitted])
             self._rejections += len(slots) - placed

@@ -31,7 +31,8 @@ PARKED = 4  # stored. It was held when the policy named it, and rejoins the poli
 LISTED = 5  # stored, and known to the policy
 
 # The words of a layout. SPILL numbers the pooled memory of one that the blob could not take.
-ADDRESS, HEIGHT, WIDTH, DECODER, SPILL, LAYOUT_WORDS = range(6)
+# ORIGINAL has the height above the width before `store_size`, or is zero.
+ADDRESS, HEIGHT, WIDTH, DECODER, SPILL, ORIGINAL, LAYOUT_WORDS = range(7)
 SIDES = slice(HEIGHT, WIDTH + 1)
 DECODERS = ("cuda", "pillow", "nvjpeg", "pynvjpeg")
 
@@ -54,6 +55,15 @@ def lay_out(layouts: Ints, sizes: Ints, slots: Ints, sides: Ints, decoder: int) 
 @leaf
 def pixel_bytes_of(layouts: Ints, slots: Ints) -> int:
     return 3 * int(layouts[slots, SIDES].prod(axis=1).sum())
+
+
+def as_originals(sides: Ints) -> Ints:
+    return sides[:, 0] << 32 | sides[:, 1]
+
+
+def originals_of(layouts: Ints) -> Ints:
+    words = layouts[:, ORIGINAL, None]
+    return np.where(words, words >> (32, 0) & 0xFFFFFFFF, layouts[:, SIDES])
 
 
 def room_for(count: int) -> int:

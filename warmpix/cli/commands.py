@@ -46,9 +46,8 @@ def _add_option_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_options(args: argparse.Namespace) -> Options:
-    return Options(
-        args.exif, getattr(args, "store_size", None), args.allow_truncated, args.background
-    )
+    size, filter = (getattr(args, name, None) for name in ("store_size", "store_filter"))
+    return Options(args.exif, size, args.allow_truncated, args.background, filter)
 
 
 def _serve(args: argparse.Namespace) -> int:
@@ -146,6 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     url = url or f"http://127.0.0.1:{port or 8000}"
     warm.add_argument("--url", default=url, help=f"http://HOST:PORT or unix:///PATH [{url}]")
     warm.add_argument("--store-size", type=int, help="scale images down to this shorter side")
+    warm.add_argument("--store-filter", type=_word, help="how, such as torch.bicubic [bilinear]")
     _add_option_flags(warm)
     warm.set_defaults(run=_warm)
     decode = commands.add_parser("decode", help="convert files and folders, with no server")

@@ -1,23 +1,26 @@
 """An engine that lives in another process."""
 
-import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Self, cast
 
+from warmpix.api import wire
 from warmpix.api.gate import Gate
-from warmpix.api.keys import Colour, Key, Options, looks_like_key, parse_keys
+from warmpix.api.keys import Colour, Key, Options, StoreFilter, looks_like_key, parse_keys
+from warmpix.api.outputs import view_of_output
 from warmpix.api.results import EntryInfo, Result
-from warmpix.api.tensors import Batch, Lease, MemoryHold, Tensor, check_output, view_of_output
+from warmpix.api.tensors import Batch, Lease, MemoryHold, Tensor
 from warmpix.client.connection import Connection
 from warmpix.client.link import Arguments, Links
 from warmpix.client.receiver import Received, Receiver
 from warmpix.client.uploader import File, Uploader
 from warmpix.device import Stream, switch_stream
-from warmpix.errors import NotCachedError, SourceError, TooLargeError
+from warmpix.device.base import Ints
+from warmpix.errors import NotCachedError, ServerError, SourceError, TooLargeError
 from warmpix.sources.kinds import Source, as_list
-from warmpix.transform.items import Boxes, Flips, Items
+from warmpix.transform.items import Boxes, Flips, Items, Sizes
 from warmpix.transform.spec import OnError, Transform, check_call
 
 _FILES_PER_REQUEST = 256
@@ -28,6 +31,7 @@ def _parameters(options: Options) -> dict[str, Any]:
     """Only those that are set, so that a server which lacks one can still be used without it."""
     given = {
         "store_size": options.store_size,
+        "store_filter": options.store_filter,
         "allow_truncated": bool(options.allow_truncated),
         "background": ",".join(map(str, options.background or ())),
     }
@@ -99,10 +103,11 @@ class Client:
         *,
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> list[Result]:
-        options = Options(exif, store_size, allow_truncated, background)
+        options = Options(exif, store_size, allow_truncated, background, store_filter)
 
         def send(content: dict[str, Any]) -> tuple[None, list[Result]]:
             return None, self._connection.frame(
@@ -141,6 +146,7 @@ class Client:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> Lease:
@@ -149,7 +155,7 @@ class Client:
             0,
             Key(source) if looks_like_key(source) else source,
             stream,
-            Options(exif, store_size, allow_truncated, background),
+            Options(exif, store_size, allow_truncated, background, store_filter),
         )
         (result,) = got.results
         return Lease(*got[:3], Key(result.key), str(result.decoder), result.cached)
@@ -161,11 +167,12 @@ class Client:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> list[Tensor]:
         """One request for each image; `batch` takes one for all."""
-        tensors, options = [], Options(exif, store_size, allow_truncated, background)
+        tensors, options = [], Options(exif, store_size, allow_truncated, background, store_filter)
         for index, source in enumerate(as_list(sources)):
             try:
                 tensors.append(self._receiver.own(self._fetch(index, source, stream, options)))
@@ -195,17 +202,19 @@ class Client:
         *,
         boxes: Boxes = None,
         flips: Flips = None,
+        sizes: Sizes = None,
         out: object = None,
         on_error: OnError = "raise",
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> Batch:
-        options = Options(exif, store_size, allow_truncated, background)
+        options = Options(exif, store_size, allow_truncated, background, store_filter)
         spec = check_call(transform, on_error)
-        body = {"transform": dataclasses.asdict(spec), "on_error": "skip"}
+        body = {"transform": spec.to_dict(), "on_error": "skip"}
 
         def send(content: dict[str, Any]) -> tuple[Received, list[Result]]:
             got = self._receiver.receive(
@@ -215,15 +224,19 @@ class Client:
 
         with self._gate:
             resolved = self._uploader.resolve(sources, options)
-            body |= Items(len(resolved), boxes, flips).as_json()
+            body |= Items(len(resolved), boxes, flips, sizes).as_json()
             got, results = self._uploader.exchange(resolved, body, send)
-        batch = Batch(*got[:4], lambda: results, parse_keys([result.key for result in results]))
+        keys = parse_keys([result.key for result in results])
+        table = functools.partial(_geometry_table, got.geometry)
+        batch = Batch(*got[:3], spec, lambda: results, keys, table)
         for index, error in batch.errors.items():
             if not isinstance(error, SourceError):
                 raise error
             if on_error == "raise":
                 raise error.at(index)
-        return batch if out is None or not batch.nbytes else _copy_into(out, batch, len(resolved))
+        if out is not None and batch.nbytes:
+            _copy_into(out, batch, len(resolved))
+        return batch
 
     def __contains__(self, key: object) -> bool:
         return looks_like_key(key) and not self.missing([key])
@@ -271,13 +284,20 @@ class Client:
         self.close()
 
 
-def _copy_into(out: object, batch: Batch, count: int) -> Batch:
-    producer, stream = batch._live().producer, batch._live().stream
+def _geometry_table(packed: str | None) -> Ints:
+    if packed is None:
+        raise ServerError("the server is too old to tell a batch's geometry")
+    return wire.unpack_geometry(packed)
+
+
+def _copy_into(out: object, batch: Batch, count: int) -> None:
+    """Moves the batch there."""
+    producer, stream, spec = batch._live().producer, batch._live().stream, batch._transform
+    stored = (count, *batch._stored[1:]) if spec.has_row_for_each else batch._stored
     with producer.device.active():
-        view = view_of_output(out, producer.device)
-        check_output(view, (count, *batch.shape[1:]), batch.dtype)
+        view = view_of_output(out, producer.device, stored, spec)
         with switch_stream(producer.device.stream(None), stream):
             producer.device.copy(view.address, batch._address, batch.nbytes, stream)
         hold = MemoryHold(producer, stream, view)
         hold.written = stream.record()
-    return Batch(hold, view.address, batch.shape, batch.dtype, lambda: batch.results, batch._keys)
+    batch._hold, batch._address = hold, view.address

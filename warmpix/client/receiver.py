@@ -13,6 +13,7 @@ from warmpix.client.runtime import ClientRuntime
 from warmpix.client.session import Session
 from warmpix.device import Device, Scratch
 from warmpix.device.base import address_of
+from warmpix.device.dtypes import dtype_named
 from warmpix.device.host import HostDevice
 from warmpix.errors import OutOfMemoryError, SessionExpiredError, SourceError, UsageError
 
@@ -23,6 +24,7 @@ class Received(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     results: list[Result]
+    geometry: str | None  # of a batch, packed
 
 
 class Receiver:
@@ -94,4 +96,5 @@ class Receiver:
 def _received(
     hold: MemoryHold, address: int, fields: dict[str, Any], results: list[Result]
 ) -> Received:
-    return Received(hold, address, tuple(fields["shape"]), np.dtype(fields["dtype"]), results)
+    shape, dtype = tuple(fields["shape"]), dtype_named(fields["dtype"])
+    return Received(hold, address, shape, dtype, results, fields.get("geometry"))

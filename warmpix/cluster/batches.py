@@ -1,14 +1,16 @@
 """Takes a batch apart by shard, and puts the shards' rows together in order."""
 
 import dataclasses
-import math
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from warmpix.api.results import Result
 from warmpix.api.store import Answer, BatchRequest, HostArray
 from warmpix.errors import InvalidArgumentError
+from warmpix.transform.arrangement import Arrangement
+from warmpix.transform.geometry import PAIRS, WINDOW
 from warmpix.transform.items import RandomBoxes, Share
 from warmpix.transform.spec import Transform
 
@@ -24,40 +26,43 @@ def part_of(request: BatchRequest, places: list[int], count: int) -> BatchReques
         boxes = dataclasses.replace(boxes, seeds=picked(boxes.seeds) or [])
     else:
         boxes = picked(boxes)
-    share = Share(places, count)
-    return BatchRequest(request.transform, boxes, picked(request.flips), "skip", share)
+    flips, sizes = picked(request.flips), picked(request.sizes)
+    return BatchRequest(request.transform, boxes, flips, "skip", Share(places, count), sizes)
 
 
 class Gathered:
     """The shards' answers, as one array that has yet to be copied together."""
 
     def __init__(self, count: int, spec: Transform, parts: list[tuple[list[int], Answer]]) -> None:
-        self._dtype = spec.values.dtype
-        self._shape: tuple[int, ...] = spec.shape_of(0, *(spec.output_size or (0, 0)))
+        self._spec = spec
         results: dict[int, Result] = {}
-        self._rows: dict[int, NDArray[Any]] = {}
-        for places, (theirs, array) in parts:
+        self._items: dict[int, NDArray[Any]] = {}
+        table = np.zeros((count, len(PAIRS), 2), np.int64)
+        for places, (theirs, array, geometry) in parts:
             assert isinstance(array, HostArray)
+            assert geometry is not None
             results.update(zip(places, theirs, strict=True))
             kept = [place for place in places if results[place].error is None]
-            if kept and self._rows and array.shape[1:] != self._shape[1:]:
-                raise InvalidArgumentError(
-                    f"source {kept[0]} comes out in another size than source {min(self._rows)}; "
-                    "give the Transform a crop or an exact resize"
-                )
-            self._rows.update(zip(kept, array.numpy(), strict=True))
-            if kept:
-                self._shape = (len(self._rows), *array.shape[1:])
-        self.results = [results[place] for place in range(count)]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self._shape) * self._dtype.itemsize
+            table[kept] = geometry
+            items = Arrangement(spec, geometry[:, WINDOW]).parts_of(array.numpy())
+            self._items.update(zip(kept, items, strict=True))
+        self.results, kept = [results[place] for place in range(count)], sorted(self._items)
+        self.geometry = table[kept]
+        windows = self.geometry[:, WINDOW]
+        if not spec.is_arranged and (others := (windows != windows[:1]).any(axis=1)).any():
+            raise InvalidArgumentError(
+                f"source {kept[others.argmax()]} comes out in another size than source {kept[0]}; "
+                "give the Transform a crop or an exact resize"
+            )
+        self.arrangement = Arrangement(spec, windows)
 
     def joined(self) -> HostArray:
-        """Blocks while the rows are copied."""
-        whole = HostArray.empty(self._shape, self._dtype)
-        out = whole.numpy()
-        for row, place in enumerate(sorted(self._rows)):
-            out[row] = self._rows[place]
+        """Blocks while the items are copied."""
+        spec, whole = self._spec, HostArray.empty(self.arrangement.shape, self._spec.values.dtype)
+        parts = self.arrangement.parts_of(whole.numpy())
+        for part, place in zip(parts, sorted(self._items), strict=True):
+            item = self._items[place]
+            if item.shape != part.shape:  # its shard has padded it only to the largest there
+                part[:] = spec.padding_values.reshape((-1, 1, 1) if spec.layout == "NCHW" else -1)
+            part[tuple(map(slice, item.shape))] = item
         return whole

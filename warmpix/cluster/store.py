@@ -92,7 +92,7 @@ class ClusterStore(Store):
         self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
     ) -> Answer:
         count, spec = len(sources), request.transform
-        Items(count, request.boxes, request.flips)  # checks them
+        Items(count, request.boxes, request.flips, request.sizes).check_against(spec)
         admit_peak = AdmitPeak(delivery.admit)
 
         def admit(size: int) -> None:
@@ -112,9 +112,9 @@ class ClusterStore(Store):
         for index, result in enumerate(whole.results):
             if request.on_error == "raise" and isinstance(result.error, SourceError):
                 raise result.error.at(index)
-        admit(whole.nbytes)
+        admit(whole.arrangement.nbytes)
         with timed("render"):
-            return Answer(whole.results, await asyncio.to_thread(whole.joined))
+            return Answer(whole.results, await asyncio.to_thread(whole.joined), whole.geometry)
 
     async def missing(self, keys: Sequence[Key]) -> list[Key]:
         async def ask_there(link: Link, places: list[int]) -> Any:

@@ -202,8 +202,8 @@ class Device(ABC):
         """A DLPack capsule that keeps `view` alive. Orders nothing."""
 
     @abstractmethod
-    def adopt(self, tensor: Any) -> "View | None":
-        """Another library's tensor, if it is writable and C-ordered."""
+    def adopt(self, tensor: Any, channels_last: bool = False) -> "View | None":
+        """Another library's tensor, if it is writable and its memory is in that order."""
 
     @abstractmethod
     def memory_stats(self) -> dict[str, int]:
@@ -214,16 +214,38 @@ class Device(ABC):
         """Gives pooled memory back. What is still allocated stays valid, and can be freed."""
 
 
+def channels_first(stored: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that an array has for its users, if in memory its channels come last."""
+    return (*stored[:-3], stored[-1], *stored[-3:-1])
+
+
+def as_stored(array: Any, channels_last: bool) -> Any:
+    """A NumPy or CuPy array with its axes in the order that its memory should have."""
+    if not channels_last or array.ndim < 3:
+        return array
+    return array.swapaxes(-3, -2).swapaxes(-2, -1)
+
+
 class View(NamedTuple):
-    """A C-ordered array at an address, and whatever keeps that address valid."""
+    """An array without gaps at an address, and whatever keeps that address valid."""
 
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     owner: object = None
     read_only: bool = False  # a wish: neither torch nor CuPy can honour it
+    channels_last: bool = False  # the third axis from the end is the innermost; else C-ordered
+
+    def strides(self) -> tuple[int, ...] | None:
+        if not self.channels_last:
+            return None
+        depth, height, width = self.shape[-3:]
+        size = self.dtype.itemsize
+        pixel = depth * size
+        return (height * width * pixel, size, width * pixel, pixel)[-len(self.shape) :]
 
     def interface(self) -> dict[str, Any]:
         """What NumPy's and CUDA's array interfaces have in common."""
         data = (self.address, False)
-        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data}
+        fields = {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data}
+        return fields | {"strides": self.strides()} if self.channels_last else fields

@@ -14,7 +14,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from warmpix.device import compiler
-from warmpix.device.base import Bytes, Device, Kernel, Stream, View
+from warmpix.device.base import Bytes, Device, Kernel, Stream, View, as_stored
 from warmpix.device.cuda_context import CUDA_ERRORS, Context, Handle, PinnedBlock, driver_address
 from warmpix.device.cuda_streams import CudaFence, CudaStream, current_streams, handle_of
 from warmpix.device.native import helper
@@ -244,14 +244,15 @@ class CudaDevice(Device):
     def export(self, view: View, **dlpack_options: Any) -> Any:
         size = math.prod(view.shape) * view.dtype.itemsize
         memory = cupy.cuda.UnownedMemory(view.address, size, view, self.index)
-        array = cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, 0))
+        pointer = cupy.cuda.MemoryPointer(memory, 0)
+        array = cupy.ndarray(view.shape, view.dtype, pointer, view.strides())
         return array.__dlpack__(stream=-1, **dlpack_options)
 
-    def adopt(self, tensor: Any) -> View | None:
+    def adopt(self, tensor: Any, channels_last: bool = False) -> View | None:
         with self.context.current_in_torch():
             array = tensor if isinstance(tensor, cupy.ndarray) else cupy.from_dlpack(tensor)
-        view = View(array.data.ptr, array.shape, array.dtype, array)
-        return view if array.flags.c_contiguous else None
+        view = View(array.data.ptr, array.shape, array.dtype, array, False, channels_last)
+        return view if as_stored(array, channels_last).flags.c_contiguous else None
 
     def memory_stats(self) -> dict[str, int]:
         attributes = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from warmpix.device.base import ALIGNMENT, Bytes, Device, Fence, Stream, View, address_of
+from warmpix.device.base import ALIGNMENT, Bytes, Device, Fence, Stream, View, address_of, as_stored
 
 
 class _HostFence(Fence):
@@ -94,11 +94,10 @@ class HostDevice(Device):
             array.flags.writeable = False  # earlier versions of DLPack cannot say so
         return array.__dlpack__(**dlpack_options)
 
-    def adopt(self, tensor: Any) -> View | None:
+    def adopt(self, tensor: Any, channels_last: bool = False) -> View | None:
         array = tensor if isinstance(tensor, np.ndarray) else np.from_dlpack(tensor)
-        return (
-            View(address_of(array), array.shape, array.dtype, array) if array.flags.carray else None
-        )
+        view = View(address_of(array), array.shape, array.dtype, array, False, channels_last)
+        return view if as_stored(array, channels_last).flags.carray else None
 
     def memory_stats(self) -> dict[str, int]:
         used = sum(memory.size for memory in list(self._allocated.values()))

@@ -1,23 +1,32 @@
-"""The work behind `Engine.batch`: each chunk is transformed into its rows of the output."""
+"""The work behind `Engine.batch`: each chunk is transformed into its rows of the output.
 
+A transform that pads, cuts up or joins its images takes one more step, since their places depend
+on all their sizes. Each chunk is resized into scratch, and one launch arranges the whole batch.
+"""
+
+import functools
 import math
-from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from contextlib import ExitStack
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmpix.api.admit import Admit, AdmitPeak, admit_all
-from warmpix.api.tensors import Batch, MemoryHold, check_output, view_of_output
-from warmpix.cache.columns import ADDRESS, SIDES
+from warmpix.api.outputs import view_of_output
+from warmpix.api.tensors import Batch, MemoryHold
+from warmpix.cache.columns import ADDRESS, SIDES, originals_of
 from warmpix.device import Scratch, Stream, switch_stream
 from warmpix.device.base import Ints
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk
 from warmpix.engine.runtime import Runtime
 from warmpix.errors import InvalidArgumentError, TooLargeError
+from warmpix.transform.arrangement import Arrangement, misfit, stored_shape
+from warmpix.transform.geometry import PAIRS, table_of
 from warmpix.transform.host import work_bytes
 from warmpix.transform.items import Items, Share
+from warmpix.transform.pieces import plan_pieces
 from warmpix.transform.spec import Transform
 from warmpix.transform.views import Views, plan
 
@@ -33,8 +42,21 @@ class BatchSpec(NamedTuple):
     share: Share | None = None
 
 
+class _Written(NamedTuple):
+    rows: Ints
+    layouts: Ints
+    views: Views
+
+
+def _geometry_table(count: int, written: list[_Written]) -> Ints:
+    table = np.zeros((count, len(PAIRS), 2), np.int64)
+    for rows, layouts, views in written:
+        table[rows] = table_of(originals_of(layouts), views["axes"])
+    return table[table[:, 0, 0] > 0]
+
+
 class BatchWriter:
-    """Within `writing`: `write` each chunk, and then `take_batch`."""
+    """Within its `with` block: `write` each chunk, and then `take_batch`."""
 
     def __init__(
         self, runtime: Runtime, spec: BatchSpec, outcomes: Outcomes, stream: Stream
@@ -42,61 +64,52 @@ class BatchWriter:
         self._runtime, self._spec, self._outcomes, self._stream = runtime, spec, outcomes, stream
         self._count = spec.items.count
         self._share = spec.share or Share(range(self._count), self._count)
-        self._size: tuple[int, int] | None = None
-        self._address, self._admit_peak = 0, AdmitPeak(spec.admit)
-        self._out = None if spec.out is None else view_of_output(spec.out, runtime.device)
-        if size := spec.transform.output_size:
-            self._open(size)
+        self._written: list[_Written] = []
+        self._scope, self._admit_peak = ExitStack(), AdmitPeak(spec.admit)
+        self._address, self._hold = 0, MemoryHold(runtime, stream)
 
-    def writing(self) -> AbstractContextManager[None]:
-        """A caller's tensor belongs to their current stream, which need not be the call's."""
-        if self._out is None:
-            return nullcontext()
-        return switch_stream(self._runtime.device.stream(None), self._stream)
+    def __enter__(self) -> Self:
+        return self
 
-    def _open(self, size: tuple[int, int]) -> None:
-        runtime, transform, stream = self._runtime, self._spec.transform, self._stream
-        settings, shape = runtime.settings, transform.shape_of(self._count, *size)
-        self._item_bytes = math.prod(shape[1:]) * transform.values.itemsize
-        if self._out is not None:
-            check_output(self._out, shape, transform.values.dtype)
-            self._address, self._hold = self._out.address, MemoryHold(runtime, stream, self._out)
-        elif (whole := self._share.whole * self._item_bytes) > settings.max_output_size:
-            raise TooLargeError.of_output(whole, settings.max_output_size)
-        elif math.prod(size) > settings.max_pixels:
-            raise TooLargeError.of_transform(*size, settings.max_pixels)
-        else:
-            self._spec.admit(total := self._count * self._item_bytes)
-            memory = Scratch(runtime.device, [max(total, 1)], stream)
-            self._address = memory.addresses[0]
-            self._hold = MemoryHold(runtime, stream, release=memory.free)
-        self._size = size
+    def __exit__(self, *error: object) -> None:
+        self._scope.close()
 
     def write(self, chunk: Chunk) -> None:
         try:
             chunk.order_reads(self._stream)  # guard: batch-after-ready
-            self.transform(chunk.rows, chunk.layouts[:, ADDRESS], chunk.layouts[:, SIDES].copy())
+            self.transform(chunk.rows, chunk.layouts)
         finally:
             chunk.release(self._stream.record())  # guard: batch-fenced
 
-    def transform(self, rows: Ints, addresses: Ints, sides: Ints) -> None:
+    def transform(self, rows: Ints, layouts: Ints) -> None:
         """Queues the making of rows from images that are valid on the stream."""
-        transform, items = self._spec.transform, self._spec.items
-        views, longest = plan(sides, items.boxes_of(rows, sides), transform)
-        views["source"] = addresses
+        transform, items, sides = self._spec.transform, self._spec.items, layouts[:, SIDES].copy()
+        sizes = None if items.sizes is None else items.sizes[rows]
+        views, longest = plan(sides, items.boxes_of(rows, sides), transform, sizes)
+        views["source"] = layouts[:, ADDRESS]
         if items.flips is not None:
             views["axes"]["reverse"][:, 1] = items.flips[rows]
         if longest > min(math.isqrt(self._runtime.settings.max_pixels), _LONGEST_SIDE):
             fits = self._within_limits(views, rows)
             if not fits.any():
                 return
-            views, rows = views[fits], rows[fits]
-        if transform.output_size is None:
-            self._check_sizes(views["axes"]["window"], rows)
-        if not self._runtime.device.has_kernels:
-            self._admit_peak(work_bytes(views))
-        views["target"] = rows * self._item_bytes + self._address
-        self._runtime.resampler.run(views, transform, self._stream)
+            views, rows, layouts = views[fits], rows[fits], layouts[fits]
+        self._written.append(_Written(rows, layouts, views))
+        self._make(views, rows)
+
+    def _make(self, views: Views, rows: Ints) -> None:
+        raise NotImplementedError
+
+    def _finish(self) -> tuple[int, ...]:
+        """Queues what is left to do. Returns the output's shape, in the order of its memory."""
+        raise NotImplementedError
+
+    def take_batch(self) -> Batch:
+        shape, outcomes = self._finish(), self._outcomes
+        self._hold.written = self._stream.record()  # guard: batch-written
+        table = functools.partial(_geometry_table, self._count, self._written)
+        transform, described = self._spec.transform, (outcomes.results, outcomes.keys, table)
+        return Batch(self._hold, self._address, shape, transform, *described)
 
     def _within_limits(self, views: Views, rows: Ints) -> NDArray[np.bool_]:
         """Boxes and outputs count as images. Of a resized image, only the window is made."""
@@ -117,30 +130,79 @@ class BatchWriter:
             self._outcomes.fail(int(rows[at]), TooLargeError(reason))
         return fits
 
+    def _check_bytes(self, size: int) -> None:
+        if size > (limit := self._runtime.settings.max_output_size) and self._spec.out is None:
+            raise TooLargeError.of_output(size, limit)
+
+    def _check_pixels(self, height: int, width: int) -> None:
+        if height * width > (limit := self._runtime.settings.max_pixels):
+            raise TooLargeError.of_transform(height, width, limit)
+
+    def _open(self, shape: tuple[int, ...]) -> None:
+        """Takes the output's memory."""
+        runtime, transform, stream = self._runtime, self._spec.transform, self._stream
+        if self._spec.out is None:
+            size = math.prod(shape) * transform.values.itemsize
+            memory = Scratch(runtime.device, [max(size, 1)], stream)
+            self._address = memory.addresses[0]
+            self._hold = MemoryHold(runtime, stream, release=memory.free)
+            return
+        out = view_of_output(self._spec.out, runtime.device, shape, transform)
+        # A caller's tensor belongs to their current stream, which need not be the call's.
+        self._scope.enter_context(switch_stream(runtime.device.stream(None), stream))
+        self._address, self._hold = out.address, MemoryHold(runtime, stream, out)
+
+    def _resample(self, views: Views, transform: Transform) -> None:
+        if not self._runtime.device.has_kernels:
+            self._admit_peak(work_bytes(views))
+        self._runtime.resampler.run(views, transform, self._stream)
+
+
+class _RowWriter(BatchWriter):
+    """For images of one size, which go straight into their rows."""
+
+    _size: tuple[int, int] | None = None
+
+    def __enter__(self) -> Self:
+        if size := self._spec.transform.output_size:
+            self._open_rows(size)
+        return self
+
+    def _open_rows(self, size: tuple[int, int]) -> None:
+        transform = self._spec.transform
+        self._item_bytes = math.prod(size) * transform.depth * transform.values.itemsize
+        if self._spec.out is None:
+            self._check_bytes(self._share.whole * self._item_bytes)
+            self._check_pixels(*size)
+            self._spec.admit(self._count * self._item_bytes)
+        self._open(stored_shape(transform, self._count, *size))
+        self._size = size
+
+    def _make(self, views: Views, rows: Ints) -> None:
+        if self._spec.transform.output_size is None:
+            self._check_sizes(views["axes"]["window"], rows)
+        views["target"] = rows * self._item_bytes + self._address
+        self._resample(views, self._spec.transform)
+
     def _check_sizes(self, windows: Ints, rows: Ints) -> None:
         if self._size is None:
-            self._open(tuple(windows[0].tolist()))
+            self._open_rows(tuple(windows[0].tolist()))
         for at in np.flatnonzero((windows != self._size).any(axis=1)):
             raise InvalidArgumentError(
                 f"source {self._share.places[rows[at]]} comes out as "
                 f"{tuple(windows[at].tolist())} and another as {self._size}; "
-                "give the Transform a crop or an exact resize"
+                'give the Transform a crop or an exact resize, or else pad="largest" or ragged'
             )
 
-    def take_batch(self) -> Batch:
-        """Closes the gaps that bad items left."""
-        if self._size is None:
-            self._size, self._hold = (0, 0), MemoryHold(self._runtime, self._stream)
-        outcomes, transform = self._outcomes, self._spec.transform
-        gaps = sorted(outcomes.failures)
+    def _finish(self) -> tuple[int, ...]:
+        gaps = sorted(self._outcomes.failures)
         kept = self._count - len(gaps)
         if gaps and kept > gaps[0]:
             self._close_gaps(gaps, kept)
-        self._hold.written = self._stream.record()  # guard: batch-written
-        shape, dtype = transform.shape_of(kept, *self._size), transform.values.dtype
-        return Batch(self._hold, self._address, shape, dtype, outcomes.results, outcomes.keys)
+        return stored_shape(self._spec.transform, kept, *self._size or (0, 0))
 
     def _close_gaps(self, gaps: list[int], kept: int) -> None:
+        """Bad items leave them."""
         device, stream, size = self._runtime.device, self._stream, self._item_bytes
         with Scratch(device, [(kept - gaps[0]) * size], stream) as (packed,):
             at = packed
@@ -149,3 +211,77 @@ class BatchWriter:
                     device.copy(at, self._address + (gap + 1) * size, length, stream)
                     at += length
             device.copy(self._address + gaps[0] * size, packed, at - packed, stream)
+
+
+class _ArrangingWriter(BatchWriter):
+    """For images that are padded, cut up or joined."""
+
+    def __enter__(self) -> Self:
+        transform = self._spec.transform
+        self._windows = np.zeros((self._count, 2), np.int64)
+        self._staged = np.zeros((self._count, 2), np.int64)  # as `plan_pieces` takes them
+        self._kept = np.zeros(self._count, bool)
+        self._admit_output = AdmitPeak(self._spec.admit)
+        if (patches := transform.patches) and patches.count:
+            self._check_pixels(patches.size, patches.size * patches.count)
+        self._arrange()
+        self._check_bytes(self._share.whole * self._arrangement.entry_bytes)
+        return self
+
+    def _arrange(self) -> None:
+        """The items so far. The output only grows, so limits are met before the work is done."""
+        self._arrangement = Arrangement(self._spec.transform, self._windows[self._kept])
+        self._check_bytes(self._arrangement.nbytes)
+        self._check_pixels(*self._arrangement.canvas or (0, 0))
+        self._admit_output(self._arrangement.nbytes)
+
+    def _make(self, views: Views, rows: Ints) -> None:
+        transform, windows = self._spec.transform, views["axes"]["window"]
+        if wrong := misfit(transform, windows):
+            at, reason = wrong
+            raise InvalidArgumentError(
+                f"source {self._share.places[rows[at]]} comes out as "
+                f"{tuple(windows[at].tolist())}, which {reason}"
+            )
+        self._windows[rows], self._kept[rows] = windows, True
+        self._arrange()
+        places = 2 * rows
+        if (tiles := transform.tiles) and tiles.thumbnail:
+            several = windows.max(axis=1) > tiles.size
+            views = np.concatenate([views, _resized_to(views[several], tiles.size, transform)])
+            places = np.append(places, places[several] + 1)
+        sizes = transform.depth * views["axes"]["window"].prod(axis=1)
+        ends = sizes.cumsum()
+        scratch = Scratch(self._runtime.device, [int(ends[-1])], self._stream)
+        (start,) = self._scope.enter_context(scratch)
+        views["target"] = self._staged.reshape(-1)[places] = start + ends - sizes
+        self._resample(views, transform.to_bytes)
+
+    def _finish(self) -> tuple[int, ...]:
+        transform, arrangement, kept = self._spec.transform, self._arrangement, self._kept
+        shape = arrangement.shape
+        # As for any other transform, `out` has rows for the skipped sources too.
+        spare = self._spec.out is not None and transform.has_row_for_each
+        self._open((self._count, *shape[1:]) if spare else shape)
+        if arrangement.nbytes:
+            given = self._windows[kept], self._staged[kept], self._address
+            pieces = plan_pieces(transform, arrangement, *given)
+            self._runtime.resampler.arrange(pieces, transform, self._stream)
+        return shape
+
+
+def _resized_to(views: Views, side: int, transform: Transform) -> Views:
+    """Other views of the same boxes."""
+    axes = views["axes"]
+    boxes = np.hstack([axes["box_start"], axes["box"]])
+    others, _ = plan(axes["image"].copy(), boxes, transform, np.full((len(views), 2), side))
+    others["source"], others["axes"]["reverse"] = views["source"], axes["reverse"]
+    return others
+
+
+def writer_for(
+    runtime: Runtime, spec: BatchSpec, outcomes: Outcomes, stream: Stream
+) -> BatchWriter:
+    spec.items.check_against(spec.transform)
+    kind = _ArrangingWriter if spec.transform.is_arranged else _RowWriter
+    return kind(runtime, spec, outcomes, stream)

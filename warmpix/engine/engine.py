@@ -10,13 +10,13 @@ import numpy as np
 
 from warmpix.api.admit import Admit
 from warmpix.api.interrupts import Deferred
-from warmpix.api.keys import Colour, Key, Options, keys_of, looks_like_key, parse_keys
+from warmpix.api.keys import Colour, Key, Options, StoreFilter, keys_of, looks_like_key, parse_keys
 from warmpix.api.results import EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, Tensor
-from warmpix.cache.columns import DECODER, DECODERS, HEIGHT, WIDTH
+from warmpix.cache.columns import ADDRESS, DECODER, DECODERS, HEIGHT, LAYOUT_WORDS, SIDES, WIDTH
 from warmpix.device import Device, Stream, open_device
 from warmpix.engine.answers import Report, Want, answers_of
-from warmpix.engine.batching import BatchSpec, BatchWriter
+from warmpix.engine.batching import BatchSpec, writer_for
 from warmpix.engine.copies import copies_of, lease_by_key, lease_of
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk, Resolution
@@ -31,7 +31,7 @@ from warmpix.errors import (
 from warmpix.settings import EngineSettings
 from warmpix.sources.kinds import Source
 from warmpix.sources.table import SourceTable
-from warmpix.transform.items import Boxes, Flips, Items
+from warmpix.transform.items import Boxes, Flips, Items, Sizes
 from warmpix.transform.spec import OnError, Transform, check_call
 
 
@@ -50,9 +50,10 @@ class Engine:
     that are not given come from `WARMPIX_*` variables; docs/settings.md lists them.
 
     `exif=False` leaves images as they are stored, not upright. `store_size` scales larger ones
-    down to that shorter side before they are cached. `allow_truncated` takes what there is of a
-    file that is cut short, and `background` is the colour behind transparent pixels. Each gives
-    an image another key.
+    down to that shorter side before they are cached, by `store_filter`: a filter's name, or a
+    Transform whose resize it is to match. `allow_truncated` takes what there is of a file that is
+    cut short, and `background` is the colour behind transparent pixels. Each gives an image
+    another key.
     """
 
     def __init__(
@@ -126,6 +127,7 @@ class Engine:
         *,
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> list[Result]:
@@ -134,7 +136,9 @@ class Engine:
         The host blocks until every outcome is known. Later reads are ordered after the writes,
         on any stream, with nothing for the caller to do.
         """
-        table = self._table(sources, Options(exif, store_size, allow_truncated, background))
+        table = self._table(
+            sources, Options(exif, store_size, allow_truncated, background, store_filter)
+        )
         with self._call() as runtime, Resolution(runtime, table) as resolution:
             for _ in resolution:
                 pass
@@ -148,6 +152,7 @@ class Engine:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> Lease:
@@ -159,7 +164,9 @@ class Engine:
         if isinstance(source, Key) or looks_like_key(source):
             with self._call() as runtime:
                 return lease_by_key(runtime, Key(source), runtime.device.stream(stream))
-        table = self._table([source], Options(exif, store_size, allow_truncated, background))
+        table = self._table(
+            [source], Options(exif, store_size, allow_truncated, background, store_filter)
+        )
         with self._call() as runtime, Resolution(runtime, table) as resolution:
             adopted = runtime.device.stream(stream)
             for chunk in resolution:
@@ -176,6 +183,7 @@ class Engine:
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> list[Tensor]:
@@ -184,7 +192,9 @@ class Engine:
         Hits are copied in one launch and do not block the host; misses block while they are
         decoded. Copies made together share one allocation, which `stream` must outlive.
         """
-        table = self._table(sources, Options(exif, store_size, allow_truncated, background))
+        table = self._table(
+            sources, Options(exif, store_size, allow_truncated, background, store_filter)
+        )
         copies: list[Tensor] = []
         rows: list[int] = []
         with self._call() as runtime, Resolution(runtime, table) as resolution:
@@ -204,33 +214,39 @@ class Engine:
         *,
         boxes: Boxes = None,
         flips: Flips = None,
+        sizes: Sizes = None,
         out: object = None,
         on_error: OnError = "raise",
         stream: object = None,
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> Batch:
         """One tensor for a model, valid on `stream`, which must outlive it.
 
-        Hits by key or path take three launches and do not block the host. Bytes block while they
-        are hashed, and misses while they are decoded.
+        Hits by key or path take three or four launches and do not block the host. Bytes block while
+        they are hashed, and misses while they are decoded.
         `boxes` gives each item a (top, left, height, width) to cut out first, in pixels of the
-        image as it is cached, and `flips` says whether to mirror it last. With `on_error="skip"`,
-        bad items are left out and listed in the result's `errors`. `out`, a tensor of the batch's
-        shape and type, is filled in place, and is then valid on the thread's current stream too.
+        image as it is cached, `sizes` a (height, width) to resize it to, and `flips` says whether
+        to mirror it. With `on_error="skip"`, bad items are left out and listed in the result's
+        `errors`. `out`, a tensor of the batch's shape and type or a function from that shape to
+        one, is filled in place, and is then valid on the thread's current stream too.
         """
-        table = self._table(sources, Options(exif, store_size, allow_truncated, background))
-        spec = BatchSpec(check_call(transform, on_error), Items(len(table), boxes, flips), out)
+        table = self._table(
+            sources, Options(exif, store_size, allow_truncated, background, store_filter)
+        )
+        transform = check_call(transform, on_error)
+        spec = BatchSpec(transform, Items(len(table), boxes, flips, sizes), out)
         return self._batch(table, spec, on_error, stream)
 
     def _batch(
         self, table: SourceTable, spec: BatchSpec, on_error: OnError, stream: object = None
     ) -> Batch:
         with self._call() as runtime, Resolution(runtime, table) as resolution:
-            writer = BatchWriter(runtime, spec, resolution.outcomes, self._stream_for_work(stream))
-            with writer.writing():
+            adopted = self._stream_for_work(stream)
+            with writer_for(runtime, spec, resolution.outcomes, adopted) as writer:
                 for chunk in resolution:
                     writer.write(chunk)
                 resolution.outcomes.check(skip=on_error == "skip")
@@ -241,10 +257,12 @@ class Engine:
         with self._call() as runtime:
             outcomes = Outcomes(runtime.cache, parse_keys([lease.key]))
             spec = BatchSpec(transform, Items(1), admit=admit)
-            writer = BatchWriter(runtime, spec, outcomes, lease._live().stream)
-            writer.transform(np.arange(1), np.array([lease._address]), np.array([lease.shape[:2]]))
-            outcomes.check(skip=False, name_index=False)
-            image = writer.take_batch()
+            layouts = np.zeros((1, LAYOUT_WORDS), np.int64)
+            layouts[0, ADDRESS], layouts[0, SIDES] = lease._address, lease.shape[:2]
+            with writer_for(runtime, spec, outcomes, lease._live().stream) as writer:
+                writer.transform(np.arange(1), layouts)
+                outcomes.check(skip=False, name_index=False)
+                image = writer.take_batch()
             image.shape = image.shape[1:]
             return image
 

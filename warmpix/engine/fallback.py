@@ -122,8 +122,9 @@ class Fallback:
         except SourceError:  # it is this path's: each who waits tries again with their own source
             self._cache.fail(slots, None, release=True)
             return
-        with self.decode(data, table.options) as ((shape, pixels, losses), decoder):
-            with self._cache.writing(slots, np.array([shape[:2]]), decoder, stream) as (target,):
+        with self.decode(data, table.options) as ((shape, pixels, losses, original), decoder):
+            sides, originals = np.array([shape[:2]]), np.array([original])
+            with self._cache.writing(slots, sides, decoder, stream, originals) as (target,):
                 # On this thread alone: the cores are the workers'.
                 self._transfers.upload(int(target), len(pixels), [0], [pixels], stream, alone=True)
             self._counters.add_decodes(decoder, 1)

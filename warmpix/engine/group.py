@@ -14,7 +14,8 @@ from warmpix.engine.runtime import Runtime
 from warmpix.errors import DeviceError, OutOfMemoryError, detached, own_trouble
 from warmpix.sources.files import Files
 from warmpix.sources.table import SourceTable
-from warmpix.transform.views import REDUCTION, Views, plan_reduction
+from warmpix.transform.spec import Transform
+from warmpix.transform.views import Views, plan_reduction
 
 _CHECK_SECONDS = 0.1  # how often files that wait for room look whether the engine has closed
 
@@ -54,17 +55,17 @@ class _Misses:
 
     def _decode_round(self, work: Round) -> Generator[None, None, None]:
         cache, decoding, slots = self._cache, self._decoding, self._slots[work.places]
-        reduction, sides = None, work.sides
-        if store_size := self._table.options.store_size:
-            reduction = plan_reduction(sides, store_size)
-            sides = reduction["axes"]["resized"]
+        originals, sides = None, work.sides
+        if reduction := self._table.options.reduction:
+            views = plan_reduction(sides, reduction)
+            originals, sides = sides, views["axes"]["resized"]
         with cache.device.translating:
             decoding.begin(work)
-            with cache.writing(slots, sides, work.decoder, decoding.stream) as targets:
+            with cache.writing(slots, sides, work.decoder, decoding.stream, originals) as targets:
                 if reduction is None:
                     decoding.decode(work, targets)
                 else:
-                    self._decode_reduced(work, reduction, targets)
+                    self._decode_reduced(work, reduction, views, targets)
                 written = decoding.stream.record()
                 yield
                 doubtful = decoding.verdicts(work, written)
@@ -79,14 +80,14 @@ class _Misses:
             self._disown(places)
         self._hand_to_pillow(doubtful)
 
-    def _decode_reduced(self, work: Round, views: Views, targets: Ints) -> None:
+    def _decode_reduced(self, work: Round, spec: Transform, views: Views, targets: Ints) -> None:
         """Whole into scratch, and from there scaled down into the cache."""
         sizes = aligned(3 * work.sides.prod(axis=1))
         stream = self._decoding.stream
         with Scratch(self._cache.device, [int(sizes.sum())], stream) as (whole,):
             views["source"], views["target"] = whole + sizes.cumsum() - sizes, targets
             self._decoding.decode(work, views["source"])
-            self._runtime.resampler.run(views, REDUCTION, stream)
+            self._runtime.resampler.run(views, spec, stream)
 
     def _hand_to_pillow(self, rejected: Rejected) -> None:
         if not rejected:

@@ -1,6 +1,5 @@
 """A loader of labelled images."""
 
-import dataclasses
 import functools
 import math
 import operator
@@ -20,7 +19,7 @@ from numpy.typing import NDArray
 
 from warmpix.api.idling import when_idle
 from warmpix.api.interrupts import stopping_when
-from warmpix.api.keys import Colour, Options
+from warmpix.api.keys import Colour, Options, StoreFilter
 from warmpix.api.tensors import Batch, Tensor
 from warmpix.cache.columns import KEY_WORDS
 from warmpix.errors import InvalidArgumentError, WarmpixError
@@ -128,6 +127,7 @@ class ImageLoader:
         on_error: OnError = "raise",
         exif: bool = True,
         store_size: int | None = None,
+        store_filter: StoreFilter = None,
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> None:
@@ -169,17 +169,21 @@ class ImageLoader:
         self._shard = np.resize(everything[rank::world_size], -(-len(everything) // world_size))
 
         transform = check_call(transform, on_error)
+        if not transform.has_row_for_each:
+            raise InvalidArgumentError("labels need a transform that gives one row for each image")
         self._boxes = RandomBoxes((), scale, ratio) if random_crop else None
         if random_crop:
             if transform.output_size is None:
                 raise InvalidArgumentError(
                     "random_crop needs a transform with a crop or an exact resize"
                 )
-            transform = dataclasses.replace(transform, resize=transform.output_size, crop=None)
+            transform = transform.squashed_to(transform.output_size)
         self._engine, self._transform, self.batch_size = engine, transform, batch_size
         self._shuffle, self._entropy, self._random_flip = shuffle, (seed, rank), random_flip
         self._drop_last, self._prefetch, self._on_error = drop_last, prefetch, on_error
-        self._options: dict[str, Any] = vars(Options(exif, store_size, allow_truncated, background))
+        self._options: dict[str, Any] = vars(
+            Options(exif, store_size, allow_truncated, background, store_filter)
+        )
         numbers = np.array([label for _, label in self.samples])
         if numbers.dtype.kind not in "biuf":
             raise InvalidArgumentError(f"labels must be numbers, not {self.samples[0][1]!r:.80}")

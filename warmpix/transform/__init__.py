@@ -1,1 +1,1 @@
-"""Crop, resize, flip and normalise, to the same bytes as torchvision's Pillow pipeline."""
+"""Crop, resize, pad, arrange and normalise, to the same bytes as the libraries that models use."""

@@ -1,4 +1,4 @@
-"""The transform by Pillow itself, for images in host memory."""
+"""The transform for images in host memory: by Pillow itself where it is the reference."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,10 @@ from PIL import Image
 
 from warmpix.device import Stream
 from warmpix.device.base import Bytes, Ints, View
+from warmpix.device.dtypes import bits_of
 from warmpix.device.host import as_array
-from warmpix.transform.spec import Filter, Transform
+from warmpix.transform.pieces import Pieces
+from warmpix.transform.spec import Transform
 from warmpix.transform.views import Views, plan_reduction
 from warmpix.transform.window import resize_window
 
@@ -25,28 +27,39 @@ def _crop(image: Image.Image, start: Ints, size: Ints) -> Image.Image:
     return part
 
 
-def reduced(image: Image.Image, side: int) -> Image.Image:
+def _resized(image: Image.Image, view: np.void, spec: Transform) -> Image.Image:
+    """What the window shows of the resized image."""
+    axes = view["axes"]
+    resized, start = axes["resized"], np.maximum(axes["window_start"], 0)
+    size = np.minimum(axes["window"], resized)
+    if spec.arithmetic == "pillow" and resized.prod() <= 2 * size.prod() + _MOST_WASTED:
+        image = image.resize(resized[::-1].tolist(), Image.Resampling[spec.filter.upper()])
+        return _crop(image, start, size)
+    rows, columns = map(range, start.tolist(), (start + size).tolist())
+    pixels = resize_window(
+        np.asarray(image), tuple(resized.tolist()), (rows, columns), spec, view["down_first"]
+    )
+    if pixels.dtype != np.uint8:
+        pixels = np.rint(pixels.clip(0, 255)).astype(np.uint8)
+    return Image.fromarray(pixels)
+
+
+def reduced(image: Image.Image, reduction: Transform) -> Image.Image:
     """Scaled down as `store_size` says."""
-    (view,) = plan_reduction(np.array([(image.height, image.width)]), side)
-    return image.resize(view["axes"]["resized"][::-1].tolist(), Image.Resampling.BILINEAR)
+    (view,) = plan_reduction(np.array([(image.height, image.width)]), reduction)
+    return _resized(image, view, reduction)
 
 
-def _content(view: np.void, filter: Filter) -> tuple[Bytes, Ints]:
-    """What the window shows of the resized image, and where in the window that begins."""
+def _grey(image: Image.Image) -> Image.Image:
+    return image.convert("L").convert("RGB")
+
+
+def _content(view: np.void, spec: Transform) -> Bytes:
     axes = view["axes"]
     stored = as_array(View(int(view["source"]), (*axes["image"].tolist(), 3), np.dtype(np.uint8)))
     image = _crop(Image.fromarray(stored), axes["box_start"], axes["box"])
-    resized, start = axes["resized"], np.maximum(axes["window_start"], 0)
-    size = np.minimum(axes["window"], resized)
-    if resized.prod() > 2 * size.prod() + _MOST_WASTED:
-        rows, columns = map(range, start.tolist(), (start + size).tolist())
-        pixels = resize_window(
-            np.asarray(image), tuple(resized.tolist()), (rows, columns), filter, view["down_first"]
-        )
-    else:
-        image = image.resize(resized[::-1].tolist(), Image.Resampling[filter.upper()])
-        pixels = np.asarray(_crop(image, start, size))
-    return pixels, start - axes["window_start"]
+    image = _resized(_grey(image) if spec.grey == "before_resize" else image, view, spec)
+    return np.asarray(_grey(image) if spec.grey == "after_resize" else image)
 
 
 def work_bytes(views: Views) -> int:
@@ -62,17 +75,46 @@ class HostResampler:
         self._checkpoint = checkpoint
 
     def run(self, views: Views, spec: Transform, stream: Stream) -> None:
+        values = bits_of(spec.values)
         for view in views:
             self._checkpoint()
-            pixels, (top, left) = _content(view, spec.filter)
-            window = view["axes"]["window"].tolist()
-            shape = spec.shape_of(1, *window)[1:]
-            out = as_array(View(int(view["target"]), shape, spec.values.dtype))
-            planes = out if spec.layout == "NCHW" else out.transpose(2, 0, 1)
-            planes = planes[..., ::-1] if view["axes"]["reverse"][1] else planes
+            pixels, axes = _content(view, spec), view["axes"]
+            window, (top, left) = axes["window"].tolist(), np.maximum(-axes["window_start"], 0)
+            planar = spec.layout == "NCHW"
+            shape = (spec.depth, *window) if planar else (*window, spec.depth)
+            out = as_array(View(int(view["target"]), shape, values.dtype))
+            planes = out if planar else out.transpose(2, 0, 1)
+            planes = planes[..., ::-1] if axes["reverse"][1] else planes
             if list(pixels.shape[:2]) != window:
-                planes[:] = spec.values[:, :1, None]
+                planes[:] = values[range(spec.depth), spec.fill_levels][:, None, None]
                 planes = planes[:, top : top + pixels.shape[0], left : left + pixels.shape[1]]
-            for channel in range(3):
-                levels = pixels[..., channel if spec.channels == "RGB" else 2 - channel]
-                planes[channel] = spec.values[channel][levels]
+            for channel in range(spec.depth):
+                levels = pixels[..., 2 - channel if spec.channels == "BGR" else channel]
+                planes[channel] = values[channel][levels]
+
+    def arrange(self, pieces: Pieces, spec: Transform, stream: Stream) -> None:
+        values, padding, depth = bits_of(spec.values), bits_of(spec.padding_values), spec.depth
+        for piece in pieces:
+            self._checkpoint()
+            cells = _cells(piece, depth)
+            count, frames, cell = int(piece["cells"]), int(piece["frames"]), piece["cell"].tolist()
+            planar = spec.layout == "NCHW"
+            shape = (count, depth, frames, *cell) if planar else (count, frames, *cell, depth)
+            out = as_array(View(int(piece["target"]), shape, values.dtype))
+            planes = np.moveaxis(out, 1 if planar else -1, 0)
+            filled, height, width, _ = cells.shape
+            if (filled, height, width) != (count, *cell):
+                planes[:] = padding.reshape(depth, 1, 1, 1, 1)
+            for channel in range(depth):
+                converted = values[channel][cells[..., channel]]
+                planes[channel, :filled, :, :height, :width] = converted[:, None]
+
+
+def _cells(piece: np.void, depth: int) -> Bytes:
+    """(cell, y, x, channel) in the output's order, without any padding."""
+    sides, merge = piece["sides"], int(piece["merge"])
+    height, width = np.minimum(piece["cell"], sides).tolist()
+    down, across = sides[0] // (merge * height), sides[1] // (merge * width)
+    shape = int(down), merge, height, int(across), merge, width, depth
+    blocks = as_array(View(int(piece["source"]), shape, np.dtype(np.uint8)))
+    return blocks.transpose(0, 3, 1, 4, 2, 5, 6).reshape(-1, height, width, depth)

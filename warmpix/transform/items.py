@@ -1,4 +1,4 @@
-"""What differs between the items of a batch: a crop box and a flip."""
+"""What differs between the items of a batch: a crop box, a size and a flip."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from warmpix.device.base import Ints
 from warmpix.device.native import leaf
 from warmpix.errors import InvalidArgumentError
+from warmpix.transform.checks import MAX_SIDE
+from warmpix.transform.spec import Transform
 
 _TRIES = 10
 _FARTHEST = 1 << 20  # from the origin, for the edges of a box
@@ -87,6 +89,7 @@ def _draw(boxes: RandomBoxes, seeds: NDArray[np.uint64], sizes: Any) -> Ints:
 
 
 Boxes: TypeAlias = Sequence[Sequence[int] | None] | NDArray[Any] | RandomBoxes | None
+Sizes: TypeAlias = Sequence[Sequence[int]] | NDArray[Any] | None
 Flips: TypeAlias = Sequence[bool] | NDArray[Any] | None
 
 
@@ -125,6 +128,19 @@ def _listed_boxes(boxes: Any) -> Ints:
     return rows
 
 
+def _listed_sizes(sizes: Any) -> Ints:
+    with suppress(TypeError, ValueError):
+        rows = np.array(sizes.tolist() if hasattr(sizes, "tolist") else sizes)
+        if not len(rows):
+            return np.zeros((0, 2), np.int64)
+        whole = rows.dtype.kind in "iu" and rows.shape[1:] == (2,)
+        if whole and 1 <= rows.min() <= rows.max() <= MAX_SIDE:
+            return rows.astype(np.int64)
+    raise InvalidArgumentError(
+        f"sizes takes a (height, width) for each item, from 1 to {MAX_SIDE}, not {sizes!r:.80}"
+    )
+
+
 class Share(NamedTuple):
     """Where a call's items stand in a larger batch, whose size and numbering count."""
 
@@ -133,13 +149,18 @@ class Share(NamedTuple):
 
 
 class Items:
-    """A call's boxes and flips, checked."""
+    """A call's boxes, flips and sizes, checked."""
 
-    def __init__(self, count: int, boxes: Boxes = None, flips: Flips = None) -> None:
+    def __init__(
+        self, count: int, boxes: Boxes = None, flips: Flips = None, sizes: Sizes = None
+    ) -> None:
         self.boxes = (
             boxes if boxes is None or isinstance(boxes, RandomBoxes) else _listed_boxes(boxes)
         )
         self.count = count
+        self.sizes = None if sizes is None else _listed_sizes(sizes)
+        if self.sizes is not None:
+            _check_count("sizes", len(self.sizes), count)
         self.flips = None if flips is None else np.array(flips, bool).reshape(-1)
         if self.flips is not None:
             _check_count("flips", len(self.flips), count)
@@ -149,6 +170,10 @@ class Items:
         elif self.boxes is not None:
             _check_count("boxes", len(self.boxes), count)
 
+    def check_against(self, transform: Transform) -> None:
+        if self.sizes is not None and transform.resizes:
+            raise InvalidArgumentError("sizes take the place of the transform's resize; give one")
+
     def as_json(self) -> dict[str, Any]:
         """As /v1/batch takes them."""
         boxes: Any = self.boxes
@@ -156,7 +181,8 @@ class Items:
             boxes = vars(boxes)
         elif boxes is not None:
             boxes = [box if box[2] else None for box in boxes.tolist()]
-        return {"boxes": boxes, "flips": None if self.flips is None else self.flips.tolist()}
+        given = {"boxes": boxes, "flips": None if self.flips is None else self.flips.tolist()}
+        return given if self.sizes is None else given | {"sizes": self.sizes.tolist()}
 
     def boxes_of(self, rows: Ints, sides: Ints) -> Ints | None:
         """For images of these heights and widths. None if all are taken whole."""

@@ -1,8 +1,7 @@
 """What a batch should look like."""
 
-import math
+import dataclasses
 import numbers
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias, get_args
@@ -11,113 +10,262 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmpix.errors import InvalidArgumentError
+from warmpix.transform import checks
+from warmpix.transform.checks import MAX_SIDE as MAX_SIDE
+from warmpix.transform.checks import SIZE_PATTERN as SIZE_PATTERN
+from warmpix.transform.checks import check_side as check_side
+from warmpix.transform.checks import parse_size as parse_size
+from warmpix.transform.grids import Patches, Tiles, check_grid
+from warmpix.transform.values import Scaling, converted, grey_of, normalised_levels
 
-Filter: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
-Dtype: TypeAlias = Literal["uint8", "float16", "float32"]
-Layout: TypeAlias = Literal["NHWC", "NCHW"]
-Channels: TypeAlias = Literal["RGB", "BGR"]
+ResizeRule: TypeAlias = Literal[
+    "shorter", "detr", "longer", "longer_floor", "sam", "timm_longer", "timm_shorter", "patches"
+]
+Filter: TypeAlias = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+Arithmetic: TypeAlias = Literal["pillow", "torch", "torch_float", "opencv"]
+CropRounding: TypeAlias = Literal["even", "floor", "truncate"]
+Grey: TypeAlias = Literal["before_resize", "after_resize"]
+Dtype: TypeAlias = Literal["uint8", "float16", "bfloat16", "float32"]
+Layout: TypeAlias = Literal["NHWC", "NCHW", "channels_last"]
+Channels: TypeAlias = Literal["RGB", "BGR", "L"]
 OnError: TypeAlias = Literal["raise", "skip"]
 
-MAX_SIDE = 65535
-SIZE_PATTERN = r"^([0-9]{1,6})(?:[x,]([0-9]{1,6}))?$"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-
-def check_side(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise InvalidArgumentError(f"{name} takes whole numbers, not {value!r}")
-    if not 1 <= int(value) <= MAX_SIDE:
-        raise InvalidArgumentError(f"{name} must be from 1 to {MAX_SIDE}, not {value}")
-    return int(value)
-
-
-def _size(name: str, value: Any) -> int | tuple[int, int] | None:
-    if not isinstance(value, tuple | list):
-        return None if value is None else check_side(name, value)
-    if len(value) != 2:
-        raise InvalidArgumentError(f"{name} takes one number or (height, width), not {value!r}")
-    return check_side(name, value[0]), check_side(name, value[1])
-
-
-def parse_size(text: str) -> int | tuple[int, int]:
-    """From `224`, `224,160` or `224x160`."""
-    if not (found := re.fullmatch(SIZE_PATTERN, text)):
-        raise InvalidArgumentError(f"expected a side or HEIGHT,WIDTH, not {text!r}")
-    return (int(found[1]), int(found[2])) if found[2] else int(found[1])
-
-
-def _per_channel(name: str, value: Any) -> tuple[float, ...] | None:
-    if value is None:
-        return None
-    try:
-        values = tuple(np.broadcast_to(np.asarray(value, np.float64), 3).tolist())
-    except (TypeError, ValueError):
-        raise InvalidArgumentError(f"{name} takes one number or three, not {value!r}") from None
-    if not all(map(math.isfinite, values)) or (name == "std" and 0 in values):
-        raise InvalidArgumentError(f"{name} cannot be {value!r}")
-    return values
+_LARGEST_AREA = MAX_SIDE**2
+_CHOICES = {
+    "resize_rule": ResizeRule,
+    "arithmetic": Arithmetic,
+    "filter": Filter,
+    "crop_rounding": CropRounding,
+    "channels": Channels,
+    "scaling": Scaling,
+    "dtype": Dtype,
+    "layout": Layout,
+}
+_FILTERS = {
+    "pillow": get_args(Filter),
+    "torch": ("bilinear", "bicubic", "lanczos"),
+    "torch_float": ("bilinear", "bicubic"),
+    "opencv": ("bilinear",),
+}
+_SIZING = ("resize", "resize_rule", "max_size", "multiple", "min_area", "max_area")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transform:
-    """The steps, in order: an item's box, `resize`, `crop`, an item's flip, and the conversion.
+    """The steps, in order: an item's box, `resize`, `crop`, an item's flip, the conversion, and
+    one of `pad`, `tiles`, `patches` and `ragged`. docs/transforms.md describes each.
 
-    resize: the shorter side, or the exact (height, width).
-    crop: a centre crop, one side or (height, width). A smaller image is padded with black.
+    resize: the shorter side, or the exact (height, width), unless `resize_rule` reads it otherwise.
+    max_size: bounds the longer side.
+    multiple: sides are then rounded to a multiple of this, within `min_area` and `max_area`.
+    arithmetic: the library whose resize is reproduced.
+    crop: a centre crop, one side or (height, width). A smaller image is padded with `fill`.
+    pad: pads right and below, to a size or to the "largest" of the batch.
+    pad_value: what that padding holds after normalising, in place of `fill`.
     mean, std: floats are `(pixel / 255 - mean) / std`, given in the output's channel order.
+    scaling: the order in which that is rounded, or "none" to leave the 255 out.
     """
 
     __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid"}
 
-    resize: int | tuple[int, int] | None = None
-    crop: int | tuple[int, int] | None = None
+    resize: int | tuple[int, int] | tuple[int] | None = None
+    resize_rule: ResizeRule = "shorter"
+    max_size: int | None = None
+    multiple: int | None = None
+    min_area: int | None = None
+    max_area: int | None = None
     filter: Filter = "bilinear"
+    arithmetic: Arithmetic = "pillow"
+    crop: int | tuple[int, int] | tuple[int] | None = None
+    crop_rounding: CropRounding = "even"
+    fill: int | tuple[int, ...] = (0, 0, 0)
+    pad: int | tuple[int, int] | tuple[int] | Literal["largest"] | None = None
+    pad_value: float | None = None
+    tiles: Tiles | None = None
+    patches: Patches | None = None
+    ragged: bool = False
+    grey: Grey | None = None
     channels: Channels = "RGB"
     mean: float | tuple[float, ...] | list[float] | None = None
     std: float | tuple[float, ...] | list[float] | None = None
+    scaling: Scaling = "divide"
     dtype: Dtype = "uint8"
     layout: Layout = "NHWC"
 
     def __post_init__(self) -> None:
-        crop = _size("crop", self.crop)
-        dtype = self.dtype.__name__ if isinstance(self.dtype, type) else str(self.dtype)
-        normalised = {
-            "resize": _size("resize", self.resize),
-            "crop": (crop, crop) if isinstance(crop, int) else crop,
-            "mean": _per_channel("mean", self.mean),
-            "std": _per_channel("std", self.std),
-            "dtype": dtype.removeprefix("torch."),
-        }
-        for name, value in normalised.items():
+        for name, value in self._in_one_form().items():
             object.__setattr__(self, name, value)
-        choices = {"filter": Filter, "channels": Channels, "dtype": Dtype, "layout": Layout}
-        for name, kind in choices.items():
-            if getattr(self, name) not in get_args(kind):
-                raise InvalidArgumentError(
-                    f"{name} must be one of {get_args(kind)}, not {getattr(self, name)!r}"
-                )
+        for name, kind in _CHOICES.items():
+            checks.check_choice(name, getattr(self, name), kind)
+        if self.grey is not None:
+            checks.check_choice("grey", self.grey, Grey)
+        if conflict := self._sizing_conflict() or self._output_conflict():
+            raise InvalidArgumentError(conflict)
+        _ = self.values, self.padding_values  # raise if they overflow
+
+    def _in_one_form(self) -> dict[str, Any]:
+        most = {"max_size": MAX_SIDE, "multiple": MAX_SIDE}
+        most |= {"min_area": _LARGEST_AREA, "max_area": _LARGEST_AREA}
+        counts = {
+            name: checks.check_count(name, getattr(self, name), limit)
+            for name, limit in most.items()
+            if getattr(self, name) is not None
+        }
+        fill = (self.fill,) * 3 if isinstance(self.fill, numbers.Integral) else self.fill
+        return counts | {
+            "resize": checks.check_size("resize", self.resize),
+            "filter": checks.filter_name(self.filter, self.arithmetic),
+            "crop": checks.check_pair("crop", self.crop),
+            "fill": checks.check_colour("fill", fill),
+            "pad": self.pad if self.pad == "largest" else checks.check_pair("pad", self.pad),
+            "pad_value": checks.check_number("pad_value", self.pad_value),
+            "tiles": check_grid("tiles", Tiles, self.tiles),
+            "patches": check_grid("patches", Patches, self.patches),
+            "ragged": checks.check_flag("ragged", self.ragged),
+            "grey": self.grey or ("after_resize" if self.channels == "L" else None),
+            "mean": checks.check_per_channel("mean", self.mean, self.depth),
+            "std": checks.check_per_channel("std", self.std, self.depth),
+            "dtype": checks.dtype_name(self.dtype),
+        }
+
+    def _sizing_conflict(self) -> str | None:
+        rule, resize, max_size = self.resize_rule, self.resize, self.max_size
+        if self.filter not in (filters := _FILTERS[self.arithmetic]):
+            return f"filter must be one of {filters} for {self.arithmetic}, not {self.filter!r}"
+        if self.tiles and (self.crop or self._changed(_SIZING)):
+            return "tiles decide the size, so they go with no resize or crop"
+        if rule == "patches":
+            if not (self.patches and self.patches.count) or len(self._changed(_SIZING)) > 1:
+                return "resize_rule 'patches' needs patches with a count, and no other resize"
+        elif rule != "shorter" and resize is None:
+            return f"resize_rule {rule!r} needs a resize"
+        if rule == "detr" and not (isinstance(resize, int) and max_size):
+            return "resize_rule 'detr' needs one side as resize, and a max_size"
+        if max_size and (rule not in ("shorter", "detr") or isinstance(resize, tuple)):
+            return "max_size goes only with a resize of the shorter side, or with none"
+        if (self.min_area or self.max_area) and not self.multiple:
+            return "min_area and max_area need a multiple, which may be 1"
+        if (self.min_area or 1) > (self.max_area or _LARGEST_AREA):
+            return "min_area is more than max_area"
+        return None
+
+    def _output_conflict(self) -> str | None:
+        if len(given := self._changed(("pad", "tiles", "patches", "ragged"))) > 1:
+            return f"{' and '.join(given)} do not go together"
+        if self.layout == "channels_last" and (self.patches or self.ragged):
+            return f"layout 'channels_last' does not go with {given[0]}"
+        if self.patches and self.patches.frames > 1 and self.layout != "NCHW":
+            return "patches with frames need layout 'NCHW'"
+        if self.pad_value is not None and not (self.pad or (self.patches and self.patches.count)):
+            return "pad_value needs pad, or patches with a count; a crop is padded with fill"
         if self.dtype == "uint8" and (self.mean or self.std):
-            raise InvalidArgumentError("mean and std need dtype float16 or float32")
+            return "mean and std need dtype float16, bfloat16 or float32"
+        return None
+
+    def _changed(self, names: tuple[str, ...]) -> list[str]:
+        """Those of the fields that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(Transform, name)]
+
+    @classmethod
+    def like(cls, reference: Any, *, input: Literal["pil", "tensor"] = "pil") -> "Transform":
+        """The transform that gives the same bytes as a torchvision or timm pipeline.
+
+        `input` is what the pipeline is called with: RGB PIL images, or uint8 tensors on the CPU.
+        A step that cannot be reproduced raises an InvalidArgumentError that names it.
+        """
+        from warmpix.transform.readers import read_pipeline
+
+        return read_pipeline(reference, input)
+
+    @classmethod
+    def letterbox(cls, size: int | tuple[int, int] = 640, **more: Any) -> "Transform":
+        """YOLO's: OpenCV's resize to fit inside `size`, centred on grey. `more` are any fields."""
+        steps: dict[str, Any] = {
+            "resize_rule": "longer",
+            "arithmetic": "opencv",
+            "crop": size,
+            "fill": 114,
+        }
+        return cls(resize=size, **(steps | more))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON that /v1/batch takes as "transform". It leaves defaults out."""
+        values = dataclasses.asdict(self)
+        return {
+            name: list(values[name]) if isinstance(values[name], tuple) else values[name]
+            for name in self._changed(tuple(values))
+        }
+
+    def squashed_to(self, size: tuple[int, int]) -> "Transform":
+        """With one exact resize in place of its own resize and crop."""
+        defaults: dict[str, Any] = {name: getattr(Transform, name) for name in (*_SIZING, "crop")}
+        defaults["resize"] = size
+        return dataclasses.replace(self, **defaults)
+
+    @cached_property
+    def resizes(self) -> bool:
+        return bool(self.tiles or self._changed(_SIZING))
+
+    @cached_property
+    def resizes_plainly(self) -> bool:
+        """Whether `resize` alone decides the size."""
+        return not self.tiles and not self._changed(_SIZING[1:])
+
+    @cached_property
+    def is_arranged(self) -> bool:
+        """Whether images are padded, cut up or joined once they are resized."""
+        return bool(self.pad or self.tiles or self.patches or self.ragged)
+
+    @cached_property
+    def to_bytes(self) -> "Transform":
+        """The steps between the resize and the conversion, for views that are planned already."""
+        names = "filter", "arithmetic", "fill", "grey", "channels"
+        return Transform(**{name: getattr(self, name) for name in names})
 
     @property
+    def has_row_for_each(self) -> bool:
+        """Whether the first axis counts sources, and not tiles, patches or values."""
+        return not (self.tiles or self.ragged or (self.patches and not self.patches.count))
+
+    @cached_property
     def output_size(self) -> tuple[int, int] | None:
-        """(height, width), unless that depends on the image."""
-        size = self.crop or self.resize
+        """(height, width), unless that depends on the image, or the rows are no whole images."""
+        size: Any = self.crop or (self.resize if self.resizes_plainly else None)
+        size = self.pad if self.is_arranged else size
         return size if isinstance(size, tuple) else None
 
+    @property
+    def depth(self) -> int:
+        """The number of channels."""
+        return 1 if self.channels == "L" else 3
+
     def shape_of(self, count: int, height: int, width: int) -> tuple[int, int, int, int]:
-        return (count, height, width, 3) if self.layout == "NHWC" else (count, 3, height, width)
+        if self.layout == "NHWC":
+            return count, height, width, self.depth
+        return count, self.depth, height, width
 
     @cached_property
     def values(self) -> NDArray[Any]:
-        """What each byte becomes in each output channel, by torchvision's float32 arithmetic."""
-        levels: NDArray[Any] = np.tile(np.arange(256, dtype=np.float32), (3, 1))
-        with np.errstate(all="ignore"):
-            if self.dtype != "uint8":
-                mean = np.array(self.mean or 0, np.float32).reshape(-1, 1)
-                std = np.array(self.std or 1, np.float32).reshape(-1, 1)
-                levels = (levels / np.float32(255) - mean) / std
-            return levels.astype(self.dtype)
+        """What each byte becomes in each output channel."""
+        scaling = "none" if self.dtype == "uint8" else self.scaling
+        levels = normalised_levels(scaling, self.mean, self.std, self.depth)
+        return converted(levels, self.dtype, "mean and std")
+
+    @cached_property
+    def fill_levels(self) -> tuple[int, ...]:
+        """`fill` as bytes of the output's channels."""
+        fill: Any = self.fill
+        levels = (grey_of(*fill),) * self.depth if self.grey else fill
+        return levels[::-1] if self.channels == "BGR" else levels
+
+    @cached_property
+    def padding_values(self) -> NDArray[Any]:
+        """What `pad` writes in each output channel."""
+        if self.pad_value is None:
+            return self.values[range(self.depth), self.fill_levels]
+        return converted(np.full(self.depth, self.pad_value), self.dtype, "pad_value")
 
 
 def check_call(transform: object, on_error: object) -> Transform:
@@ -125,5 +273,11 @@ def check_call(transform: object, on_error: object) -> Transform:
     if on_error not in get_args(OnError):
         raise InvalidArgumentError(f"on_error must be raise or skip, not {on_error!r}")
     if transform is not None and not isinstance(transform, Transform):
-        raise InvalidArgumentError(f"expected a warmpix.Transform, not {transform!r}")
-    return transform or Transform()
+        raise InvalidArgumentError(
+            f"expected a warmpix.Transform, not {transform!r}; "
+            "Transform.like reads a torchvision or timm pipeline"
+        )
+    return transform or _PLAIN
+
+
+_PLAIN = Transform()

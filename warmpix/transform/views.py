@@ -1,11 +1,12 @@
 """The view table: a row for each output, as `View` in kernels/view.cuh.
 
-The rounding is torchvision's. Pairs are (height, width).
+Pairs are (height, width).
 """
 
 import functools
+import math
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 import PIL
@@ -14,12 +15,15 @@ from numpy.typing import NDArray
 from warmpix.device import Program
 from warmpix.device.base import Ints
 from warmpix.device.native import leaf
-from warmpix.transform.spec import Filter, Transform
+from warmpix.transform.sizing import resized_sizes
+from warmpix.transform.spec import CropRounding, Transform
 
-PROGRAM = Program(Path(__file__).parent / "kernels", ("view.cuh", "weights.cu", "passes.cu"))
+PROGRAM = Program(
+    Path(__file__).parent / "kernels",
+    ("view.cuh", "store.cuh", "weights.cu", "passes.cu", "wide.cu", "arrange.cu"),
+)
 VIEW = PROGRAM.struct("View")
-SUPPORTS = {name.lower(): support for support, name in enumerate(PROGRAM.enum("Filter"))}
-REDUCTION = Transform(filter="bilinear")  # of `store_size`
+SUPPORTS = {"nearest": 0, "box": 0.5, "bilinear": 1, "hamming": 1, "bicubic": 2, "lanczos": 3}
 
 Views: TypeAlias = NDArray[Any]
 
@@ -29,7 +33,7 @@ _PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 _PASS_RULE = (_PILLOW >= (12, 2)) + (_PILLOW >= (13, 0))
 
 
-class Geometry(NamedTuple):
+class _Steps(NamedTuple):
     """A transform's sizes as whole numbers. Zero stands for none."""
 
     resize_height: int
@@ -38,14 +42,20 @@ class Geometry(NamedTuple):
     only_shrink: int
     crop_height: int
     crop_width: int
+    crop_rounding: int  # its place in CropRounding
     support: int
     pass_rule: int
 
 
 @functools.lru_cache(64)
-def _geometry(resize: Any, crop: Any, filter: Filter, only_shrink: bool) -> Ints:
+def _steps(spec: Transform, only_shrink: bool) -> Ints:
+    resize: Any = spec.resize if spec.resizes_plainly else None
+    crop: Any = spec.crop or (0, 0)
     sides = (0, 0, resize) if isinstance(resize, int) else (*(resize or (0, 0)), 0)
-    return np.array((*sides, only_shrink, *(crop or (0, 0)), SUPPORTS[filter], _PASS_RULE))
+    rounding = get_args(CropRounding).index(spec.crop_rounding)
+    pass_rule = _PASS_RULE if spec.arithmetic == "pillow" else 0
+    support = math.ceil(SUPPORTS[spec.filter])
+    return np.array((*sides, only_shrink, *crop, rounding, support, pass_rule))
 
 
 def _tiles_of(sides: Ints) -> Ints:
@@ -53,22 +63,27 @@ def _tiles_of(sides: Ints) -> Ints:
 
 
 @leaf
-def plan_views(views: Views, sides: Ints, boxes: Ints | None, geometry: Ints) -> int:
+def plan_views(
+    views: Views, sides: Ints, boxes: Ints | None, sizes: Ints | None, steps: Ints
+) -> int:
     """Fills in all but the source, the target and the flips. Returns the longest side of any box,
-    resized image or window."""
-    given = Geometry(*geometry.tolist())
+    resized image or window. `sizes`, if given, are those to resize to."""
+    given = _Steps(*steps.tolist())
     views[:] = 0
     axes, shares = views["axes"], views["starts"]
     box_start, box = (0, sides) if boxes is None else (boxes[:, :2], boxes[:, 2:])
     resized = np.full_like(box, given[:2]) if given.resize_height else box
     if given.shorter_side:
         resized = given.shorter_side * box // box.min(axis=1, keepdims=True)
+    if sizes is not None:
+        resized = sizes
     if given.only_shrink:
         resized = np.minimum(resized, box)
     window = np.full_like(box, given[4:6]) if given.crop_height else resized
     spare = resized - window
-    # A crop rounds a half to even. Padding puts the odd pixel after the image.
-    window_start = np.where(spare >= 0, np.rint(spare / 2).astype(np.int64), -(-spare // 2))
+    truncated = np.trunc(spare / 2)  # padding then has its odd pixel after the image
+    even = np.where(spare >= 0, np.rint(spare / 2), truncated)
+    window_start = (even, spare // 2, truncated)[given.crop_rounding].astype(np.int64)
     axes["image"], axes["box_start"], axes["box"], axes["resized"] = sides, box_start, box, resized
     axes["window_start"], axes["window"] = window_start, window
 
@@ -90,15 +105,21 @@ def plan_views(views: Views, sides: Ints, boxes: Ints | None, geometry: Ints) ->
     return int(max(box.max(), resized.max(), window.max()))
 
 
-def plan(sides: Ints, boxes: Ints | None, transform: Transform) -> tuple[Views, int]:
-    """A view of each image, and the longest side that any has. The arrays must be C-ordered."""
+def plan(
+    sides: Ints, boxes: Ints | None, transform: Transform, sizes: Ints | None = None
+) -> tuple[Views, int]:
+    """A view of each image, and the longest side that any has. The arrays must be C-ordered.
+
+    `sizes` take the place of the transform's resize.
+    """
     views = np.empty(len(sides), VIEW)
-    geometry = _geometry(transform.resize, transform.crop, transform.filter, False)
-    return views, plan_views(views, sides, boxes, geometry)
+    if sizes is None and not transform.resizes_plainly:
+        sizes = resized_sizes(sides if boxes is None else boxes[:, 2:], transform)
+    return views, plan_views(views, sides, boxes, sizes, _steps(transform, False))
 
 
-def plan_reduction(sides: Ints, side: int) -> Views:
-    """Scales each image down to a shorter side of `side`. A smaller one stays as it is."""
+def plan_reduction(sides: Ints, reduction: Transform) -> Views:
+    """Scales each image down to the reduction's shorter side. A smaller one stays as it is."""
     views = np.empty(len(sides), VIEW)
-    plan_views(views, sides, None, _geometry(side, None, REDUCTION.filter, True))
+    plan_views(views, sides, None, None, _steps(reduction, True))
     return views

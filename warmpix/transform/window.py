@@ -1,60 +1,77 @@
-"""Part of a resized image, without the rest. kernels/weights.cu gives Pillow's arithmetic.
+"""Part of a resized image, without the rest, in NumPy.
 
-Pillow makes a resized image whole, and a sliver's is huge when its shorter side is scaled up.
+It serves the libraries that need not be installed, and Pillow's slivers: Pillow makes a resized
+image whole, and a sliver's is huge when its shorter side is scaled up.
 """
+
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.device.base import Ints
-from warmpix.transform.spec import Filter
-from warmpix.transform.views import SUPPORTS
+from warmpix.transform import taps
+from warmpix.transform.spec import Transform
+from warmpix.transform.taps import PRECISION, Taps
 
-_PRECISION = 22
-
-
-def _filtered(filter: Filter, x: NDArray[np.float64]) -> NDArray[np.float64]:
-    x = np.abs(x)
-    if filter == "bilinear":
-        return np.maximum(1 - x, 0)
-    far = np.where(x < 2, (((x - 5) * x + 8) * x - 4) * -0.5, 0)
-    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far)
+_MAKERS = {
+    "pillow": taps.pillow_taps,
+    "torch": taps.torch_taps,
+    "torch_float": taps.torch_float_taps,
+}
 
 
-def _taps(filter: Filter, size: int, resized: int, wanted: range) -> tuple[Ints, Ints]:
-    """Places and weights, with a row for each wanted position and a column for each tap."""
-    scale = size / resized
-    if filter == "nearest":  # Pillow adds its steps up, rounding as it goes
-        steps = np.full(wanted.stop, scale)
-        steps[0] /= 2
-        places = np.cumsum(steps, out=steps)[wanted.start :, None].astype(np.int64)
-        return np.minimum(places, size - 1), (places < size).astype(np.int64) << _PRECISION
-    stretch = max(scale, 1.0)
-    support, centres = SUPPORTS[filter] * stretch, (np.array(wanted)[:, None] + 0.5) * scale
-    first = np.maximum((centres - support + 0.5).astype(np.int64), 0)
-    end = np.minimum((centres + support + 0.5).astype(np.int64), size)
-    places = first + np.arange((end - first).max())
-    weights = _filtered(filter, (places - centres + 0.5) * (1 / stretch)) * (places < end)
-    weights = weights / np.cumsum(weights, axis=1)[:, -1:] * (1 << _PRECISION)
-    return np.minimum(places, size - 1), (weights + np.copysign(0.5, weights)).astype(np.int64)
+def _terms(lines: NDArray[Any], axis: Taps) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    for places, weights in zip(axis.places.T, axis.weights.T, strict=True):
+        yield lines[places], weights[:, None, None]
+
+
+def _in_fixed_point(lines: NDArray[Any], axis: Taps) -> NDArray[Any]:
+    total = np.full((len(axis.places), *lines.shape[1:]), 1 << PRECISION - 1, np.int32)
+    for values, weights in _terms(lines, axis):
+        total += values * weights
+    return (total >> PRECISION).clip(0, 255).astype(np.uint8)
+
+
+def _in_floats(lines: NDArray[Any], axis: Taps) -> NDArray[Any]:
+    assert axis.fused is not None
+    total = np.zeros((len(axis.places), *lines.shape[1:]), np.float32)
+    for (values, weights), fused in zip(_terms(lines, axis), axis.fused.T, strict=True):
+        total[fused] = taps.fma(values[fused], weights[fused], total[fused])
+        total[~fused] += values[~fused] * weights[~fused]
+    return total
+
+
+def _as_opencv(lines: NDArray[Any], axis: Taps) -> NDArray[Any]:
+    first, second = (values * weights for values, weights in _terms(lines, axis))
+    if lines.dtype == np.uint8:
+        return np.asarray((first + second) >> 4)
+    return np.asarray(((first >> 16) + (second >> 16) + 2) >> 2, np.uint8)
 
 
 def resize_window(
     pixels: NDArray[np.uint8],
     resized: tuple[int, int],
     wanted: tuple[range, range],
-    filter: Filter,
-    down_first: bool,
-) -> NDArray[np.uint8]:
-    """The `wanted` rows and columns of `pixels` resized to `resized`."""
-    taps = [_taps(filter, *axis) for axis in zip(pixels.shape, resized, wanted, strict=False)]
-    starts = [int(places.min()) for places, _ in taps]
-    pixels = pixels[starts[0] : taps[0][0].max() + 1, starts[1] : taps[1][0].max() + 1]
-    for axis in (0, 1) if down_first else (1, 0):
-        places, weights = taps[axis]
-        lines = pixels.swapaxes(0, axis)
-        total = np.full((len(places), *lines.shape[1:]), 1 << _PRECISION - 1, np.int32)
-        for place, weight in zip(places.T - starts[axis], weights.T.astype(np.int32), strict=True):
-            total += lines[place] * weight[:, None, None]
-        pixels = (total >> _PRECISION).clip(0, 255).astype(np.uint8).swapaxes(0, axis)
-    return pixels
+    spec: Transform,
+    down_first: bool = False,
+) -> NDArray[Any]:
+    """The `wanted` rows and columns of `pixels` resized to `resized`.
+
+    They are bytes, but for torch's float arithmetic, whose results have yet to be rounded.
+    """
+    axes = list(zip(pixels.shape, resized, wanted, strict=False))
+    if spec.arithmetic == "opencv":
+        both = [taps.opencv_taps(bool(number), *axis) for number, axis in enumerate(axes)]
+        resample = _as_opencv
+    else:
+        both = [_MAKERS[spec.arithmetic](spec.filter, *axis) for axis in axes]
+        resample = _in_floats if spec.arithmetic == "torch_float" else _in_fixed_point
+    used = [slice(axis.places.min(), axis.places.max() + 1) for axis in both]
+    result: NDArray[Any] = pixels[used[0], used[1]]
+    for number in (0, 1) if down_first else (1, 0):
+        axis = both[number]._replace(places=both[number].places - used[number].start)
+        result = resample(np.ascontiguousarray(result.swapaxes(0, number)), axis).swapaxes(
+            0, number
+        )
+    return result

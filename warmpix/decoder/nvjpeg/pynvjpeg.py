@@ -50,5 +50,6 @@ class PynvjpegDecoder:
             return None
         image = Image.frombuffer("RGB", (found.width, found.height), pixels, "raw", "BGR", 0, 1)
         image = upright(image, orientation if options.exif else 1)
-        image = reduced(image, options.store_size) if options.store_size else image
-        return Decoded((image.height, image.width, 3), memoryview(image.tobytes()), ())
+        original = image.height, image.width
+        image = reduced(image, options.reduction) if options.reduction else image
+        return Decoded((image.height, image.width, 3), memoryview(image.tobytes()), (), original)

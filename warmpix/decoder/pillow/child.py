@@ -4,7 +4,8 @@ A worker is sent a Job, with the descriptor of the tray that has its file. It an
 
     an int         the pixels that it is about to decode; it goes on when it is sent anything
     an Exception   the job has failed
-    a tuple        the orientation; or the shape, where the pixels start in the tray, and the losses
+    a tuple        the orientation; or the shape, where the pixels start in the tray, the losses,
+                   and the original size
 """
 
 import ctypes
@@ -74,12 +75,13 @@ def _answer(owner: socket.socket, job: Job, tray: BinaryIO) -> tuple[object, ...
     except CorruptImageError:
         _check_memory(max(limits.seen, default=0))
         raise
-    if options.store_size:
-        image = reduced(image, options.store_size)
+    original = image.height, image.width
+    if options.reduction:
+        image = reduced(image, options.reduction)
     shape = image.height, image.width, 3
     tray.seek(0)
     image.save(tray, "PPM")  # raw pixels after a short header, with no copy of them all
-    return shape, tray.tell() - math.prod(shape), losses
+    return shape, tray.tell() - math.prod(shape), losses, original
 
 
 def _work(owner: socket.socket) -> None:

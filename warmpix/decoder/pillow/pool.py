@@ -76,13 +76,13 @@ class PillowPool:
             with self._tray_with(data) as tray:
                 worker = self._idle.get()
                 try:
-                    shape, start, losses = worker.ask(job, tray, admit)
+                    shape, start, *facts = worker.ask(job, tray, admit)
                 except ResourceError:  # the system may have killed it for what others took
                     tray.load(data)
-                    shape, start, losses = worker.ask(job, tray, admit)
+                    shape, start, *facts = worker.ask(job, tray, admit)
                 finally:
                     self._idle.put(worker)
-                yield Decoded(shape, tray.view(start, start + math.prod(shape)), losses)
+                yield Decoded(shape, tray.view(start, start + math.prod(shape)), *facts)
         finally:
             if taken:
                 self._pixels.give(taken)

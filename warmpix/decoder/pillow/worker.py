@@ -35,6 +35,7 @@ class Decoded(NamedTuple):
     shape: tuple[int, int, int]
     pixels: memoryview
     losses: tuple[str, ...]
+    original: tuple[int, int]  # the height and width before `store_size`
 
 
 class Tray:

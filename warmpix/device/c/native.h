@@ -47,7 +47,7 @@ int work_is_posted(Work *work);
 
 /* A row of the layouts in cache/columns.py. */
 typedef struct {
-  i64 address, height, width, decoder, spill;
+  i64 address, height, width, decoder, spill, original;
 } Layout;
 enum { ALIGNMENT = 256 };
 

@@ -9,19 +9,23 @@
 
 enum { TILE = 32, TRIES = 10 };
 
-typedef struct { /* views.Geometry */
-  i64 resize[2], shorter_side, only_shrink, crop[2], support, pass_rule;
-} Geometry;
+typedef struct { /* views._Steps */
+  i64 resize[2], shorter_side, only_shrink, crop[2], crop_rounding, support, pass_rule;
+} Steps;
+
+enum { EVEN, FLOOR, TRUNCATE }; /* spec.CropRounding */
 
 static i64 least(i64 a, i64 b) { return a < b ? a : b; }
 static i64 most(i64 a, i64 b) { return a > b ? a : b; }
 static i64 tiles_of(const i64 *size) { return (size[0] + TILE - 1) / TILE * ((size[1] + TILE - 1) / TILE); }
 
 /* Given all up to `resized`. Returns the words of its weights. */
-static i64 plan_axis(struct Axis *axis, i64 crop, i64 support) {
+static i64 plan_axis(struct Axis *axis, i64 crop, i64 rounding, i64 support) {
   axis->window = crop ? crop : axis->resized;
   const i64 spare = axis->resized - axis->window;
-  axis->window_start = spare >= 0 ? (i64)rint(spare / 2.0) : spare / 2;
+  axis->window_start = spare / 2;
+  if (rounding == EVEN && spare >= 0) axis->window_start = (i64)rint(spare / 2.0);
+  if (rounding == FLOOR) axis->window_start = (i64)floor(spare / 2.0);
   const double scale = (double)axis->box / axis->resized, reach = support * fmax(scale, 1) + 1;
   const double start = axis->box_start + axis->window_start * scale;
   axis->first_used = least((i64)fmax(start - reach, 0), axis->image - 1);
@@ -30,7 +34,7 @@ static i64 plan_axis(struct Axis *axis, i64 crop, i64 support) {
   return ((((i64)fmin(2 * reach, axis->image) + 3) & -4) + 2) * axis->window;
 }
 
-static struct View plan_view(const i64 *size, const i64 *box, const Geometry *geometry) {
+static struct View plan_view(const i64 *size, const i64 *box, const i64 *resized, const Steps *steps) {
   struct View view = {0};
   struct Axis *down = &view.axes[0], *across = &view.axes[1];
   const i64 *sides = box ? box + 2 : size, shorter = least(sides[0], sides[1]);
@@ -38,14 +42,15 @@ static struct View plan_view(const i64 *size, const i64 *box, const Geometry *ge
   for (int i = 0; i < 2; ++i) {
     struct Axis *axis = &view.axes[i];
     axis->image = size[i], axis->box_start = box ? box[i] : 0, axis->box = sides[i];
-    axis->resized = geometry->resize[i] ? geometry->resize[i] : sides[i];
-    if (geometry->shorter_side) axis->resized = geometry->shorter_side * sides[i] / shorter;
-    if (geometry->only_shrink) axis->resized = least(axis->resized, sides[i]);
-    words[i] = plan_axis(axis, geometry->crop[i], geometry->support);
+    axis->resized = steps->resize[i] ? steps->resize[i] : sides[i];
+    if (steps->shorter_side) axis->resized = steps->shorter_side * sides[i] / shorter;
+    if (resized) axis->resized = resized[i];
+    if (steps->only_shrink) axis->resized = least(axis->resized, sides[i]);
+    words[i] = plan_axis(axis, steps->crop[i], steps->crop_rounding, steps->support);
   }
   const int tall[] = {0, down->box > 100 * across->box,
                       down->box - down->resized > 2 * (across->box - across->resized)};
-  view.down_first = tall[geometry->pass_rule] && down->resized < down->box;
+  view.down_first = tall[steps->pass_rule] && down->resized < down->box;
   const i64 between[] = {view.down_first ? down->window : down->used,
                          view.down_first ? across->used : across->window};
   across->table = words[0];
@@ -57,12 +62,13 @@ static struct View plan_view(const i64 *size, const i64 *box, const Geometry *ge
 LEAF(plan_views) {
   Arguments a;
   (void)module;
-  if (!read_arguments(&a, "aana", args, count)) return NULL;
+  if (!read_arguments(&a, "aanna", args, count)) return NULL;
   struct View *views = a.arrays[0].buf;
-  const i64 *sizes = a.arrays[1].buf, *boxes = a.arrays[2].buf;
+  const i64 *sizes = a.arrays[1].buf, *boxes = a.arrays[2].buf, *resized = a.arrays[3].buf;
   i64 longest = 0;
   for (i64 i = 0; i < a.arrays[0].len / (i64)sizeof *views; ++i) {
-    views[i] = plan_view(sizes + 2 * i, boxes ? boxes + 4 * i : NULL, a.arrays[3].buf);
+    views[i] = plan_view(sizes + 2 * i, boxes ? boxes + 4 * i : NULL, resized ? resized + 2 * i : NULL,
+                         a.arrays[4].buf);
     for (const struct Axis *axis = views[i].axes; axis < views[i].axes + 2; ++axis)
       longest = most(most(longest, axis->box), most(axis->resized, axis->window));
   }

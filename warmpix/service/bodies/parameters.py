@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from warmpix.api.keys import Options
 from warmpix.errors import InvalidArgumentError
-from warmpix.service.bodies.responses import Format
+from warmpix.service.bodies.responses import BatchFormat, Format
 from warmpix.service.bodies.validation import refusal_of
 from warmpix.service.middleware.ignored import note_ignored
 from warmpix.transform.spec import SIZE_PATTERN, Filter, Transform, parse_size
@@ -77,6 +77,7 @@ def _validate(kind: type[Parameters], values: dict[str, Any]) -> Parameters:
 class Storing(Parameters):
     exif: bool = Field(True, description="turn the image upright")
     store_size: int | None = Field(None, description="cache it scaled down to this shorter side")
+    store_filter: str | None = Field(None, description="how, such as bicubic or torch.bicubic")
     allow_truncated: bool = Field(False, description="decode what there is of a file cut short")
     background: Levels | None = Field(
         None, description="red,green,blue: what shows through transparent pixels"
@@ -84,7 +85,7 @@ class Storing(Parameters):
 
     def options(self) -> Options:
         colour = tuple(map(int, self.background.split(","))) if self.background else None
-        return Options(self.exif, self.store_size, self.allow_truncated, colour)
+        return Options(self.exif, self.store_size, self.allow_truncated, colour, self.store_filter)
 
 
 class Resizing(Parameters):
@@ -131,4 +132,4 @@ class AddQuery(Storing):
 
 
 class BatchQuery(Storing):
-    format: Literal["npy", "raw", "frame"] = "npy"
+    format: BatchFormat = "npy"

@@ -1,11 +1,11 @@
-"""A store's answers as responses. Pixels are copied only to be encoded as a picture."""
+"""A store's answers as responses. Pixels are copied only to be encoded as a picture or archived."""
 
 import asyncio
 import functools
 import io
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from fastapi import Response
@@ -15,14 +15,21 @@ from starlette.types import Receive, Scope, Send
 from warmpix.api import wire
 from warmpix.api.results import Result
 from warmpix.api.store import Answer, HostArray, SharedArray
+from warmpix.device.base import Ints
+from warmpix.device.dtypes import name_of
 from warmpix.errors import InvalidArgumentError
 from warmpix.service.bodies.schemas import ImageResult
 from warmpix.service.metrics import timed
+from warmpix.transform.arrangement import Arrangement
+from warmpix.transform.geometry import WINDOW, Geometry
+from warmpix.transform.spec import Transform
 
 Format: TypeAlias = Literal["npy", "raw", "png", "jpeg", "json", "frame"]
+BatchFormat: TypeAlias = Literal["npy", "npz", "raw", "frame"]
 
-MEDIA_TYPES: dict[Format, str] = {
+MEDIA_TYPES: dict[Format | BatchFormat, str] = {
     "npy": "application/x-npy",
+    "npz": "application/x-npz",
     "raw": "application/octet-stream",
     "png": "image/png",
     "jpeg": "image/jpeg",
@@ -59,7 +66,7 @@ def image_headers(result: Result) -> dict[str, str]:
 
 
 async def image_response(answer: Answer, format: Format) -> Response:
-    (result,), array = answer
+    (result,), array, _ = answer
     headers = image_headers(result)
     body: str | memoryview
     if array is None:
@@ -67,17 +74,34 @@ async def image_response(answer: Answer, format: Format) -> Response:
     elif format in ("png", "jpeg") and isinstance(array, HostArray):
         body = await asyncio.get_running_loop().run_in_executor(_encoders, _picture, array, format)
     else:
-        return _array_response(answer.results, array, format, headers)
+        return _array_response(answer, format, headers)
     return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
 
 
-def batch_response(answer: Answer, format: Format) -> Response:
-    results, array = answer
+async def batch_response(answer: Answer, spec: Transform, format: BatchFormat) -> Response:
+    results, array, table = answer
     assert array is not None
+    assert table is not None
     headers = {"X-Batch-Shape": ",".join(map(str, array.shape))}
-    if array.shape[0] < len(results) and format != "frame":
+    if len(table) < len(results) and format != "frame":
         headers["X-Skipped"] = ",".join(str(i) for i, result in enumerate(results) if result.error)
-    return _array_response(results, array, format, headers)
+    if format != "npz":
+        return _array_response(answer, format, headers)
+    assert isinstance(array, HostArray)
+    body = await asyncio.get_running_loop().run_in_executor(_encoders, _archive, array, table, spec)
+    return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
+
+
+def _archive(array: HostArray, table: Ints, spec: Transform) -> memoryview:
+    arrangement = Arrangement(spec, table[:, WINDOW])
+    geometry, file = Geometry(table, arrangement.canvases), io.BytesIO()
+    arrays: dict[str, Any] = {"images": array.numpy(), "counts": arrangement.counts}
+    arrays |= geometry.arrays()
+    with timed("render"):
+        if arrangement.canvas:
+            arrays["mask"] = geometry.mask()
+        np.savez(file, **arrays)
+    return file.getbuffer()
 
 
 def results_response(results: Sequence[Result]) -> Response:
@@ -88,15 +112,18 @@ def results_response(results: Sequence[Result]) -> Response:
     )
 
 
-def _array_response(
-    results: list[Result], array: HostArray | SharedArray, format: Format, headers: dict[str, str]
-) -> Response:
+def _array_response(answer: Answer, format: Format, headers: dict[str, str]) -> Response:
+    results, array, table = answer
+    assert array is not None
     prefix, kind = b"", MEDIA_TYPES[format]
     if format == "npy":
         prefix = _npy_header(array.dtype, array.shape)
     elif format == "frame":
         loan = array.loan if isinstance(array, SharedArray) else None
-        prefix = wire.pack_line(results, shape=array.shape, dtype=array.dtype.name, buffer=loan)
+        fields = {"shape": array.shape, "dtype": name_of(array.dtype), "buffer": loan}
+        if table is not None:
+            fields["geometry"] = wire.pack_geometry(table)
+        prefix = wire.pack_line(results, **fields)
         headers[wire.LINE_LENGTH] = str(len(prefix))
     if isinstance(array, SharedArray):
         return Response(prefix, headers=headers, media_type=kind)
@@ -111,7 +138,7 @@ def _array_response(
 @functools.lru_cache(4096)
 def _npy_header(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> bytes:
     header = io.BytesIO()
-    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(header, fields)
     return header.getvalue()
 

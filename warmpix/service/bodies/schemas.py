@@ -46,8 +46,11 @@ class Selection(BaseModel):
 
 
 def _has_boolean(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(_has_boolean, value.values() if isinstance(value, dict) else value))
+    """Where a number belongs."""
+    if isinstance(value, dict):
+        value = [member for name, member in value.items() if name not in ("ragged", "thumbnail")]
+    if isinstance(value, list):
+        return any(map(_has_boolean, value))
     return isinstance(value, bool)
 
 
@@ -57,9 +60,12 @@ class BatchBody(Selection):
         default=None, description="for each item: top, left, height, width"
     )
     flips: list[bool] | None = None
+    sizes: list[tuple[int, int]] | None = Field(
+        default=None, description="for each item: the height and width to resize it to"
+    )
     on_error: OnError = "raise"
 
-    @field_validator("transform", "boxes", mode="before")
+    @field_validator("transform", "boxes", "sizes", mode="before")
     @classmethod
     def _refuse_booleans(cls, value: Any) -> Any:
         """pydantic would read true as 1."""
@@ -68,7 +74,7 @@ class BatchBody(Selection):
         return value
 
     def request(self) -> BatchRequest:
-        return BatchRequest(self.transform, self.boxes, self.flips, self.on_error)
+        return BatchRequest(self.transform, self.boxes, self.flips, self.on_error, sizes=self.sizes)
 
 
 class SharingInfo(BaseModel):

@@ -1,20 +1,24 @@
 """pydantic's complaints as one error, which says where a misplaced option belongs."""
 
+from dataclasses import fields
+
 from pydantic import ValidationError
 
 from warmpix.errors import InvalidArgumentError
+from warmpix.transform.spec import Transform
 
 _MOST_SHOWN = 8
 _UNKNOWN_NAME = ("extra_forbidden", "unexpected_keyword_argument")
 _IN_TRANSFORM = 'inside "transform" in the JSON body of /v1/batch'
+_IN_DECODING_URL = "in the URL of the POST that decodes"
 _PLACES = {
     name: place
     for names, place in {
-        "exif store_size allow_truncated background": "in the URL of the POST that decodes",
+        "exif store_size store_filter allow_truncated background": _IN_DECODING_URL,
+        " ".join(field.name for field in fields(Transform)): _IN_TRANSFORM,
         "format": "in the URL",
         "resize crop filter": f"{_IN_TRANSFORM}, or in the URL for one image's pixels",
-        "channels mean std dtype layout": _IN_TRANSFORM,
-        "transform boxes flips on_error": "at the top of the JSON body of /v1/batch",
+        "transform boxes flips sizes on_error": "at the top of the JSON body of /v1/batch",
         "keys paths images": "at the top of the JSON body of /v1/images or /v1/batch",
     }.items()
     for name in names.split()

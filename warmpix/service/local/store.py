@@ -124,14 +124,15 @@ class LocalStore(Store):
         given_up = threading.Event()
 
         def run() -> Answer:
-            items = Items(len(sources), request.boxes, request.flips)
+            items = Items(len(sources), request.boxes, request.flips, request.sizes)
             spec = BatchSpec(request.transform, items, admit=delivery.admit, share=request.share)
             with timed("batch"), stopping_when(lambda: given_up.is_set() or self._closing):
                 batch = self.engine._batch(
                     self.engine._table(sources, options), spec, request.on_error
                 )
             with timed("render"):
-                return Answer(batch.results, self._deliver(batch, delivery))
+                array = self._deliver(batch._as_stored(), delivery)
+                return Answer(batch.results, array, batch._geometry_table())
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._batch_threads, run)

@@ -1,6 +1,6 @@
 """What FastAPI cannot infer, because the routes read their queries and bodies themselves."""
 
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
@@ -16,7 +16,7 @@ from warmpix.service.bodies.parameters import (
     Resizing,
     Viewing,
 )
-from warmpix.service.bodies.responses import MEDIA_TYPES, Format
+from warmpix.service.bodies.responses import MEDIA_TYPES, BatchFormat, Format
 from warmpix.service.bodies.schemas import BatchBody, ImageResult, ImageResults, Keys, Selection
 from warmpix.service.problems import MEDIA_TYPE, Problem
 from warmpix.service.stats import Stats
@@ -68,7 +68,9 @@ def _headers(*names: str) -> dict[str, Any]:
     return {name: {"description": _HEADERS[name], "schema": {"type": "string"}} for name in names}
 
 
-def _gives(*formats: Format, json: type = ImageResult, headers: tuple[str, ...] = ()) -> Any:
+def _gives(
+    *formats: Format | BatchFormat, json: type = ImageResult, headers: tuple[str, ...] = ()
+) -> Any:
     content = {
         MEDIA_TYPES[f]: _reference(json) if f == "json" else {"schema": _BINARY} for f in formats
     }
@@ -88,10 +90,10 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
     "4XX": _problem("The request, or its image, is at fault"),
     "5XX": _problem("The service is at fault"),
 }
-GET = _gives(*MEDIA_TYPES, headers=(*_IMAGE, "ETag")) | _takes(None, Viewing)
+GET = _gives(*get_args(Format), headers=(*_IMAGE, "ETag")) | _takes(None, Viewing)
 HEAD = _gives(headers=(*_IMAGE, "ETag", "X-Reads", "X-Pinned")) | _takes(None, Viewing)
 GET["responses"][304] = HEAD["responses"][304] = {"description": "The client's copy is current"}
-DECODE = _gives(*MEDIA_TYPES, headers=(*_IMAGE, _IGNORED)) | _takes(
+DECODE = _gives(*get_args(Format), headers=(*_IMAGE, _IGNORED)) | _takes(
     {"application/octet-stream": {"schema": _BINARY}, **_form(DecodeQuery, file=_BINARY)},
     DecodeQuery,
 )
@@ -99,7 +101,7 @@ ADD = _gives("json", "frame", json=ImageResults, headers=(_IGNORED,)) | _selecti
     Selection, AddQuery
 )
 BATCH = _gives(
-    "npy", "raw", "frame", headers=("X-Batch-Shape", "X-Skipped", _IGNORED)
+    "npy", "npz", "raw", "frame", headers=("X-Batch-Shape", "X-Skipped", _IGNORED)
 ) | _selection(BatchBody, BatchQuery, **Resizing.model_json_schema()["properties"])
 MISSING = _takes({"application/json": _reference(Keys)})
 STATS = _gives("json", json=Stats)

@@ -18,7 +18,6 @@ from warmpix.service.bodies.request_sources import RequestReader
 from warmpix.service.bodies.responses import (
     LARGEST_JPEG_SIDE,
     MEDIA_TYPES,
-    Format,
     batch_response,
     image_headers,
     image_response,
@@ -52,7 +51,7 @@ from warmpix.transform.views import plan
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
-def _delivery_for(request: Request, format: Format, session: str | None) -> Delivery:
+def _delivery_for(request: Request, format: str, session: str | None) -> Delivery:
     admit = ticket_of(request).take_answer
     if session is None or format != "frame":
         return Delivery(format != "json", admit)
@@ -132,7 +131,7 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
         delivery = _delivery_for(request, query.format, session)
         async with while_connected(request):
             answer = await store.batch(sources, query.options(), body.request(), delivery)
-        return batch_response(answer, query.format)
+        return await batch_response(answer, body.transform, query.format)
 
     @router.post("/v1/images/missing", **openapi.MISSING)
     async def missing_images(request: Request) -> MissingKeys:

@@ -29,8 +29,14 @@ DEVICE uint2 place_in(const View& view, u32 pass, u32 width) {
   return {tile % across * TILE + threadIdx.x % TILE, tile / across * TILE + threadIdx.x / TILE * ROWS};
 }
 
+DEVICE u32 read_pixel(const u8* at, bool grey) {
+  const u32 pixel = at[0] | at[1] << 8 | at[2] << 16;
+  return grey ? grey_of(pixel) : pixel;
+}
+
 // Four taps are twelve bytes at any alignment, read as aligned words. Words past the image's last
 // are replaced by it; their weights are zero.
+template <bool GREY>
 DEVICE void resample_across(const View& view, Taps taps, u32 y, u32 height, Sum (&sums)[ROWS]) {
   const u64 pitch = 3 * view.axes[1].image;
   const u32* words = (const u32*)view.source;
@@ -50,14 +56,14 @@ DEVICE void resample_across(const View& view, Taps taps, u32 y, u32 height, Sum 
       const u32 d = words[min(at[row] + 3, last)];
       const u32 p = __funnelshift_r(held[row], b, shift[row]), q = __funnelshift_r(b, c, shift[row]);
       const u32 r = __funnelshift_r(c, d, shift[row]);
-      sums[row].add(p, w0), sums[row].add(__funnelshift_r(p, q, 24), w1);
-      sums[row].add(__funnelshift_r(q, r, 16), w2), sums[row].add(r >> 8, w3);
+      const auto add = [&](u32 pixel, i32 weight) { sums[row].add(GREY ? grey_of(pixel) : pixel, weight); };
+      add(p, w0), add(__funnelshift_r(p, q, 24), w1), add(__funnelshift_r(q, r, 16), w2), add(r >> 8, w3);
       held[row] = d, at[row] += 3;
     }
   }
 }
 
-KERNEL(PASS_THREADS) first_pass(const View* views, i64 count, const i32* weights, u32* between) {
+KERNEL(PASS_THREADS) first_pass(const View* views, i64 count, const i32* weights, u32* between, i64 grey) {
   const View& view = view_of_tile(views, count, 0);
   const Axis &down = view.axes[0], &across = view.axes[1];
   const u32 width = view.down_first ? across.used : across.window;
@@ -66,7 +72,8 @@ KERNEL(PASS_THREADS) first_pass(const View* views, i64 count, const i32* weights
   if (x >= width || y >= height) return;
   weights += view.starts.weights;
   Sum sums[ROWS];
-  if (!view.down_first) resample_across(view, Taps(weights, across, x), y, height, sums);
+  if (!view.down_first && grey) resample_across<true>(view, Taps(weights, across, x), y, height, sums);
+  else if (!view.down_first) resample_across<false>(view, Taps(weights, across, x), y, height, sums);
 #pragma unroll
   for (u32 row = 0; row < ROWS; ++row) {
     if (y + row >= height) break;
@@ -74,30 +81,20 @@ KERNEL(PASS_THREADS) first_pass(const View* views, i64 count, const i32* weights
       const Taps taps(weights, down, y + row);
       const u8* at = (const u8*)view.source + 3 * (taps.first() * across.image + across.first_used + x);
       for (u32 tap = 0, n = taps.count(); tap < n; ++tap, at += 3 * across.image)
-        sums[row].add(at[0] | at[1] << 8 | at[2] << 16, taps.weight(tap));
+        sums[row].add(read_pixel(at, grey), taps.weight(tap));
     }
     between[view.starts.between + (u64)(y + row) * width + x] = sums[row].pixel();
   }
 }
 
-// `values` maps a byte to its output, for each output channel in turn.
-template <class T>
-DEVICE void store(const View& view, u64 index, u32 pixel, const void* values, bool planar) {
-  const u64 plane = view.axes[0].window * view.axes[1].window;
-#pragma unroll
-  for (u32 c = 0; c < 3; ++c)
-    ((T*)view.target)[planar ? c * plane + index : 3 * index + c] =
-        ((const T*)values)[256 * c + (pixel >> 8 * c & 0xff)];
-}
-
 KERNEL(PASS_THREADS)
-second_pass(const View* views, i64 count, const i32* weights, const u32* between,
-            const void* values, i64 value_size, i64 planar, i64 bgr) {
+second_pass(const View* views, i64 count, const i32* weights, const u32* between, const Conversion* conversion) {
   const View view = view_of_tile(views, count, 1);
   const Axis &down = view.axes[0], &across = view.axes[1];
   const auto [x, top] = place_in(view, 1, across.window);
   if (x >= across.window) return;
   weights += view.starts.weights, between += view.starts.between;
+  const Format format = conversion->format;
 #pragma unroll
   for (u32 row = 0; row < ROWS; ++row) {
     const u32 y = top + row;
@@ -108,10 +105,6 @@ second_pass(const View* views, i64 count, const i32* weights, const u32* between
     const u32 step = view.down_first ? 1 : across.window;
     Sum sum;
     for (u32 tap = 0, n = taps.count(); tap < n; ++tap, at += step) sum.add(*at, taps.weight(tap));
-    const u32 pixel = __byte_perm(sum.pixel(), 0, bgr ? 0x3012 : 0x3210);
-    const u64 index = y * across.window + x;
-    if (value_size == 1) store<u8>(view, index, pixel, values, planar);
-    else if (value_size == 2) store<u16>(view, index, pixel, values, planar);
-    else store<u32>(view, index, pixel, values, planar);
+    store(view, x, y, sum.pixel(), format, conversion->values);
   }
 }

@@ -1,0 +1,126 @@
+"""torchvision's v1 and v2 transforms, and the presets behind `weights.transforms()`."""
+
+import functools
+import platform
+from typing import Any
+
+import numpy as np
+
+from warmpix.transform.readers.pipeline import Pipeline, Reader, Unsupported, name_of
+from warmpix.transform.spec import Transform
+from warmpix.transform.window import resize_window
+
+_PROBED_SIZE, _PROBED_RESULTS = (97, 61), ((23, 150), (201, 17), (40, 33))
+
+
+@functools.cache
+def _matches_torch(arithmetic: Any, filter: Any) -> bool:
+    """torch's rounding depends on its build and on the processor, so it is tried."""
+    import torch
+
+    pixels = np.random.default_rng(0).integers(0, 256, (*_PROBED_SIZE, 3), np.uint8)
+    spec = Transform(filter=filter, arithmetic=arithmetic)
+    tensor = torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous()
+    tensor = tensor.float() if arithmetic == "torch_float" else tensor
+    for size in _PROBED_RESULTS:
+        theirs = torch.nn.functional.interpolate(tensor, size, mode=filter, antialias=True)
+        ours = resize_window(pixels, size, (range(size[0]), range(size[1])), spec)
+        if not np.array_equal(ours, theirs[0].permute(1, 2, 0).numpy()):
+            return False
+    return True
+
+
+def arithmetic_on_tensors(filter: str, is_v2: bool = False, antialias: Any = True) -> str:
+    """v1 goes through floats. v2 keeps to bytes, but for bilinear on x86 without AVX2."""
+    import torch
+
+    if not antialias:
+        raise Unsupported(f"it has antialias={antialias}, on tensors")
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    is_plain_x86 = platform.machine() == "x86_64" and not has_avx2
+    arithmetic = "torch" if is_v2 and not (filter == "bilinear" and is_plain_x86) else "torch_float"
+    if not _matches_torch(arithmetic, filter):
+        raise Unsupported(f"this build of torch rounds its {filter} resize in an unknown way")
+    return arithmetic
+
+
+def _resize_to(size: Any, pipeline: Pipeline, step: Any) -> None:
+    on_tensors = functools.partial(
+        arithmetic_on_tensors, is_v2=".v2." in name_of(step), antialias=step.antialias
+    )
+    max_size = getattr(step, "max_size", None)
+    pipeline.resize(step.interpolation, on_tensors, resize=size, max_size=max_size)
+
+
+def _as_tensor(pipeline: Pipeline, step: Any = None) -> None:
+    pipeline.is_tensor = True
+
+
+def _as_floats(pipeline: Pipeline, step: Any = None) -> None:
+    _as_tensor(pipeline)
+    pipeline.convert("float32", "divide")
+
+
+def _to_tensor(pipeline: Pipeline, step: Any) -> None:
+    if pipeline.is_tensor:
+        raise Unsupported("it is given a tensor, and needs a PIL image")
+    _as_floats(pipeline)
+
+
+def _to_pil_image(pipeline: Pipeline, step: Any) -> None:
+    if not pipeline.has_bytes or step.mode not in (None, "RGB"):
+        raise Unsupported("it is given floats, or a mode other than RGB")
+    pipeline.is_tensor = False
+
+
+def _to_dtype(pipeline: Pipeline, step: Any) -> None:
+    if isinstance(step.dtype, dict):
+        raise Unsupported("its dtype is a dict")
+    if pipeline.is_tensor:  # it leaves a PIL image as it is
+        pipeline.convert(step.dtype, "multiply" if step.scale else "none")
+
+
+def _classification(pipeline: Pipeline, step: Any) -> None:
+    _resize_to(step.resize_size, pipeline, step)
+    pipeline.crop(step.crop_size)
+    _as_floats(pipeline)
+    pipeline.normalise(step.mean, step.std)
+
+
+def _segmentation(pipeline: Pipeline, step: Any) -> None:
+    if step.resize_size:
+        _resize_to(step.resize_size, pipeline, step)
+    _as_floats(pipeline)
+    pipeline.normalise(step.mean, step.std)
+
+
+def _nothing(pipeline: Pipeline, step: Any) -> None:
+    pass
+
+
+_IN_BOTH: dict[str, Reader] = {
+    "Resize": lambda pipeline, step: _resize_to(step.size, pipeline, step),
+    "CenterCrop": lambda pipeline, step: pipeline.crop(step.size),
+    "Grayscale": lambda pipeline, step: pipeline.grey(step.num_output_channels),
+    "Normalize": lambda pipeline, step: pipeline.normalise(step.mean, step.std),
+    "PILToTensor": _as_tensor,
+    "ToPILImage": _to_pil_image,
+    "ToTensor": _to_tensor,
+}
+
+STEPS: dict[str, Reader] = {
+    **{f"torchvision.{v}{name}": read for v in ("", "v2.") for name, read in _IN_BOTH.items()},
+    "torch.Identity": _nothing,
+    "torchvision.ConvertImageDtype": lambda pipeline, step: pipeline.convert(step.dtype, "divide"),
+    "torchvision.ImageClassification": _classification,
+    "torchvision.ObjectDetection": _as_floats,
+    "torchvision.SemanticSegmentation": _segmentation,
+    "torchvision.v2.ConvertImageDtype": lambda pipeline, step: pipeline.convert(
+        step.dtype, "multiply"
+    ),
+    "torchvision.v2.Identity": _nothing,
+    "torchvision.v2.RGB": lambda pipeline, step: pipeline.rgb(),
+    "torchvision.v2.ToDtype": _to_dtype,
+    "torchvision.v2.ToImage": _as_tensor,
+    "torchvision.v2.ToPureTensor": _nothing,
+}
