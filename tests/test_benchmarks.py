@@ -221,3 +221,14 @@ def test_tables_replace_what_is_between_their_markers(whole_run, tmp_path):
     assert "`get`" not in headlines
     assert everything.count("| 1.50x | 1.50 to 1.50 |  | 1x: met |\n") == 1
     assert (headlines[:4], everything[-7:]) == ("top\n", "bottom\n")
+
+
+def test_processors(corpus):
+    for library in ("torchvision", "transformers"):
+        pytest.importorskip(library)
+    flags = ["--device", "cpu", "--batch", 4, "--rounds", 2, "--seconds", 0.005]
+    done = run("benchmarks.processors", corpus, *flags)
+    assert done.returncode == 0, done.stderr
+    for model in ("CLIP", "Qwen2-VL"):
+        assert f"{model}: warmpix " in done.stdout
+        assert f"{model}, launches with decoding: 0 for 1 images, 0 for 4 images" in done.stdout

@@ -1,0 +1,102 @@
+"""Models' inputs from JPEG bytes, cold: python -m benchmarks.processors CORPUS
+
+`Processor` against transformers' own processor on the same device, after torchvision's decoder.
+They take turns, and each batch has files that the cache has not seen.
+"""
+
+import argparse
+import statistics
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+import transformers
+from torchvision.io import ImageReadMode, decode_jpeg
+
+import warmpix
+from benchmarks.common import BATCH, fresh_batch, median_seconds, read_folder
+from warmpix.device import open_device
+from warmpix.torch import Processor
+
+MODELS = {"CLIP": "CLIPImageProcessor", "Qwen2-VL": "Qwen2VLImageProcessor"}
+CACHE_SIZE = "2GiB"
+
+
+def with_torchvision(reference, device):
+    def run(files):
+        encoded = [torch.frombuffer(data, dtype=torch.uint8) for data in files]
+        images = decode_jpeg(encoded, ImageReadMode.RGB, device)
+        return reference(images, device=device, return_tensors="pt")
+
+    return run
+
+
+def rate_of(make_inputs, files, args):
+    def run(batch):
+        make_inputs(batch)
+        if args.device != "cpu":
+            torch.cuda.synchronize(args.device)
+
+    def prepare():
+        return [fresh_batch(files, args.batch)]
+
+    return args.batch / median_seconds(run, prepare, args.seconds, warm_up=2, least=3)
+
+
+def compare(name, reference, engine, files, args):
+    contenders = Processor(reference, engine), with_torchvision(reference, args.device)
+    rounds = [[rate_of(each, files, args) for each in contenders] for _ in range(args.rounds)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    ratios = sorted(a / b for a, b in rounds)
+    print(
+        f"{name}: warmpix {ours:,.0f} and transformers {theirs:,.0f} images a second, "
+        f"{statistics.median(ratios):.1f} times ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+    )
+
+
+def counting_device(device, launches):
+    def counted(name, kernel):
+        return lambda *args, **options: (launches.update([name]), kernel(*args, **options))[1]
+
+    load = device.load
+    device.load = lambda program: {name: counted(name, k) for name, k in load(program).items()}
+    return device
+
+
+def count_launches(references, device, files, batch):
+    """On an engine of its own, since counting takes time."""
+    launches = Counter()
+    with warmpix.Engine(counting_device(device, launches), CACHE_SIZE) as engine:
+        for name, reference in references.items():
+            processor, counts = Processor(reference, engine), []
+            for size in (max(batch // 4, 1), batch):
+                for _ in range(2):  # the first also has the processor's check
+                    launches.clear()
+                    processor(fresh_batch(files, size))
+                counts.append(f"{launches.total()} for {size} images")
+            print(f"{name}, launches with decoding: {', '.join(counts)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="has the folder photos")
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--batch", type=int, default=BATCH)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.3, help="of each turn")
+    args = parser.parse_args()
+    warnings.filterwarnings("ignore", "The given buffer is not writable")
+    files = read_folder(args.corpus / "photos")
+    references = {name: getattr(transformers, kind)() for name, kind in MODELS.items()}
+    with warmpix.Engine(args.device, CACHE_SIZE) as engine:
+        print(f"{engine.description}, transformers {transformers.__version__}")
+        for name, reference in references.items():
+            compare(name, reference, engine, files, args)
+        assert engine.stats()["hits"] == 0
+        budget = engine.settings.scratch_budget
+    count_launches(references, open_device(args.device, budget), files, args.batch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,241 @@
+"""`Processor` against transformers' image processors."""
+
+import numpy as np
+import pytest
+
+import warmpix
+from tests.support.images import jpeg
+from tests.support.models import (
+    MADE,
+    assert_same_tensor,
+    corpus_batches,
+    import_torch,
+    opened,
+    published,
+)
+from tests.support.server import Server
+
+torch = import_torch()
+pytest.importorskip("torchvision")
+transformers = pytest.importorskip("transformers")
+
+from warmpix.torch import Processor  # noqa: E402
+
+
+def square(side):
+    return {"height": side, "width": side}
+
+
+def edges(shortest, longest):
+    return {"shortest_edge": shortest, "longest_edge": longest}
+
+
+# At the sizes of real models.
+MODELS = {
+    "CLIP": ("CLIP", {}),
+    "SigLIP": ("Siglip", {}),
+    "SigLIP2": ("Siglip2", {}),
+    "ViT": ("ViT", {}),
+    "DINOv2": ("Bit", {"size": {"shortest_edge": 256}}),
+    "ConvNext-384": ("ConvNext", {}),
+    "ConvNext-224": ("ConvNext", {"size": {"shortest_edge": 224}}),
+    "DETR": ("Detr", {}),
+    "SAM": ("Sam", {}),
+    "Qwen2-VL": ("Qwen2VL", {}),
+    "Qwen3-VL": ("Qwen2VL", {"patch_size": 16, "size": edges(65536, 1 << 21), "image_std": 0.5}),
+    "InternVL": ("GotOcr2", {"size": square(448), "crop_to_patches": True}),
+}
+# Small, so that every device can take every setting.
+VARIANTS = [
+    ("CLIP", {"size": {"shortest_edge": 40}, "crop_size": square(33)}),
+    ("CLIP", {"size": {"shortest_edge": 20}, "crop_size": {"height": 27, "width": 31}}),
+    ("CLIP", {"do_resize": False, "crop_size": square(50), "do_normalize": False}),
+    ("Bit", {"size": edges(30, 50), "do_center_crop": False, "do_pad": True}),
+    ("Siglip", {"size": {"height": 30, "width": 41}, "do_rescale": False}),
+    ("ViT", {"size": square(24), "do_rescale": False, "do_normalize": False}),
+    ("Siglip2", {"patch_size": 4, "max_num_patches": 50}),
+    ("ConvNext", {"size": {"shortest_edge": 35}, "crop_pct": 0.9}),
+    ("Detr", {"size": edges(48, 80)}),
+    ("Detr", {"size": {"max_height": 50, "max_width": 61}, "pad_size": square(64)}),
+    ("Detr", {"size": square(20), "do_pad": False}),
+    ("Sam", {"size": {"longest_edge": 70}, "pad_size": square(70)}),
+    ("Qwen2VL", {"patch_size": 5, "size": edges(900, 5000)}),
+    ("Qwen2VL", {"patch_size": 3, "merge_size": 3, "temporal_patch_size": 1}),
+    ("GotOcr2", {"size": square(24), "crop_to_patches": True, "min_patches": 2, "max_patches": 6}),
+    ("GotOcr2", {"size": square(32), "crop_to_patches": True}),
+    ("GotOcr2", {"size": square(24)}),
+]
+PUBLISHED = [
+    "facebook/dinov2-small",
+    "facebook/detr-resnet-50",
+    "microsoft/resnet-50",
+    "google/vit-base-patch16-224",
+]
+
+backends = pytest.mark.parametrize("backend", ["torchvision", "pil"])
+
+
+def build(name, backend="torchvision", **settings):
+    suffix = "Pil" if backend == "pil" else ""
+    return getattr(transformers, f"{name}ImageProcessor{suffix}")(**settings)
+
+
+def small_clip():
+    return build("CLIP", **VARIANTS[0][1])
+
+
+def expected_of(reference, files, **arguments):
+    images = [opened(data) for data in files]
+    if not reference.do_convert_rgb:
+        images = [image.convert("RGB") for image in images]
+    return reference(images, return_tensors="pt", **arguments)
+
+
+def compare(processor, reference, files, **arguments):
+    got, expected = processor(files), expected_of(reference, files, **arguments)
+    assert isinstance(got, transformers.BatchFeature)
+    assert set(got) == set(expected)
+    for name, tensor in got.items():
+        assert str(tensor.device) == processor.engine.device
+        assert_same_tensor(tensor, torch.as_tensor(expected[name]), f"in {name} of {reference}")
+
+
+@backends
+def test_settings(engine, backend):
+    for name, settings in VARIANTS:
+        reference = build(name, backend, **settings)
+        compare(Processor(reference, engine), reference, MADE)
+
+
+@backends
+@pytest.mark.parametrize("model", MODELS)
+def test_the_corpus(kernels, kernel_device, model, backend):
+    batches = corpus_batches(kernel_device, model + backend)
+    reference = build(MODELS[model][0], backend, **MODELS[model][1])
+    processor = Processor(reference, kernels)
+    for files in batches:
+        compare(processor, reference, files)
+
+
+@backends
+@pytest.mark.parametrize("repository", PUBLISHED)
+def test_published_configs(open_engine, repository, backend):
+    path = published(repository, "preprocessor_config.json")
+    published(repository, "config.json")
+    folder = path.removesuffix("preprocessor_config.json")
+    reference = transformers.AutoImageProcessor.from_pretrained(folder, backend=backend)
+    assert reference.backend == backend
+    compare(Processor(reference, open_engine("emulated")), reference, [jpeg(0, 507, 380), MADE[7]])
+
+
+def test_arguments_of_the_call_and_another_dtype(engine):
+    reference = build("GotOcr2", size=square(16))
+    arguments = {"crop_to_patches": True, "max_patches": 4}
+    compare(Processor(reference, engine, **arguments), reference, MADE, **arguments)
+    for dtype in (torch.bfloat16, torch.float16):
+        got = Processor(reference, engine, dtype=dtype)(MADE)["pixel_values"]
+        assert_same_tensor(got, expected_of(reference, MADE)["pixel_values"].to(dtype))
+
+
+def test_skipping_and_empty_batches(engine):
+    for name, settings in (VARIANTS[0], VARIANTS[6], VARIANTS[8], VARIANTS[12]):
+        reference = build(name, **settings)
+        processor, sources = Processor(reference, engine), [MADE[0], b"junk", MADE[1]]
+        with pytest.raises(warmpix.NotAnImageError, match="source 1"):
+            processor(sources)
+        with pytest.raises(warmpix.InvalidArgumentError, match="use `batch`"):
+            processor(sources, on_error="skip")
+        got, batch = processor.batch(sources, on_error="skip")
+        assert batch.indices == [0, 2]
+        for key, expected in expected_of(reference, MADE[:2]).items():
+            assert_same_tensor(got[key], expected)
+        assert {len(tensor) for tensor in processor([]).values()} == {0}
+
+
+@pytest.mark.gpu
+def test_the_tensors_are_valid_on_a_busy_side_stream(open_engine):
+    reference = build("Detr", size=edges(48, 80))
+    processor, side = Processor(reference, open_engine("cuda:0")), torch.cuda.Stream()
+    processor(MADE)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        got = {name: tensor.clone() for name, tensor in processor(MADE).items()}
+    side.synchronize()
+    for name, expected in expected_of(reference, MADE).items():
+        assert_same_tensor(got[name], expected, f"in {name}")
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_on_a_client(shares, tmp_path):
+    with (
+        Server("--device", "cpu", "--cache-size", "8MiB", "--share", tmp_path / "s") as server,
+        warmpix.Client(server.url, share=shares) as client,
+    ):
+        for name, settings in (VARIANTS[8], VARIANTS[12]):
+            reference = build(name, **settings)
+            compare(Processor(reference, client), reference, MADE)
+
+
+def test_an_engine_is_opened_if_none_is_given(monkeypatch):
+    monkeypatch.setenv("WARMPIX_CACHE_SIZE", "8MiB")
+    processor = Processor(small_clip())
+    with processor.engine:
+        compare(processor, small_clip(), MADE[:2])
+
+
+def test_the_check_runs_once_and_leaves_nothing_cached(open_engine):
+    engine = open_engine("cpu")
+    processor = Processor(small_clip(), engine)
+    processor([])
+    decodes = engine.stats()["decodes"]
+    assert decodes > 0
+    assert engine.keys() == []
+    processor([])
+    assert engine.stats()["decodes"] == decodes
+
+
+def _crop_as_torchvision(self, image, size, **_):
+    from torchvision.transforms.v2 import functional
+
+    return functional.center_crop(image, [size.height, size.width])
+
+
+def _one_bit_more(self, image, mean, std, **_):
+    from torchvision.transforms.v2 import functional
+
+    return functional.normalize(image, mean, std).nextafter(torch.tensor(np.inf))
+
+
+@pytest.mark.parametrize(
+    ("method", "changed"), [("center_crop", _crop_as_torchvision), ("normalize", _one_bit_more)]
+)
+def test_a_library_that_has_changed_is_noticed(open_engine, monkeypatch, method, changed):
+    monkeypatch.setattr(transformers.CLIPImageProcessor, method, changed)
+    processor = Processor(small_clip(), open_engine("cpu"))
+    for _ in range(2):
+        with pytest.raises(warmpix.InvalidArgumentError, match="in its pixel_values differ"):
+            processor(MADE[:1])
+
+
+def test_what_is_refused(open_engine):
+    class Own(transformers.CLIPImageProcessor):
+        pass
+
+    class Multimodal:
+        image_processor = small_clip()
+
+    engine = open_engine("cpu")
+    for reference, arguments, words in [
+        (build("Blip"), {}, "BlipImageProcessor: the known image processors"),
+        (Own(), {}, "Own: the known"),
+        (Multimodal(), {}, "pass its image_processor"),
+        (build("CLIP", rescale_factor=1 / 127.5), {}, "rescale_factor"),
+        (build("CLIP", resample=0), {}, "not 'nearest'"),
+        (build("CLIP", size={"longest_edge": 9}), {}, "its size is"),
+        (build("GotOcr2", size={"height": 8, "width": 9}), {"crop_to_patches": True}, "9x8"),
+        (build("Qwen2VL"), {"max_pixels": 9999}, "would not use max_pixels"),
+    ]:
+        with pytest.raises(warmpix.InvalidArgumentError, match=words):
+            Processor(reference, engine, **arguments)
+    with pytest.raises(warmpix.InvalidArgumentError, match=r"warmpix\.torch\.Processor"):
+        warmpix.Transform.like(small_clip())
