@@ -1,5 +1,7 @@
 """`Processor` against transformers' image processors."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -132,9 +134,10 @@ def test_arguments_of_the_call_and_another_dtype(engine):
     reference = build("GotOcr2", size=square(16))
     arguments = {"crop_to_patches": True, "max_patches": 4}
     compare(Processor(reference, engine, **arguments), reference, MADE, **arguments)
-    for dtype in (torch.bfloat16, torch.float16):
-        got = Processor(reference, engine, dtype=dtype)(MADE)["pixel_values"]
-        assert_same_tensor(got, expected_of(reference, MADE)["pixel_values"].to(dtype))
+    of_bytes = build("ViT", **VARIANTS[5][1])
+    for each, dtype in itertools.product((reference, of_bytes), (torch.bfloat16, torch.float16)):
+        got = Processor(each, engine, dtype=dtype)(images=MADE, return_tensors="pt")
+        assert_same_tensor(got["pixel_values"], expected_of(each, MADE)["pixel_values"].to(dtype))
 
 
 def test_skipping_and_empty_batches(engine):
@@ -233,9 +236,23 @@ def test_what_is_refused(open_engine):
         (build("CLIP", resample=0), {}, "not 'nearest'"),
         (build("CLIP", size={"longest_edge": 9}), {}, "its size is"),
         (build("GotOcr2", size={"height": 8, "width": 9}), {"crop_to_patches": True}, "9x8"),
+        (build("ConvNext", size={"shortest_edge": 9}, crop_pct=0), {}, "its crop_pct"),
+        (build("CLIP", do_normalize=False), {"dtype": torch.uint8}, "gives floats"),
         (build("Qwen2VL"), {"max_pixels": 9999}, "would not use max_pixels"),
     ]:
         with pytest.raises(warmpix.InvalidArgumentError, match=words):
             Processor(reference, engine, **arguments)
     with pytest.raises(warmpix.InvalidArgumentError, match=r"warmpix\.torch\.Processor"):
         warmpix.Transform.like(small_clip())
+
+
+def test_bad_calls(open_engine):
+    processor = Processor(small_clip(), open_engine("cpu"))
+    for images, options, words in [
+        (opened(MADE[0]), {}, "not a PIL image"),
+        ([opened(MADE[0])], {}, "source 0 is a .*; expected encoded bytes"),
+        (MADE, {"return_tensors": "np"}, "must be pt"),
+        (MADE, {"out": np.empty(1)}, "takes no out"),
+    ]:
+        with pytest.raises(warmpix.InvalidArgumentError, match=words):
+            processor(images, **options)

@@ -261,6 +261,7 @@ def test_a_transform_survives_json_and_pickle(spec):
         ({"pad": 9, "pad_value": -1}, "which uint8 cannot hold"),
         ({"pad_value": 0}, "pad_value needs pad"),
         ({"pad": "most"}, "pad takes whole numbers"),
+        ({"pad": np.ones(2)}, "pad takes whole numbers"),
         ({"pad": 9, "ragged": True}, "pad and ragged"),
         ({"fill": 256}, "fill takes"),
         ({"filter": "bicubic", "arithmetic": "opencv"}, "for opencv"),

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from PIL import Image
 
 import warmpix
 from warmpix.api.tensors import Batch
@@ -41,6 +42,8 @@ class Processor:
     ) -> None:
         self._exact, self._extras = read_processor(processor, arguments)
         self.transform = dataclasses.replace(self._exact, dtype=dtype or self._exact.dtype)
+        if self.transform.dtype == "uint8" != self._exact.dtype:
+            raise InvalidArgumentError("the processor gives floats, so dtype cannot be uint8")
         if engine is None:
             has_gpu = torch.cuda.is_available()
             engine = warmpix.Engine(f"cuda:{torch.cuda.current_device()}" if has_gpu else None)
@@ -53,22 +56,28 @@ class Processor:
         self._lock = threading.Lock()
         self._options: dict[str, Any] | None = None  # known once the check has passed
 
-    def __call__(self, sources: Source | Iterable[Source], **options: Any) -> Any:
+    def __call__(
+        self, images: Source | Iterable[Source], *, return_tensors: str = "pt", **options: Any
+    ) -> Any:
         """The processor's BatchFeature. `options` are those of `Engine.batch`, such as `exif`."""
+        if return_tensors != "pt":
+            raise InvalidArgumentError(f"return_tensors must be pt, not {return_tensors!r:.80}")
         if options.get("on_error", "raise") != "raise":
             raise InvalidArgumentError("to skip bad sources, use `batch`, which tells which")
-        return self.batch(sources, **options)[0]
+        return self.batch(images, **options)[0]
 
     def batch(
-        self, sources: Source | Iterable[Source], *, on_error: OnError = "raise", **options: Any
+        self, images: Source | Iterable[Source], *, on_error: OnError = "raise", **options: Any
     ) -> tuple[Any, Batch]:
         """Also returns the engine's batch, for its `indices`, `errors` and `geometry`."""
         if taken := options.keys() & {"transform", "out", "stream"}:
             raise InvalidArgumentError(f"a Processor takes no {taken.pop()}")
+        if isinstance(images, Image.Image):
+            raise InvalidArgumentError("a Processor takes paths or bytes, not a PIL image")
         with self._lock:
             if self._options is None:
                 self._options = self._check()
-        return self._run(sources, self.transform, on_error=on_error, **self._options | options)
+        return self._run(images, self.transform, on_error=on_error, **self._options | options)
 
     def _check(self) -> dict[str, Any]:
         """Returns the options with which the engine reads images as the processor does."""
@@ -99,9 +108,8 @@ class Processor:
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         batch = self.engine.batch(sources, spec, out=allocate, stream=stream, **options)
         pixels = made[0][: batch.shape[0]] if made else allocate(batch.shape)
-        return BatchFeature(
-            {"pixel_values": pixels, **self._extras(batch, spec, self._send)}
-        ), batch
+        inputs = {"pixel_values": pixels, **self._extras(batch, spec, self._send)}
+        return BatchFeature(inputs), batch
 
     def _send(self, array: Any) -> Any:
         tensor = torch.from_numpy(array)

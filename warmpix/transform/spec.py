@@ -114,12 +114,13 @@ class Transform:
             if getattr(self, name) is not None
         }
         fill = (self.fill,) * 3 if isinstance(self.fill, numbers.Integral) else self.fill
+        to_largest = isinstance(self.pad, str) and self.pad == "largest"
         return counts | {
             "resize": checks.check_size("resize", self.resize),
             "filter": checks.filter_name(self.filter, self.arithmetic),
             "crop": checks.check_pair("crop", self.crop),
             "fill": checks.check_colour("fill", fill),
-            "pad": self.pad if self.pad == "largest" else checks.check_pair("pad", self.pad),
+            "pad": self.pad if to_largest else checks.check_pair("pad", self.pad),
             "pad_value": checks.check_number("pad_value", self.pad_value),
             "tiles": check_grid("tiles", Tiles, self.tiles),
             "patches": check_grid("patches", Patches, self.patches),

@@ -71,7 +71,6 @@ def resize_window(
     result: NDArray[Any] = pixels[used[0], used[1]]
     for number in (0, 1) if down_first else (1, 0):
         axis = both[number]._replace(places=both[number].places - used[number].start)
-        result = resample(np.ascontiguousarray(result.swapaxes(0, number)), axis).swapaxes(
-            0, number
-        )
+        lines = np.ascontiguousarray(result.swapaxes(0, number))
+        result = resample(lines, axis).swapaxes(0, number)
     return result

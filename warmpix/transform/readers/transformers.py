@@ -94,6 +94,8 @@ def _convnext(given: _Settings) -> Fields:
         return {"resize": (side, side)} | _crop(given)
     if given.do_center_crop:
         raise Unsupported("with do_center_crop, it crops twice")
+    if not given.crop_pct:
+        raise Unsupported(f"its crop_pct is {given.crop_pct}")
     return {"resize": int(side / given.crop_pct)} | _crop_to(side, given)
 
 
@@ -181,7 +183,7 @@ def _values(given: _Settings) -> Fields:
     if rescales and given.rescale_factor != 1 / 255:
         raise Unsupported(f"its rescale_factor is {given.rescale_factor}, and not 1/255")
     if not (rescales or normalises):
-        return {}
+        return {"scaling": "none"}
     scaling = "divide" if given.backend == "pil" else "fused" if normalises else "multiply"
     fields = {"dtype": "float32", "scaling": scaling if rescales else "none"}
     return fields | ({"mean": given.image_mean, "std": given.image_std} if normalises else {})
