@@ -20,7 +20,8 @@ from warmpix.device.base import Ints
 from warmpix.errors import InvalidArgumentError
 from warmpix.settings import EngineSettings
 from warmpix.sources.kinds import Source
-from warmpix.transform.items import Boxes, Flips, Share, Sizes
+from warmpix.transform.items import Boxes, Flips, Items, Share, Sizes
+from warmpix.transform.seeds import Seeds
 from warmpix.transform.spec import OnError, Transform
 
 if TYPE_CHECKING:
@@ -92,6 +93,10 @@ class BatchRequest(NamedTuple):
     on_error: OnError = "raise"
     share: Share | None = None
     sizes: Sizes = None
+    seeds: Seeds = None
+
+    def items(self, count: int) -> Items:
+        return Items(count, self.boxes, self.flips, self.sizes, self.seeds)
 
 
 class Backing(NamedTuple):

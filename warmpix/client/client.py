@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Self, cast
 
@@ -21,7 +21,8 @@ from warmpix.device.base import Ints
 from warmpix.errors import NotCachedError, ServerError, SourceError, TooLargeError
 from warmpix.sources.kinds import Source, as_list
 from warmpix.transform.items import Boxes, Flips, Items, Sizes
-from warmpix.transform.spec import OnError, Transform, check_call
+from warmpix.transform.seeds import Seeds, seeds_of_views
+from warmpix.transform.spec import OnError, Transform, check_call, check_views
 
 _FILES_PER_REQUEST = 256
 _BYTES_PER_REQUEST = 64 << 20
@@ -203,6 +204,7 @@ class Client:
         boxes: Boxes = None,
         flips: Flips = None,
         sizes: Sizes = None,
+        seeds: Seeds = None,
         out: object = None,
         on_error: OnError = "raise",
         stream: object = None,
@@ -224,7 +226,7 @@ class Client:
 
         with self._gate:
             resolved = self._uploader.resolve(sources, options)
-            body |= Items(len(resolved), boxes, flips, sizes).as_json()
+            body |= Items(len(resolved), boxes, flips, sizes, seeds).as_json()
             got, results = self._uploader.exchange(resolved, body, send)
         keys = parse_keys([result.key for result in results])
         table = functools.partial(_geometry_table, got.geometry)
@@ -237,6 +239,29 @@ class Client:
         if out is not None and batch.nbytes:
             _copy_into(out, batch, len(resolved))
         return batch
+
+    def views(
+        self,
+        sources: Source | Iterable[Source],
+        transforms: Sequence[Transform],
+        *,
+        seeds: Seeds = None,
+        on_error: OnError = "raise",
+        stream: object = None,
+        exif: bool = True,
+        store_size: int | None = None,
+        store_filter: StoreFilter = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
+    ) -> list[Batch]:
+        """One request for each view. The server decodes an image once if its cache keeps it."""
+        options = vars(Options(exif, store_size, allow_truncated, background, store_filter))
+        listed, transforms = as_list(sources), check_views(transforms, on_error)
+        own_seeds = seeds_of_views(seeds, len(listed), len(transforms))
+        return [
+            self.batch(listed, transform, seeds=own, on_error=on_error, stream=stream, **options)
+            for transform, own in zip(transforms, own_seeds, strict=True)
+        ]
 
     def __contains__(self, key: object) -> bool:
         return looks_like_key(key) and not self.missing([key])

@@ -26,8 +26,8 @@ def part_of(request: BatchRequest, places: list[int], count: int) -> BatchReques
         boxes = dataclasses.replace(boxes, seeds=picked(boxes.seeds) or [])
     else:
         boxes = picked(boxes)
-    flips, sizes = picked(request.flips), picked(request.sizes)
-    return BatchRequest(request.transform, boxes, flips, "skip", Share(places, count), sizes)
+    flips, sizes, seeds = map(picked, (request.flips, request.sizes, request.seeds))
+    return BatchRequest(request.transform, boxes, flips, "skip", Share(places, count), sizes, seeds)
 
 
 class Gathered:

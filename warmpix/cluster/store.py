@@ -23,7 +23,6 @@ from warmpix.settings import EngineSettings
 from warmpix.sources.kinds import Source
 from warmpix.sources.paths import Paths
 from warmpix.sources.table import SourceTable
-from warmpix.transform.items import Items
 from warmpix.transform.spec import Transform
 
 _QUICK_BYTES = 512 << 10  # hashing more would hold the event loop up
@@ -92,7 +91,7 @@ class ClusterStore(Store):
         self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
     ) -> Answer:
         count, spec = len(sources), request.transform
-        Items(count, request.boxes, request.flips, request.sizes).check_against(spec)
+        request.items(count).check_against(spec)
         admit_peak = AdmitPeak(delivery.admit)
 
         def admit(size: int) -> None:

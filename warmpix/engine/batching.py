@@ -56,7 +56,7 @@ def _geometry_table(count: int, written: list[_Written]) -> Ints:
 
 
 class BatchWriter:
-    """Within its `with` block: `write` each chunk, and then `take_batch`."""
+    """Within its `with` block: `write_chunk` for each chunk, and then `take_batch`."""
 
     def __init__(
         self, runtime: Runtime, spec: BatchSpec, outcomes: Outcomes, stream: Stream
@@ -73,13 +73,6 @@ class BatchWriter:
 
     def __exit__(self, *error: object) -> None:
         self._scope.close()
-
-    def write(self, chunk: Chunk) -> None:
-        try:
-            chunk.order_reads(self._stream)  # guard: batch-after-ready
-            self.transform(chunk.rows, chunk.layouts)
-        finally:
-            chunk.release(self._stream.record())  # guard: batch-fenced
 
     def transform(self, rows: Ints, layouts: Ints) -> None:
         """Queues the making of rows from images that are valid on the stream."""
@@ -277,6 +270,15 @@ def _resized_to(views: Views, side: int, transform: Transform) -> Views:
     others, _ = plan(axes["image"].copy(), boxes, transform, np.full((len(views), 2), side))
     others["source"], others["axes"]["reverse"] = views["source"], axes["reverse"]
     return others
+
+
+def write_chunk(chunk: Chunk, writers: list[BatchWriter], stream: Stream) -> None:
+    try:
+        chunk.order_reads(stream)  # guard: batch-after-ready
+        for writer in writers:
+            writer.transform(chunk.rows, chunk.layouts)
+    finally:
+        chunk.release(stream.record())  # guard: batch-fenced
 
 
 def writer_for(

@@ -16,7 +16,7 @@ from warmpix.api.tensors import Batch, Lease, Tensor
 from warmpix.cache.columns import ADDRESS, DECODER, DECODERS, HEIGHT, LAYOUT_WORDS, SIDES, WIDTH
 from warmpix.device import Device, Stream, open_device
 from warmpix.engine.answers import Report, Want, answers_of
-from warmpix.engine.batching import BatchSpec, writer_for
+from warmpix.engine.batching import BatchSpec, write_chunk, writer_for
 from warmpix.engine.copies import copies_of, lease_by_key, lease_of
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk, Resolution
@@ -32,7 +32,8 @@ from warmpix.settings import EngineSettings
 from warmpix.sources.kinds import Source
 from warmpix.sources.table import SourceTable
 from warmpix.transform.items import Boxes, Flips, Items, Sizes
-from warmpix.transform.spec import OnError, Transform, check_call
+from warmpix.transform.seeds import Seeds, seeds_of_views
+from warmpix.transform.spec import OnError, Transform, check_call, check_views
 
 
 def _name_of(device: object) -> object:
@@ -215,6 +216,7 @@ class Engine:
         boxes: Boxes = None,
         flips: Flips = None,
         sizes: Sizes = None,
+        seeds: Seeds = None,
         out: object = None,
         on_error: OnError = "raise",
         stream: object = None,
@@ -230,27 +232,60 @@ class Engine:
         they are hashed, and misses while they are decoded.
         `boxes` gives each item a (top, left, height, width) to cut out first, in pixels of the
         image as it is cached, `sizes` a (height, width) to resize it to, and `flips` says whether
-        to mirror it. With `on_error="skip"`, bad items are left out and listed in the result's
-        `errors`. `out`, a tensor of the batch's shape and type or a function from that shape to
+        to mirror it. `seeds` decide a random transform's draws, which are otherwise new in each call.
+        With `on_error="skip"`, bad items are left out and listed in the result's `errors`.
+        `out`, a tensor of the batch's shape and type or a function from that shape to
         one, is filled in place, and is then valid on the thread's current stream too.
         """
         table = self._table(
             sources, Options(exif, store_size, allow_truncated, background, store_filter)
         )
         transform = check_call(transform, on_error)
-        spec = BatchSpec(transform, Items(len(table), boxes, flips, sizes), out)
-        return self._batch(table, spec, on_error, stream)
+        spec = BatchSpec(transform, Items(len(table), boxes, flips, sizes, seeds), out)
+        return self._batches(table, [spec], on_error, stream)[0]
 
-    def _batch(
-        self, table: SourceTable, spec: BatchSpec, on_error: OnError, stream: object = None
-    ) -> Batch:
-        with self._call() as runtime, Resolution(runtime, table) as resolution:
-            adopted = self._stream_for_work(stream)
-            with writer_for(runtime, spec, resolution.outcomes, adopted) as writer:
-                for chunk in resolution:
-                    writer.write(chunk)
-                resolution.outcomes.check(skip=on_error == "skip")
-                return writer.take_batch()
+    def views(
+        self,
+        sources: Source | Iterable[Source],
+        transforms: Sequence[Transform],
+        *,
+        seeds: Seeds = None,
+        on_error: OnError = "raise",
+        stream: object = None,
+        exif: bool = True,
+        store_size: int | None = None,
+        store_filter: StoreFilter = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
+    ) -> list[Batch]:
+        """A `batch` for each transform, from one decode of each source.
+
+        The views draw independently, also where they have the same transform.
+        """
+        table = self._table(
+            sources, Options(exif, store_size, allow_truncated, background, store_filter)
+        )
+        transforms, count = check_views(transforms, on_error), len(table)
+        theirs = zip(transforms, seeds_of_views(seeds, count, len(transforms)), strict=True)
+        specs = [BatchSpec(transform, Items(count, seeds=own)) for transform, own in theirs]
+        return self._batches(table, specs, on_error, stream)
+
+    def _batches(
+        self, table: SourceTable, specs: list[BatchSpec], on_error: OnError, stream: object = None
+    ) -> list[Batch]:
+        with (
+            self._call() as runtime,
+            Resolution(runtime, table) as resolution,
+            ExitStack() as scope,
+        ):
+            adopted, outcomes = self._stream_for_work(stream), resolution.outcomes
+            writers = [
+                scope.enter_context(writer_for(runtime, spec, outcomes, adopted)) for spec in specs
+            ]
+            for chunk in resolution:
+                write_chunk(chunk, writers, adopted)
+            outcomes.check(skip=on_error == "skip")
+            return [writer.take_batch() for writer in writers]
 
     def _transform(self, lease: Lease, transform: Transform, admit: Admit) -> Tensor:
         """For the service: transforms one image that it holds already."""

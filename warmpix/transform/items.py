@@ -1,5 +1,6 @@
-"""What differs between the items of a batch: a crop box, a size and a flip."""
+"""What differs between the items of a batch: a crop box, a size, a flip and a seed."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,18 +13,11 @@ from warmpix.device.base import Ints
 from warmpix.device.native import leaf
 from warmpix.errors import InvalidArgumentError
 from warmpix.transform.checks import MAX_SIDE
+from warmpix.transform.seeds import Seeds, Words, check_seeds, uniform
 from warmpix.transform.spec import Transform
 
 _TRIES = 10
 _FARTHEST = 1 << 20  # from the origin, for the edges of a box
-
-
-def _uniform(seeds: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
-    """`count` numbers in [0, 1) for each seed, by SplitMix64."""
-    x = seeds[:, None] + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
-    return np.asarray(((x ^ x >> np.uint64(31)) >> np.uint64(11)) * 2.0**-53)
 
 
 @leaf
@@ -36,7 +30,7 @@ def draw_boxes(
     narrowest: float,
     widest: float,
 ) -> None:
-    draws = _uniform(seeds, 2 * _TRIES + 2)
+    draws = uniform(seeds, 2 * _TRIES + 2).T
     area = sizes.prod(axis=1, keepdims=True) * (least + (most - least) * draws[:, :_TRIES])
     ratio = narrowest * (widest / narrowest) ** draws[:, _TRIES:-2]
     tries = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
@@ -149,15 +143,21 @@ class Share(NamedTuple):
 
 
 class Items:
-    """A call's boxes, flips and sizes, checked."""
+    """A call's boxes, flips, sizes and seeds, checked."""
 
     def __init__(
-        self, count: int, boxes: Boxes = None, flips: Flips = None, sizes: Sizes = None
+        self,
+        count: int,
+        boxes: Boxes = None,
+        flips: Flips = None,
+        sizes: Sizes = None,
+        seeds: Seeds = None,
     ) -> None:
         self.boxes = (
             boxes if boxes is None or isinstance(boxes, RandomBoxes) else _listed_boxes(boxes)
         )
         self.count = count
+        self._given_seeds = None if seeds is None else check_seeds(seeds, count)
         self.sizes = None if sizes is None else _listed_sizes(sizes)
         if self.sizes is not None:
             _check_count("sizes", len(self.sizes), count)
@@ -165,10 +165,14 @@ class Items:
         if self.flips is not None:
             _check_count("flips", len(self.flips), count)
         if isinstance(self.boxes, RandomBoxes):
-            self._seeds = np.array(self.boxes.seeds, np.uint64)
-            _check_count("boxes", len(self._seeds), count)
+            self._box_seeds = np.array(self.boxes.seeds, np.uint64)
+            _check_count("boxes", len(self._box_seeds), count)
         elif self.boxes is not None:
             _check_count("boxes", len(self.boxes), count)
+
+    @functools.cached_property
+    def seeds(self) -> Words:
+        return check_seeds(self._given_seeds, self.count)
 
     def check_against(self, transform: Transform) -> None:
         if self.sizes is not None and transform.resizes:
@@ -182,14 +186,18 @@ class Items:
         elif boxes is not None:
             boxes = [box if box[2] else None for box in boxes.tolist()]
         given = {"boxes": boxes, "flips": None if self.flips is None else self.flips.tolist()}
-        return given if self.sizes is None else given | {"sizes": self.sizes.tolist()}
+        newer = {
+            "sizes": self.sizes,
+            "seeds": self._given_seeds,
+        }  # which an old server would refuse
+        return given | {name: array.tolist() for name, array in newer.items() if array is not None}
 
     def boxes_of(self, rows: Ints, sides: Ints) -> Ints | None:
         """For images of these heights and widths. None if all are taken whole."""
         if self.boxes is None:
             return None
         if isinstance(self.boxes, RandomBoxes):
-            return _draw(self.boxes, self._seeds[rows], sides)
+            return _draw(self.boxes, self._box_seeds[rows], sides)
         boxes = self.boxes.take(rows, 0)
         whole = boxes[:, 2] == 0
         boxes[whole, 2:] = sides[whole]

@@ -281,4 +281,10 @@ def check_call(transform: object, on_error: object) -> Transform:
     return transform or _PLAIN
 
 
+def check_views(transforms: object, on_error: object) -> list[Transform]:
+    if not isinstance(transforms, list | tuple) or not transforms:
+        raise InvalidArgumentError(f"expected a list of Transforms, not {transforms!r:.200}")
+    return [check_call(transform, on_error) for transform in transforms]
+
+
 _PLAIN = Transform()

@@ -63,9 +63,12 @@ class BatchBody(Selection):
     sizes: list[tuple[int, int]] | None = Field(
         default=None, description="for each item: the height and width to resize it to"
     )
+    seeds: list[int] | None = Field(
+        default=None, description="for each item: what decides its augmentation and erasing"
+    )
     on_error: OnError = "raise"
 
-    @field_validator("transform", "boxes", "sizes", mode="before")
+    @field_validator("transform", "boxes", "sizes", "seeds", mode="before")
     @classmethod
     def _refuse_booleans(cls, value: Any) -> Any:
         """pydantic would read true as 1."""
@@ -74,7 +77,14 @@ class BatchBody(Selection):
         return value
 
     def request(self) -> BatchRequest:
-        return BatchRequest(self.transform, self.boxes, self.flips, self.on_error, sizes=self.sizes)
+        return BatchRequest(
+            self.transform,
+            self.boxes,
+            self.flips,
+            self.on_error,
+            sizes=self.sizes,
+            seeds=self.seeds,
+        )
 
 
 class SharingInfo(BaseModel):

@@ -30,7 +30,6 @@ from warmpix.service.local.batcher import UNBOUNDED, Batcher
 from warmpix.service.local.sharing import Sharing
 from warmpix.service.metrics import families_of, timed
 from warmpix.sources.kinds import Source
-from warmpix.transform.items import Items
 from warmpix.transform.spec import Transform
 
 T = TypeVar("T")
@@ -124,11 +123,11 @@ class LocalStore(Store):
         given_up = threading.Event()
 
         def run() -> Answer:
-            items = Items(len(sources), request.boxes, request.flips, request.sizes)
+            items = request.items(len(sources))
             spec = BatchSpec(request.transform, items, admit=delivery.admit, share=request.share)
             with timed("batch"), stopping_when(lambda: given_up.is_set() or self._closing):
-                batch = self.engine._batch(
-                    self.engine._table(sources, options), spec, request.on_error
+                (batch,) = self.engine._batches(
+                    self.engine._table(sources, options), [spec], request.on_error
                 )
             with timed("render"):
                 array = self._deliver(batch._as_stored(), delivery)
