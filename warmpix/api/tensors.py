@@ -343,6 +343,11 @@ class Batch(Tensor):
     @property
     def geometry(self) -> Geometry:
         """For each source that was kept, what the batch shows of its image."""
+        if self._transform.augment:
+            raise InvalidArgumentError(
+                "a transform with augment has no geometry; for crops and flips that have one, "
+                "give batch its boxes and flips"
+            )
         return Geometry(self._geometry_table(), self._arrangement().canvases)
 
     @property

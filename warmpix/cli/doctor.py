@@ -11,6 +11,7 @@ from pathlib import Path
 import PIL
 
 import warmpix
+from warmpix.augment.layout import PROGRAM as AUGMENT
 from warmpix.decoder.jpeg import layout
 from warmpix.device import Program, compiler, extras, native
 from warmpix.device.transfers import GATHER
@@ -19,7 +20,12 @@ from warmpix.errors import WarmpixError
 from warmpix.settings import EngineSettings, MiB
 from warmpix.transform import views
 
-PROGRAMS = {"decoder": layout.PROGRAM, "gather": GATHER, "transform": views.PROGRAM}
+PROGRAMS = {
+    "decoder": layout.PROGRAM,
+    "gather": GATHER,
+    "transform": views.PROGRAM,
+    "augment": AUGMENT,
+}
 
 Row = tuple[str, Callable[[], str], bool]  # a check's name, the check, and whether it must pass
 

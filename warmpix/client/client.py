@@ -256,7 +256,8 @@ class Client:
     ) -> list[Batch]:
         """One request for each view. The server decodes an image once if its cache keeps it."""
         options = vars(Options(exif, store_size, allow_truncated, background, store_filter))
-        listed, transforms = as_list(sources), check_views(transforms, on_error)
+        listed = sources if isinstance(sources, list) else as_list(sources)
+        transforms = check_views(transforms, on_error)
         own_seeds = seeds_of_views(seeds, len(listed), len(transforms))
         return [
             self.batch(listed, transform, seeds=own, on_error=on_error, stream=stream, **options)

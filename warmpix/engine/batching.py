@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmpix.api.admit import Admit, AdmitPeak, admit_all
 from warmpix.api.outputs import view_of_output
@@ -18,6 +17,7 @@ from warmpix.api.tensors import Batch, MemoryHold
 from warmpix.cache.columns import ADDRESS, SIDES, originals_of
 from warmpix.device import Scratch, Stream, switch_stream
 from warmpix.device.base import Ints
+from warmpix.engine.augmenting import Augmenting
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk
 from warmpix.engine.runtime import Runtime
@@ -28,10 +28,7 @@ from warmpix.transform.host import work_bytes
 from warmpix.transform.items import Items, Share
 from warmpix.transform.pieces import plan_pieces
 from warmpix.transform.spec import Transform
-from warmpix.transform.views import Views, plan
-
-_LONGEST_SIDE = 1 << 20  # the weights of one side are worked out by one thread block
-_LONGEST_RESIZED = 1 << 24  # takes a JPEG's longest sliver to a shorter side of 256
+from warmpix.transform.views import Views, oversized, plan
 
 
 class BatchSpec(NamedTuple):
@@ -67,6 +64,10 @@ class BatchWriter:
         self._written: list[_Written] = []
         self._scope, self._admit_peak = ExitStack(), AdmitPeak(spec.admit)
         self._address, self._hold = 0, MemoryHold(runtime, stream)
+        self._augmenting = None
+        if spec.transform.augment or spec.transform.erase:
+            given = spec.transform, spec.items, outcomes, stream, self._admit_peak
+            self._augmenting = Augmenting(runtime, *given)
 
     def __enter__(self) -> Self:
         return self
@@ -76,17 +77,24 @@ class BatchWriter:
 
     def transform(self, rows: Ints, layouts: Ints) -> None:
         """Queues the making of rows from images that are valid on the stream."""
-        transform, items, sides = self._spec.transform, self._spec.items, layouts[:, SIDES].copy()
+        if self._augmenting and self._spec.transform.augment:
+            self._augmenting.augment(rows, layouts, self._resize)
+        else:
+            self._resize(rows, layouts, self._spec.items.boxes_of(rows, layouts[:, SIDES]))
+
+    def _resize(self, rows: Ints, layouts: Ints, boxes: Ints | None = None) -> None:
+        items = self._spec.items
         sizes = None if items.sizes is None else items.sizes[rows]
-        views, longest = plan(sides, items.boxes_of(rows, sides), transform, sizes)
+        views, longest = plan(layouts[:, SIDES].copy(), boxes, self._spec.transform, sizes)
         views["source"] = layouts[:, ADDRESS]
         if items.flips is not None:
             views["axes"]["reverse"][:, 1] = items.flips[rows]
-        if longest > min(math.isqrt(self._runtime.settings.max_pixels), _LONGEST_SIDE):
-            fits = self._within_limits(views, rows)
-            if not fits.any():
+        if errors := oversized(views, longest, self._runtime.settings.max_pixels):
+            for at, error in errors.items():
+                self._outcomes.fail(int(rows[at]), error)
+            views, rows, layouts = (np.delete(a, list(errors), 0) for a in (views, rows, layouts))
+            if not len(rows):
                 return
-            views, rows, layouts = views[fits], rows[fits], layouts[fits]
         self._written.append(_Written(rows, layouts, views))
         self._make(views, rows)
 
@@ -103,25 +111,6 @@ class BatchWriter:
         table = functools.partial(_geometry_table, self._count, self._written)
         transform, described = self._spec.transform, (outcomes.results, outcomes.keys, table)
         return Batch(self._hold, self._address, shape, transform, *described)
-
-    def _within_limits(self, views: Views, rows: Ints) -> NDArray[np.bool_]:
-        """Boxes and outputs count as images. Of a resized image, only the window is made."""
-        limit = self._runtime.settings.max_pixels
-        sides = box, resized, window = [
-            views["axes"][name] for name in ("box", "resized", "window")
-        ]
-        small = np.maximum(window.prod(axis=1), box.prod(axis=1)) <= limit
-        short = window.max(axis=1) <= _LONGEST_SIDE
-        fits: NDArray[np.bool_] = small & short & (resized.max(axis=1) <= _LONGEST_RESIZED)
-        for at in np.flatnonzero(~fits).tolist():
-            before, between, after = (f"{pairs[at, 1]}x{pairs[at, 0]}" for pairs in sides)
-            if not small[at]:
-                reason = f"making {after} from {before} passes max_pixels, {limit:,}"
-            else:
-                side = _LONGEST_RESIZED if short[at] else _LONGEST_SIDE
-                reason = f"resizing {before} to {between} passes the longest side, {side:,}"
-            self._outcomes.fail(int(rows[at]), TooLargeError(reason))
-        return fits
 
     def _check_bytes(self, size: int) -> None:
         if size > (limit := self._runtime.settings.max_output_size) and self._spec.out is None:
@@ -176,6 +165,8 @@ class _RowWriter(BatchWriter):
             self._check_sizes(views["axes"]["window"], rows)
         views["target"] = rows * self._item_bytes + self._address
         self._resample(views, self._spec.transform)
+        if self._augmenting and self._size:
+            self._augmenting.erase(rows, views["target"], self._size)
 
     def _check_sizes(self, windows: Ints, rows: Ints) -> None:
         if self._size is None:

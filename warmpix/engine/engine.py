@@ -232,10 +232,10 @@ class Engine:
         they are hashed, and misses while they are decoded.
         `boxes` gives each item a (top, left, height, width) to cut out first, in pixels of the
         image as it is cached, `sizes` a (height, width) to resize it to, and `flips` says whether
-        to mirror it. `seeds` decide a random transform's draws, which are otherwise new in each call.
-        With `on_error="skip"`, bad items are left out and listed in the result's `errors`.
-        `out`, a tensor of the batch's shape and type or a function from that shape to
-        one, is filled in place, and is then valid on the thread's current stream too.
+        to mirror it. `seeds` decide a random transform's draws, which are otherwise new in each
+        call. With `on_error="skip"`, bad items are left out and listed in the result's `errors`.
+        `out`, a tensor of the batch's shape and type or a function from that shape to one, is
+        filled in place, and is then valid on the thread's current stream too.
         """
         table = self._table(
             sources, Options(exif, store_size, allow_truncated, background, store_filter)

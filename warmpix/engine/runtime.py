@@ -10,6 +10,8 @@ from traceback import walk_stack
 from typing import Any
 
 from warmpix.api.gate import Gate
+from warmpix.augment.cuda import CudaAugmenter
+from warmpix.augment.host import HostAugmenter
 from warmpix.cache.cache import Cache
 from warmpix.decoder.codec import Codec
 from warmpix.decoder.jpeg.codec import JpegCodec
@@ -56,7 +58,7 @@ class Runtime:
                 f"decoder {name!r} needs a GPU, but the device is {device.description}"
             )
         sizing = Sizing(settings.buffer_growth_factor, settings.host_buffer_shrink_threshold)
-        budget = min(settings.scratch_budget // 2, _LARGEST_LAUNCH)
+        self.round_budget = budget = min(settings.scratch_budget // 2, _LARGEST_LAUNCH)
         self.paths = Paths(sizing, settings.copy_threads)
         self.completions = Completions(device)
         teardown.callback(self.completions.close)
@@ -77,6 +79,9 @@ class Runtime:
             CudaResampler(transfers, budget)
             if device.has_kernels
             else HostResampler(self.gate.checkpoint)
+        )
+        self.augmenter = (
+            CudaAugmenter(transfers) if device.has_kernels else HostAugmenter(self.gate.checkpoint)
         )
         self.answer_stream = device.new_urgent_stream()
         first = PynvjpegDecoder(limits, pillow.jpeg_orientation) if name == "pynvjpeg" else None

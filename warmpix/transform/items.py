@@ -177,6 +177,8 @@ class Items:
     def check_against(self, transform: Transform) -> None:
         if self.sizes is not None and transform.resizes:
             raise InvalidArgumentError("sizes take the place of the transform's resize; give one")
+        if self.sizes is not None and transform.augment:
+            raise InvalidArgumentError("sizes do not go with a transform's augment")
 
     def as_json(self) -> dict[str, Any]:
         """As /v1/batch takes them."""
@@ -189,7 +191,7 @@ class Items:
         newer = {
             "sizes": self.sizes,
             "seeds": self._given_seeds,
-        }  # which an old server would refuse
+        }  # unknown to old servers
         return given | {name: array.tolist() for name, array in newer.items() if array is not None}
 
     def boxes_of(self, rows: Ints, sides: Ints) -> Ints | None:

@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, TypeAlias, get_args
+from typing import Any, ClassVar, Literal, TypeAlias, get_args, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ Grey: TypeAlias = Literal["before_resize", "after_resize"]
 Dtype: TypeAlias = Literal["uint8", "float16", "bfloat16", "float32"]
 Layout: TypeAlias = Literal["NHWC", "NCHW", "channels_last"]
 Channels: TypeAlias = Literal["RGB", "BGR", "L"]
+Input: TypeAlias = Literal["pil", "tensor"]
 OnError: TypeAlias = Literal["raise", "skip"]
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -50,13 +51,24 @@ _FILTERS = {
     "opencv": ("bilinear",),
 }
 _SIZING = ("resize", "resize_rule", "max_size", "multiple", "min_area", "max_area")
+_DRAWN = "augment", "erase"
+
+
+def _check_steps(name: str, given: Any) -> tuple[Any, ...]:
+    if isinstance(given, list | tuple) and not given:
+        return ()
+    from warmpix.augment.steps import check_steps  # late, as they are made of Transforms
+
+    return check_steps(name, given)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transform:
-    """The steps, in order: an item's box, `resize`, `crop`, an item's flip, the conversion, and
-    one of `pad`, `tiles`, `patches` and `ragged`. docs/transforms.md describes each.
+    """The steps, in order: an item's box, `augment`, `resize`, `crop`, an item's flip, the
+    conversion, and one of `pad`, `tiles`, `patches`, `ragged` and `erase`. docs/transforms.md
+    describes each.
 
+    augment, erase: steps that are drawn anew for each image; docs/augmentation.md has them.
     resize: the shorter side, or the exact (height, width), unless `resize_rule` reads it otherwise.
     max_size: bounds the longer side.
     multiple: sides are then rounded to a multiple of this, within `min_area` and `max_area`.
@@ -93,6 +105,8 @@ class Transform:
     scaling: Scaling = "divide"
     dtype: Dtype = "uint8"
     layout: Layout = "NHWC"
+    augment: tuple[Any, ...] = dataclasses.field(default=(), hash=False)  # which would be slow
+    erase: tuple[Any, ...] = dataclasses.field(default=(), hash=False)
 
     def __post_init__(self) -> None:
         for name, value in self._in_one_form().items():
@@ -104,6 +118,8 @@ class Transform:
         if conflict := self._sizing_conflict() or self._output_conflict():
             raise InvalidArgumentError(conflict)
         _ = self.values, self.padding_values  # raise if they overflow
+        for erasing in self.erase:
+            erasing.tables(self.dtype, self.depth)
 
     def _in_one_form(self) -> dict[str, Any]:
         most = {"max_size": MAX_SIDE, "multiple": MAX_SIDE}
@@ -129,6 +145,7 @@ class Transform:
             "mean": checks.check_per_channel("mean", self.mean, self.depth),
             "std": checks.check_per_channel("std", self.std, self.depth),
             "dtype": checks.dtype_name(self.dtype),
+            **{name: _check_steps(name, getattr(self, name)) for name in _DRAWN},
         }
 
     def _sizing_conflict(self) -> str | None:
@@ -153,7 +170,7 @@ class Transform:
         return None
 
     def _output_conflict(self) -> str | None:
-        if len(given := self._changed(("pad", "tiles", "patches", "ragged"))) > 1:
+        if len(given := self._changed(("pad", "tiles", "patches", "ragged", "erase"))) > 1:
             return f"{' and '.join(given)} do not go together"
         if self.layout == "channels_last" and (self.patches or self.ragged):
             return f"layout 'channels_last' does not go with {given[0]}"
@@ -169,15 +186,28 @@ class Transform:
         """Those of the fields that are not at their defaults."""
         return [name for name in names if getattr(self, name) != getattr(Transform, name)]
 
+    @overload
     @classmethod
-    def like(cls, reference: Any, *, input: Literal["pil", "tensor"] = "pil") -> "Transform":
+    def like(  # type: ignore[overload-overlap]
+        cls, reference: list[Any] | tuple[Any, ...], *, input: Input = "pil"
+    ) -> list["Transform"]: ...
+
+    @overload
+    @classmethod
+    def like(cls, reference: object, *, input: Input = "pil") -> "Transform": ...
+
+    @classmethod
+    def like(cls, reference: Any, *, input: Input = "pil") -> "Transform | list[Transform]":
         """The transform that gives the same bytes as a torchvision or timm pipeline.
 
         `input` is what the pipeline is called with: RGB PIL images, or uint8 tensors on the CPU.
         A step that cannot be reproduced raises an InvalidArgumentError that names it.
+        A list of pipelines gives a list of transforms, for `Engine.views`.
         """
         from warmpix.transform.readers import read_pipeline
 
+        if isinstance(reference, list | tuple):
+            return [read_pipeline(view, input) for view in reference]
         return read_pipeline(reference, input)
 
     @classmethod
@@ -194,6 +224,9 @@ class Transform:
     def to_dict(self) -> dict[str, Any]:
         """The JSON that /v1/batch takes as "transform". It leaves defaults out."""
         values = dataclasses.asdict(self)
+        for name in _DRAWN:
+            steps = getattr(self, name)
+            values[name] = [step.model_dump(mode="json", exclude_defaults=True) for step in steps]
         return {
             name: list(values[name]) if isinstance(values[name], tuple) else values[name]
             for name in self._changed(tuple(values))
@@ -234,6 +267,10 @@ class Transform:
     def output_size(self) -> tuple[int, int] | None:
         """(height, width), unless that depends on the image, or the rows are no whole images."""
         size: Any = self.crop or (self.resize if self.resizes_plainly else None)
+        if self.augment and not (self.crop or self.resizes):
+            from warmpix.augment.step import size_after
+
+            size = size_after(self.augment)
         size = self.pad if self.is_arranged else size
         return size if isinstance(size, tuple) else None
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from warmpix.device import Program
 from warmpix.device.base import Ints
 from warmpix.device.native import leaf
+from warmpix.errors import TooLargeError
 from warmpix.transform.sizing import resized_sizes
 from warmpix.transform.spec import CropRounding, Transform
 
@@ -27,6 +28,8 @@ SUPPORTS = {"nearest": 0, "box": 0.5, "bilinear": 1, "hamming": 1, "bicubic": 2,
 
 Views: TypeAlias = NDArray[Any]
 
+_LONGEST_SIDE = 1 << 20  # the weights of one side are worked out by one thread block
+_LONGEST_RESIZED = 1 << 24  # takes a JPEG's longest sliver to a shorter side of 256
 _TILE = PROGRAM.constant("TILE")
 # The order of the passes changes the rounding, and Pillow's choice depends on its version.
 _PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
@@ -116,6 +119,26 @@ def plan(
     if sizes is None and not transform.resizes_plainly:
         sizes = resized_sizes(sides if boxes is None else boxes[:, 2:], transform)
     return views, plan_views(views, sides, boxes, sizes, _steps(transform, False))
+
+
+def oversized(views: Views, longest: int, limit: int) -> dict[int, TooLargeError]:
+    """By their places. Boxes and outputs count as images, of up to `limit` pixels. Of a resized
+    image, only the window is made."""
+    errors: dict[int, TooLargeError] = {}
+    if longest <= min(math.isqrt(limit), _LONGEST_SIDE):
+        return errors
+    sides = box, resized, window = [views["axes"][name] for name in ("box", "resized", "window")]
+    small = np.maximum(window.prod(axis=1), box.prod(axis=1)) <= limit
+    short = window.max(axis=1) <= _LONGEST_SIDE
+    for at in np.flatnonzero(~small | ~short | (resized.max(axis=1) > _LONGEST_RESIZED)).tolist():
+        before, between, after = (f"{pairs[at, 1]}x{pairs[at, 0]}" for pairs in sides)
+        if not small[at]:
+            reason = f"making {after} from {before} passes max_pixels, {limit:,}"
+        else:
+            side = _LONGEST_RESIZED if short[at] else _LONGEST_SIDE
+            reason = f"resizing {before} to {between} passes the longest side, {side:,}"
+        errors[at] = TooLargeError(reason)
+    return errors
 
 
 def plan_reduction(sides: Ints, reduction: Transform) -> Views:

@@ -45,10 +45,13 @@ class Selection(BaseModel):
     images: list[str | None] | None = Field(default=None, description="base64, or data URLs")
 
 
+_WITH_FLAGS = "ragged", "thumbnail", "augment", "erase"
+
+
 def _has_boolean(value: Any) -> bool:
     """Where a number belongs."""
     if isinstance(value, dict):
-        value = [member for name, member in value.items() if name not in ("ragged", "thumbnail")]
+        value = [member for name, member in value.items() if name not in _WITH_FLAGS]
     if isinstance(value, list):
         return any(map(_has_boolean, value))
     return isinstance(value, bool)

@@ -7,16 +7,24 @@ that the caller has not imported already.
 from typing import Any
 
 from warmpix.errors import InvalidArgumentError
-from warmpix.transform.readers import timm, torchvision
-from warmpix.transform.readers.pipeline import Pipeline
+from warmpix.transform.readers import timm, timm_random, torchvision, torchvision_random
+from warmpix.transform.readers.pipeline import Pipeline, name_of
 from warmpix.transform.spec import Transform
 
-_STEPS = torchvision.STEPS | timm.STEPS
+_STEPS = torchvision.STEPS | torchvision_random.STEPS | timm.STEPS | timm_random.STEPS
+_OTHERWISE = (
+    "To run it on the finished batch, leave it and the steps after it out of the pipeline, and "
+    "call those on each row: torch.stack([rest(row) for row in batch])"
+)
 
 
 def read_pipeline(reference: Any, input: str) -> Transform:
     if input not in ("pil", "tensor"):
         raise InvalidArgumentError(f"input must be pil or tensor, not {input!r:.80}")
     pipeline = Pipeline(_STEPS, is_tensor=input == "tensor")
-    pipeline.read(reference)
+    try:
+        pipeline.read(reference)
+    except InvalidArgumentError as error:
+        is_step = not name_of(reference).startswith("transformers.")
+        raise InvalidArgumentError(f"{error}. {_OTHERWISE}" if is_step else str(error)) from None
     return pipeline.transform()

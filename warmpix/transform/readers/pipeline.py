@@ -1,17 +1,21 @@
 """A pipeline's steps, gathered one by one into the fields of a Transform."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from warmpix.errors import InvalidArgumentError
-from warmpix.transform.checks import dtype_name, filter_name
+from warmpix.transform.checks import check_size, dtype_name, filter_name
 from warmpix.transform.spec import Transform
-from warmpix.transform.values import Scaling
+from warmpix.transform.values import Scaling, normalised_levels
 
 Reader: TypeAlias = Callable[["Pipeline", Any], None]
+Step: TypeAlias = dict[str, Any]  # of `augment`
 
 _FLOATS = "float32", "float16", "bfloat16"
+_RESIZING = "max_size", "arithmetic"
 
 
 class Unsupported(Exception):
@@ -34,11 +38,17 @@ def name_of(step: object) -> str:
 
 
 class Pipeline:
-    """Follows what an image is after each step. `readers` are by `name_of`."""
+    """Follows what an image is after each step. `readers` are by `name_of`.
+
+    A resize, a crop and greyscale wait in the fields. If more follows that the fields cannot say,
+    those join the steps of `augment`.
+    """
 
     def __init__(self, readers: Mapping[str, Reader], is_tensor: bool) -> None:
         self._readers, self.is_tensor = readers, is_tensor
         self._fields: dict[str, Any] = {"dtype": "uint8"}
+        self._steps: list[Step] = []
+        self._erasings: list[dict[str, Any]] = []
 
     def read(self, step: Any) -> None:
         name = name_of(step)
@@ -50,23 +60,97 @@ class Pipeline:
             return
         with naming(getattr(step, "__qualname__", name)):
             if name not in self._readers:
-                raise Unsupported("it is none of the steps that docs/models.md lists")
+                raise Unsupported(
+                    "it is none of the steps that docs/models.md and docs/augmentation.md list"
+                )
             self._readers[name](self, step)
             self.transform()  # so that a bad value is laid at this step's door
 
     def transform(self) -> Transform:
-        return Transform(**self._fields, layout="NCHW" if self.is_tensor else "NHWC")
+        drawn: dict[str, Any] = {"augment": self._steps, "erase": self._erasings}
+        return Transform(**self._fields, **drawn, layout="NCHW" if self.is_tensor else "NHWC")
 
     @property
     def has_bytes(self) -> bool:
         return bool(self._fields["dtype"] == "uint8")
 
+    def _end_fields(self) -> None:
+        fields, steps = self._fields, self._steps
+        grey: list[Step] = [{"step": "saturation", "amount": 0}]
+        if fields.get("grey") == "before_resize":
+            steps += grey
+        if "filter" in fields:
+            names = {"size": "resize", "rule": "resize_rule"} | {n: n for n in _RESIZING}
+            sizing = {ours: fields.pop(name) for ours, name in names.items() if name in fields}
+            size = check_size("resize", sizing.pop("size", None))
+            steps.append(
+                {"step": "resize", "size": size, "filters": [fields.pop("filter")], **sizing}
+            )
+        if "crop" in fields:
+            cut = Transform(crop=fields.pop("crop"), fill=fields.pop("fill"))
+            steps.append({"step": "crop", "size": cut.crop, "fill": cut.fill, "centre": True})
+        if fields.pop("grey", None) == "after_resize":
+            steps += grey
+
+    def _check_not_erased(self) -> None:
+        if self._erasings:
+            raise Unsupported("it follows an erasing; put it before that")
+
+    def add(self, step: Step, takes: Literal["pil", "bytes", "anything"] = "pil") -> None:
+        """`takes` says on what the library's result is the step's."""
+        self._check_not_erased()
+        if takes == "pil" and self.is_tensor:
+            raise Unsupported(
+                "it is given a tensor, and only its result on PIL images is known; "
+                "put it before ToImage or ToTensor"
+            )
+        if takes == "bytes" and not self.has_bytes:
+            raise Unsupported("it is given floats; put it before the conversion to float")
+        self._end_fields()
+        self._steps.append(step)
+
+    def choose(self, options: Iterable[Iterable[Any]], **fields: Any) -> None:
+        """Each option is some of the library's steps."""
+        self._end_fields()
+        outer, before, lists = self._steps, self.transform(), []
+        for members in options:
+            self._steps = []
+            for member in members:
+                self.read(member)
+            self._end_fields()
+            lists.append(self._steps)
+            self._steps = outer
+            if self.transform() != before:
+                raise Unsupported("it holds a step that converts or erases; put that after it")
+        self.add({"step": "choose", "options": lists, **fields}, "anything")
+
+    def resize_box(
+        self,
+        size: Any,
+        filters: list[Any],
+        on_tensors: Callable[[str], str],
+        scale: Any,
+        ratio: Any,
+    ) -> None:
+        names = [filter_name(filter, "pillow") for filter in filters]
+        (arithmetic,) = set(map(on_tensors, names)) if self.is_tensor else {"pillow"}
+        box = {"size": check_size("size", size), "scale": scale, "ratio": ratio}
+        self.add({"step": "resize", **box, "filters": names, "arithmetic": arithmetic}, "bytes")
+
+    def erase(self, value: Iterable[float], is_noise: bool, **fields: Any) -> None:
+        if not self.is_tensor:
+            raise Unsupported("it is given a PIL image, and needs a tensor")
+        if is_noise and self.has_bytes:
+            raise Unsupported("it would write noise into bytes; put it after the conversion")
+        self._erasings.append({"value": list(value), "deviation": [float(is_noise)], **fields})
+
     def resize(self, filter: Any, on_tensors: Callable[[str], str], **sizing: Any) -> None:
         """`on_tensors` gives the library's arithmetic for a filter, on a tensor of bytes."""
         if not self.has_bytes:
             raise Unsupported("it resizes floats; put it before the conversion to float")
+        self._check_not_erased()
         if self._fields.keys() & {"filter", "crop"}:
-            raise Unsupported("it follows a crop or another resize")
+            self._end_fields()
         filter = filter_name(filter, "pillow")
         arithmetic = on_tensors(filter) if self.is_tensor else "pillow"
         self._fields |= {"filter": filter, "arithmetic": arithmetic, **sizing}
@@ -74,12 +158,11 @@ class Pipeline:
             self._fields["grey"] = "before_resize"
 
     def crop(self, size: Any, fill: Any = 0) -> None:
-        if "crop" in self._fields:
-            raise Unsupported("it follows another crop")
+        self._check_not_erased()
+        if "crop" in self._fields or (fill and "grey" in self._fields):
+            self._end_fields()
         if "mean" in self._fields or (fill and not self.has_bytes):
             raise Unsupported("it would pad converted values; put it before the conversion")
-        if fill and "grey" in self._fields:
-            raise Unsupported("it pads a grey image with a fill")
         self._fields |= {"crop": size, "fill": fill}
 
     def grey(self, channels: int) -> None:
@@ -102,6 +185,9 @@ class Pipeline:
             raise Unsupported(f"it converts {before} to {after}")
         if before == "uint8" and after != "uint8":
             self._fields["scaling"] = scaling
+            (levels,) = normalised_levels(scaling, None, None, 1)
+            for erasing in self._erasings:
+                erasing["value"] = levels[list(map(int, erasing["value"]))].tolist()
         self._fields["dtype"] = after
 
     def normalise(self, mean: Any, std: Any) -> None:
@@ -110,3 +196,8 @@ class Pipeline:
         if "mean" in self._fields:
             raise Unsupported("it follows another normalising")
         self._fields |= {"mean": mean, "std": std}
+        checked = self.transform()
+        mean, std = np.float32([checked.mean, checked.std])
+        for erasing in self._erasings:
+            erasing["value"] = ((np.float32(erasing["value"]) - mean) / std).tolist()
+            erasing["deviation"] = (erasing["deviation"] / std).tolist()

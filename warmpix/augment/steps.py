@@ -1,0 +1,119 @@
+"""A Transform's `augment`: the step that chooses among others, and the check of them all."""
+
+import functools
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import numpy as np
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
+
+from warmpix.augment.colour import Adjust, Blur, PillowBlur
+from warmpix.augment.crops import Crop, Flip, Resize
+from warmpix.augment.erasing import Erasing
+from warmpix.augment.layout import Floats
+from warmpix.augment.plan import Plan
+from warmpix.augment.step import Size, Step, draw_all, size_after, width_of
+from warmpix.augment.values import Count, Weight
+from warmpix.augment.warps import Affine, Rotate, Skew
+from warmpix.device.base import Ints
+from warmpix.errors import InvalidArgumentError
+
+_LONGEST = 64  # steps for one image
+_MOST_MEMBERS = 2048
+_MOST_ERASINGS = 8
+
+
+class Choose(Step):
+    """Takes `count` of its `options` in turn, each a list of steps. It may `repeat` one."""
+
+    step: Literal["choose"]
+    options: Annotated[tuple["Steps", ...], Field(min_length=1)]
+    weights: tuple[Weight, ...] | None = None
+    count: Count = 1
+    repeat: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self._weights) != len(self.options):
+            raise ValueError("there must be a weight for each option")
+        if np.count_nonzero(self._weights) < (1 if self.repeat else self.count):
+            raise ValueError(f"there are too few options to take {self.count}")
+        return self
+
+    @functools.cached_property
+    def _weights(self) -> tuple[float, ...]:
+        return (1,) * len(self.options) if self.weights is None else self.weights
+
+    @functools.cached_property
+    def _widths(self) -> tuple[int, int]:
+        """For the picks, and for each option that is taken."""
+        return self.count if self.repeat else len(self.options), max(map(width_of, self.options))
+
+    @property
+    def width(self) -> int:
+        return self._widths[0] + self.count * self._widths[1]
+
+    @property
+    def length(self) -> int:
+        return self.count * max(sum(step.length for step in steps) for steps in self.options)
+
+    @property
+    def members(self) -> int:
+        return max(self.count, 1) * sum(1 + sum(s.members for s in steps) for steps in self.options)
+
+    def size_after(self, size: Size) -> Size:
+        for _ in range(self.count):
+            sizes = {size_after(steps, size) for steps in self.options}
+            size = sizes.pop() if len(sizes) == 1 else None
+        return size
+
+    def _picks(self, numbers: Floats) -> Ints:
+        if self.repeat:
+            ends = np.cumsum(self._weights)
+            return (ends / ends[-1]).searchsorted(numbers, "right")
+        with np.errstate(divide="ignore", invalid="ignore"):  # the order in which clocks would ring
+            times = -np.log1p(-numbers) / np.reshape(self._weights, (-1, 1))
+        return np.asarray(times.argsort(axis=0)[: self.count])
+
+    def draw(self, plan: Plan, rows: Ints, numbers: Floats) -> None:
+        start, each = self._widths
+        for turn, picks in enumerate(self._picks(numbers[:start])):
+            order, end = picks.argsort(kind="stable"), 0
+            theirs, own = rows[order], numbers[start + turn * each :][:each].take(order, 1)
+            for steps, count in zip(self.options, np.bincount(picks).tolist(), strict=False):
+                if count:
+                    part = slice(end, end := end + count)
+                    draw_all(steps, plan, theirs[part], own[:, part])
+
+
+Steps: TypeAlias = tuple[
+    Annotated[
+        Choose | Adjust | Blur | PillowBlur | Crop | Flip | Resize | Affine | Rotate | Skew,
+        Field(discriminator="step"),
+    ],
+    ...,
+]
+Choose.model_rebuild()
+
+_ADAPTERS: dict[str, TypeAdapter[Any]] = {
+    "augment": TypeAdapter(Steps),
+    "erase": TypeAdapter(Annotated[tuple[Erasing, ...], Field(max_length=_MOST_ERASINGS)]),
+}
+
+
+def check_steps(name: str, given: Any) -> tuple[Any, ...]:
+    """A Transform's `augment` or `erase`, from steps or from their dicts."""
+    try:
+        steps: tuple[Any, ...] = _ADAPTERS[name].validate_python(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join([name, *map(str, fault["loc"])])
+        reason = fault["msg"].removeprefix("Value error, ")
+        raise InvalidArgumentError(f"{place:.200}: {reason:.400}") from None
+    if name == "augment" and (
+        sum(step.members for step in steps) > _MOST_MEMBERS
+        or sum(step.length for step in steps) > _LONGEST
+    ):
+        raise InvalidArgumentError(
+            f"augment may give an image {_LONGEST} steps, chosen from {_MOST_MEMBERS:,} in all"
+        )
+    return steps
