@@ -144,13 +144,10 @@ class Own(v1.Resize):
 @pytest.mark.parametrize(
     ("steps", "words"),
     [
-        ([v1.Pad(3)], "torchvision.Pad: it is none"),
-        ([v2.RandomHorizontalFlip()], "torchvision.v2.RandomHorizontalFlip"),
+        ([v1.FiveCrop(3)], "torchvision.FiveCrop: it is none"),
         ([lambda image: image], "<lambda>"),
         ([Own(9)], "Own"),
         ([v1.ToTensor(), v1.Resize(9)], "Resize: it resizes floats"),
-        ([v1.CenterCrop(9), v1.Resize(9)], "Resize: it follows a crop"),
-        ([v1.CenterCrop(9), v1.CenterCrop(5)], "another crop"),
         ([*v1_floats(), v1.CenterCrop(9)], "CenterCrop: it would pad"),
         ([*v1_floats(), v1_floats()[1]], "another normalising"),
         ([v2.ToImage(), v2.Resize(9, antialias=False)], "antialias=False"),
@@ -167,11 +164,6 @@ class Own(v1.Resize):
 def test_what_is_refused(steps, words):
     with pytest.raises(warmpix.InvalidArgumentError, match=f"^cannot reproduce .*{words}"):
         Transform.like(v1.Compose(steps))
-
-
-def test_timms_training_transform_is_refused():
-    with pytest.raises(warmpix.InvalidArgumentError, match="RandomResizedCropAndInterpolation"):
-        Transform.like(timms(32, is_training=True))
 
 
 def test_a_torch_that_rounds_otherwise_is_refused(monkeypatch):

@@ -2,7 +2,7 @@
 
 import functools
 from statistics import NormalDist
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,20 +22,13 @@ from warmpix.device.base import Ints
 from warmpix.device.dtypes import bits_of
 from warmpix.errors import InvalidArgumentError
 from warmpix.transform.seeds import Words, uniform, words_from
+from warmpix.transform.spec import Transform
 from warmpix.transform.values import converted
 
 _TRIES = 10
 _QUANTILES = 4096
 
 _PerChannel = Annotated[tuple[Number, ...], Field(min_length=1, max_length=3)]
-
-
-class Erasures(NamedTuple):
-    """As the kernel takes them."""
-
-    boxes: Records  # with as many for each row
-    shared: Records
-    tables: NDArray[np.uint32]
 
 
 class Erasing(Model):
@@ -77,10 +70,11 @@ class Erasing(Model):
         boxes["corner"], boxes["size"] = pick(numbers[-2:].T, size - sides + 1), sides
         return boxes
 
-    def erasures(self, boxes: Records, size: tuple[int, int], spec: Any) -> Erasures:
+    def contents(self, size: tuple[int, int], spec: Transform) -> tuple[Records, NDArray[Any]]:
+        """What the kernel takes besides the boxes."""
         tables, planar = self.tables(spec.dtype, spec.depth), spec.layout == "NCHW"
         fields = size, spec.depth, planar, spec.values.itemsize, self.count[1], tables.shape[1]
-        return Erasures(boxes, np.array([(*fields, self.per_pixel)], ERASURES), tables)
+        return np.array([(*fields, self.per_pixel)], ERASURES), tables
 
 
 @functools.cache

@@ -72,7 +72,8 @@ class Plan:
     def _set_sides(self, rows: Ints, sides: Any) -> None:
         self.sides[rows] = sides
         for row in rows[self.pixels(rows) > self._max_pixels]:
-            self.fail(row, TooLargeError.of_transform(*self.sides[row].tolist(), self._max_pixels))
+            height, width = self.sides[row].tolist()
+            self.fail(row, TooLargeError.of_transform(height, width, self._max_pixels))
 
     def resize(self, rows: Ints, boxes: Ints | None, transform: Transform) -> None:
         self._end_chains()
@@ -114,7 +115,7 @@ class Plan:
 
     def finish(self) -> None:
         self._end_chains()
-        for row in (self._taps > _MOST_TAPS).nonzero()[0]:
+        for row in (self._taps > _MOST_TAPS).nonzero()[0].tolist():
             reason = (
                 f"augmenting it reads {self._taps[row]:,} pixels, and the most is {_MOST_TAPS:,}"
             )

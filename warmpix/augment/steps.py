@@ -69,7 +69,7 @@ class Choose(Step):
     def _picks(self, numbers: Floats) -> Ints:
         if self.repeat:
             ends = np.cumsum(self._weights)
-            return (ends / ends[-1]).searchsorted(numbers, "right")
+            return np.asarray((ends / ends[-1]).searchsorted(numbers, "right"))
         with np.errstate(divide="ignore", invalid="ignore"):  # the order in which clocks would ring
             times = -np.log1p(-numbers) / np.reshape(self._weights, (-1, 1))
         return np.asarray(times.argsort(axis=0)[: self.count])

@@ -89,5 +89,5 @@ class Augmenting:
         """For finished rows at those addresses."""
         for erasing, seeds in zip(self._transform.erase, self._erasing_seeds, strict=True):
             if len(boxes := erasing.draw(seeds[rows], targets, size)):
-                erasures = erasing.erasures(boxes, size, self._transform)
-                self._runtime.augmenter.erase(*erasures, self._stream)
+                shared, tables = erasing.contents(size, self._transform)
+                self._runtime.augmenter.erase(boxes, shared, tables, self._stream)

@@ -197,7 +197,7 @@ class Pipeline:
             raise Unsupported("it follows another normalising")
         self._fields |= {"mean": mean, "std": std}
         checked = self.transform()
-        mean, std = np.float32([checked.mean, checked.std])
+        mean, std = np.array([checked.mean, checked.std], np.float32)
         for erasing in self._erasings:
             erasing["value"] = ((np.float32(erasing["value"]) - mean) / std).tolist()
             erasing["deviation"] = (erasing["deviation"] / std).tolist()

@@ -49,6 +49,7 @@ def _level_of(op: Any) -> Step:
 
 def _warp(op: Any) -> Step:
     name, axis = op.name, op.name.removesuffix("Rel")[-1].lower()
+    most: float
     if name == "Rotate":
         step, most = "rotate", 30
     elif name in ("ShearX", "ShearY"):

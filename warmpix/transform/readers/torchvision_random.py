@@ -30,10 +30,14 @@ def _is_v2(step: Any) -> bool:
     return ".v2." in name_of(step)
 
 
+def _listed(given: Any) -> list[Any]:
+    return [given or 0] if isinstance(given, numbers.Real | None) else list(given)
+
+
 def _fill_of(step: Any) -> tuple[int, ...]:
     if isinstance(step.fill, dict):
         raise Unsupported("its fill is a dict")
-    levels = [step.fill or 0] if isinstance(step.fill, numbers.Real | None) else list(step.fill)
+    levels = _listed(step.fill)
     return tuple(map(int, levels * (3 if len(levels) == 1 else 1)))
 
 
@@ -50,7 +54,7 @@ def _resized_crop(pipeline: Pipeline, step: Any) -> None:
 
 def _padding_of(padding: Any) -> tuple[int, ...]:
     """(top, left, bottom, right), from one number, (across, down) or (left, top, right, bottom)."""
-    sides = [padding or 0] if isinstance(padding, numbers.Real | None) else list(padding)
+    sides = _listed(padding)
     left, top, right, bottom = sides * (4 // len(sides))
     return top, left, bottom, right
 
@@ -111,8 +115,7 @@ def _blur(pipeline: Pipeline, step: Any) -> None:
 
 def _erasing(pipeline: Pipeline, step: Any) -> None:
     is_noise = step.value is None or isinstance(step.value, str)
-    value = 0 if is_noise else step.value
-    values = [value] if isinstance(value, numbers.Real) else value
+    values = [0] if is_noise else _listed(step.value)
     pipeline.erase(values, is_noise, p=step.p, area=step.scale, ratio=step.ratio)
 
 
