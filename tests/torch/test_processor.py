@@ -249,8 +249,8 @@ def test_what_is_refused(open_engine):
 def test_bad_calls(open_engine):
     processor = Processor(small_clip(), open_engine("cpu"))
     for images, options, words in [
-        (opened(MADE[0]), {}, "not a PIL image"),
-        ([opened(MADE[0])], {}, "source 0 is a .*; expected encoded bytes"),
+        (opened(MADE[0]), {}, "is a PIL image"),
+        ([opened(MADE[0])], {}, "source 0 is a PIL image"),
         (MADE, {"return_tensors": "np"}, "must be pt"),
         (MADE, {"out": np.empty(1)}, "takes no out"),
     ]:

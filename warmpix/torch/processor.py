@@ -73,7 +73,7 @@ class Processor:
         if taken := options.keys() & {"transform", "out", "stream"}:
             raise InvalidArgumentError(f"a Processor takes no {taken.pop()}")
         if isinstance(images, Image.Image):
-            raise InvalidArgumentError("a Processor takes paths or bytes, not a PIL image")
+            raise InvalidArgumentError("the source is a PIL image; give its path or its bytes")
         with self._lock:
             if self._options is None:
                 self._options = self._check()
