@@ -21,6 +21,7 @@ from warmpix.torch import Processor
 
 MODELS = {"CLIP": "CLIPImageProcessor", "Qwen2-VL": "Qwen2VLImageProcessor"}
 CACHE_SIZE = "2GiB"
+IN_A_ROW = 6
 
 
 def with_torchvision(reference, device):
@@ -32,27 +33,35 @@ def with_torchvision(reference, device):
     return run
 
 
-def rate_of(make_inputs, files, args):
-    def run(batch):
-        make_inputs(batch)
+def rate_of(make_inputs, files, args, in_a_row):
+    """The host waits for the GPU after so many batches."""
+
+    def run(*batches):
+        for batch in batches:
+            make_inputs(batch)
         if args.device != "cpu":
             torch.cuda.synchronize(args.device)
 
     def prepare():
-        return [fresh_batch(files, args.batch)]
+        return [fresh_batch(files, args.batch) for _ in range(in_a_row)]
 
-    return args.batch / median_seconds(run, prepare, args.seconds, warm_up=2, least=3)
+    return in_a_row * args.batch / median_seconds(run, prepare, args.seconds, warm_up=1, least=2)
 
 
 def compare(name, reference, engine, files, args):
     contenders = Processor(reference, engine), with_torchvision(reference, args.device)
-    rounds = [[rate_of(each, files, args) for each in contenders] for _ in range(args.rounds)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    ratios = sorted(a / b for a, b in rounds)
-    print(
-        f"{name}: warmpix {ours:,.0f} and transformers {theirs:,.0f} images a second, "
-        f"{statistics.median(ratios):.1f} times ({ratios[0]:.1f} to {ratios[-1]:.1f})"
-    )
+    for in_a_row in (1, IN_A_ROW):
+        rounds = [
+            [rate_of(each, files, args, in_a_row) for each in contenders]
+            for _ in range(args.rounds)
+        ]
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        ratios = sorted(a / b for a, b in rounds)
+        print(
+            f"{name}, {in_a_row} in a row: warmpix {ours:,.0f} and transformers {theirs:,.0f} "
+            f"images a second, {statistics.median(ratios):.1f} times "
+            f"({ratios[0]:.1f} to {ratios[-1]:.1f})"
+        )
 
 
 def counting_device(device, launches):
@@ -83,8 +92,8 @@ def main():
     parser.add_argument("corpus", type=Path, help="has the folder photos")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--batch", type=int, default=BATCH)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.3, help="of each turn")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.15, help="of each turn")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "The given buffer is not writable")
     files = read_folder(args.corpus / "photos")

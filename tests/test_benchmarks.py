@@ -230,5 +230,5 @@ def test_processors(corpus):
     done = run("benchmarks.processors", corpus, *flags)
     assert done.returncode == 0, done.stderr
     for model in ("CLIP", "Qwen2-VL"):
-        assert f"{model}: warmpix " in done.stdout
+        assert f"{model}, 6 in a row: warmpix " in done.stdout
         assert f"{model}, launches with decoding: 0 for 1 images, 0 for 4 images" in done.stdout

@@ -74,6 +74,17 @@ def test_views_decode_once_and_draw_apart(open_engine, device):
     assert_same(engine.views(sources, [RANDOM], **options)[0].numpy(), first.numpy())
 
 
+def test_a_source_that_fails_in_one_view_is_in_none(engine):
+    crop = Transform(augment=[{"step": "resize", "size": 8}, {"step": "crop", "size": (8, 9)}])
+    specs = [crop, Transform(ragged=True), RANDOM, crop, RANDOM]
+    wide, narrow = jpeg(2, 90, 50), jpeg(0, 30, 50)
+    views = engine.views([wide, narrow, jpeg(1, 70, 50)], specs, seeds=[5, 6, 7], on_error="skip")
+    expected = engine.views([wide, jpeg(1, 70, 50)], specs, seeds=[5, 7])
+    for got, wanted in zip(views, expected, strict=True):
+        assert (got.indices, len(got.split())) == ([0, 2], 2)
+        assert_same(got.numpy(), wanted.numpy())
+
+
 def test_launches_do_not_grow_with_the_batch(open_engine):
     engine, launched = open_engine("emulated"), []
     keys = [result.key for result in engine.add(FILES)]
@@ -83,6 +94,8 @@ def test_launches_do_not_grow_with_the_batch(open_engine):
         launched.clear()
         engine.batch(keys * copies, RANDOM, seeds=SEEDS * copies)
         assert len(launched) == 8
+        engine.views(keys * copies, [RANDOM] * 5, seeds=SEEDS * copies)
+        assert len(launched) == 16
 
 
 @pytest.mark.parametrize(

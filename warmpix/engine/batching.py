@@ -17,16 +17,17 @@ from warmpix.api.tensors import Batch, MemoryHold
 from warmpix.cache.columns import ADDRESS, SIDES, originals_of
 from warmpix.device import Scratch, Stream, switch_stream
 from warmpix.device.base import Ints
-from warmpix.engine.augmenting import Augmenting
+from warmpix.engine.augmenting import Augmenting, Receiver
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk
 from warmpix.engine.runtime import Runtime
-from warmpix.errors import InvalidArgumentError, TooLargeError
+from warmpix.errors import InvalidArgumentError, SourceError, TooLargeError
 from warmpix.transform.arrangement import Arrangement, misfit, stored_shape
 from warmpix.transform.geometry import PAIRS, table_of
 from warmpix.transform.host import work_bytes
 from warmpix.transform.items import Items, Share
 from warmpix.transform.pieces import plan_pieces
+from warmpix.transform.seeds import Words
 from warmpix.transform.spec import Transform
 from warmpix.transform.views import Views, oversized, plan
 
@@ -37,6 +38,7 @@ class BatchSpec(NamedTuple):
     out: object = None
     admit: Admit = admit_all
     share: Share | None = None
+    views: int = 1  # of each source; the items are those of one view after another
 
 
 class _Written(NamedTuple):
@@ -45,42 +47,60 @@ class _Written(NamedTuple):
     views: Views
 
 
-def _geometry_table(count: int, written: list[_Written]) -> Ints:
+def _geometry_table(
+    count: int, written: list[_Written], first: int, sources: int, failed: list[int]
+) -> Ints:
     table = np.zeros((count, len(PAIRS), 2), np.int64)
     for rows, layouts, views in written:
         table[rows] = table_of(originals_of(layouts), views["axes"])
-    return table[table[:, 0, 0] > 0]
+    return np.delete(table[first : first + sources], failed, 0)
 
 
 class BatchWriter:
-    """Within its `with` block: `write_chunk` for each chunk, and then `take_batch`."""
+    """Within its `with` block: `write_chunk` for each chunk, `flush`, and `take_batches`."""
 
     def __init__(
         self, runtime: Runtime, spec: BatchSpec, outcomes: Outcomes, stream: Stream
     ) -> None:
         self._runtime, self._spec, self._outcomes, self._stream = runtime, spec, outcomes, stream
-        self._count = spec.items.count
-        self._share = spec.share or Share(range(self._count), self._count)
+        self._count, self._sources = spec.items.count, spec.items.count // spec.views
+        self._share = spec.share or Share(range(self._sources), self._sources)
         self._written: list[_Written] = []
         self._scope, self._admit_peak = ExitStack(), AdmitPeak(spec.admit)
         self._address, self._hold = 0, MemoryHold(runtime, stream)
         self._augmenting = None
         if spec.transform.augment or spec.transform.erase:
-            given = spec.transform, spec.items, outcomes, stream, self._admit_peak
-            self._augmenting = Augmenting(runtime, *given)
+            to = Receiver(self._resize, self._fail, self._admit_peak)
+            self._augmenting = Augmenting(runtime, spec.transform, spec.items, stream, to)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._scope.close()
+        augmenting, self._augmenting = self._augmenting, None  # it refers to this writer
+        with self._scope:
+            if augmenting:
+                augmenting.close()
+
+    def _fail(self, row: int, error: SourceError) -> None:
+        self._outcomes.fail(row % self._sources, error)
+
+    def _in_each_view(self, rows: Ints) -> Ints:
+        return np.add.outer(np.arange(self._spec.views) * self._sources, rows).reshape(-1)
 
     def transform(self, rows: Ints, layouts: Ints) -> None:
         """Queues the making of rows from images that are valid on the stream."""
+        if self._spec.views > 1:
+            rows, layouts = self._in_each_view(rows), np.tile(layouts, (self._spec.views, 1))
         if self._augmenting and self._spec.transform.augment:
-            self._augmenting.augment(rows, layouts, self._resize)
+            self._augmenting.add(rows, layouts)
         else:
             self._resize(rows, layouts, self._spec.items.boxes_of(rows, layouts[:, SIDES]))
+
+    def flush(self) -> None:
+        """Rows may fail until this has returned."""
+        if self._augmenting:
+            self._augmenting.flush()
 
     def _resize(self, rows: Ints, layouts: Ints, boxes: Ints | None = None) -> None:
         items = self._spec.items
@@ -91,7 +111,7 @@ class BatchWriter:
             views["axes"]["reverse"][:, 1] = items.flips[rows]
         if errors := oversized(views, longest, self._runtime.settings.max_pixels):
             for at, error in errors.items():
-                self._outcomes.fail(int(rows[at]), error)
+                self._fail(int(rows[at]), error)
             views, rows, layouts = (np.delete(a, list(errors), 0) for a in (views, rows, layouts))
             if not len(rows):
                 return
@@ -102,15 +122,21 @@ class BatchWriter:
         raise NotImplementedError
 
     def _finish(self) -> tuple[int, ...]:
-        """Queues what is left to do. Returns the output's shape, in the order of its memory."""
+        """Queues what is left to do. Returns a view's shape, in the order of its memory."""
         raise NotImplementedError
 
-    def take_batch(self) -> Batch:
-        shape, outcomes = self._finish(), self._outcomes
+    def take_batches(self) -> list[Batch]:
+        """One for each view."""
+        shape, outcomes, transform = self._finish(), self._outcomes, self._spec.transform
         self._hold.written = self._stream.record()  # guard: batch-written
-        table = functools.partial(_geometry_table, self._count, self._written)
-        transform, described = self._spec.transform, (outcomes.results, outcomes.keys, table)
-        return Batch(self._hold, self._address, shape, transform, *described)
+        size, batches = math.prod(shape) * transform.values.itemsize, []
+        for view in range(self._spec.views):
+            rows = view * self._sources, self._sources, list(outcomes.failures)
+            table = functools.partial(_geometry_table, self._count, self._written, *rows)
+            described = outcomes.results, outcomes.keys, table
+            address = self._address + view * size
+            batches.append(Batch(self._hold, address, shape, transform, *described))
+        return batches
 
     def _check_bytes(self, size: int) -> None:
         if size > (limit := self._runtime.settings.max_output_size) and self._spec.out is None:
@@ -173,17 +199,19 @@ class _RowWriter(BatchWriter):
             self._open_rows(tuple(windows[0].tolist()))
         for at in np.flatnonzero((windows != self._size).any(axis=1)):
             raise InvalidArgumentError(
-                f"source {self._share.places[rows[at]]} comes out as "
+                f"source {self._share.places[rows[at] % self._sources]} comes out as "
                 f"{tuple(windows[at].tolist())} and another as {self._size}; "
                 'give the Transform a crop or an exact resize, or else pad="largest" or ragged'
             )
 
     def _finish(self) -> tuple[int, ...]:
         gaps = sorted(self._outcomes.failures)
+        if gaps and self._spec.views > 1:
+            gaps = self._in_each_view(np.array(gaps)).tolist()
         kept = self._count - len(gaps)
         if gaps and kept > gaps[0]:
             self._close_gaps(gaps, kept)
-        return stored_shape(self._spec.transform, kept, *self._size or (0, 0))
+        return stored_shape(self._spec.transform, kept // self._spec.views, *self._size or (0, 0))
 
     def _close_gaps(self, gaps: list[int], kept: int) -> None:
         """Bad items leave them."""
@@ -242,6 +270,9 @@ class _ArrangingWriter(BatchWriter):
         self._resample(views, transform.to_bytes)
 
     def _finish(self) -> tuple[int, ...]:
+        if self._outcomes.failures:  # perhaps in another view
+            self._kept[list(self._outcomes.failures)] = False
+            self._arrange()
         transform, arrangement, kept = self._spec.transform, self._arrangement, self._kept
         shape = arrangement.shape
         # As for any other transform, `out` has rows for the skipped sources too.
@@ -261,6 +292,19 @@ def _resized_to(views: Views, side: int, transform: Transform) -> Views:
     others, _ = plan(axes["image"].copy(), boxes, transform, np.full((len(views), 2), side))
     others["source"], others["axes"]["reverse"] = views["source"], axes["reverse"]
     return others
+
+
+def specs_of_views(transforms: list[Transform], seeds: Words) -> tuple[list[BatchSpec], Ints]:
+    """Equal views are made together where they can be. Also returns the place of each view's batch
+    among those of the specs."""
+    alike: dict[object, list[int]] = {}
+    for view, transform in enumerate(transforms):
+        alike.setdefault(view if transform.is_arranged else transform, []).append(view)
+    specs = []
+    for views in alike.values():
+        own = seeds[views].reshape(-1)
+        specs.append(BatchSpec(transforms[views[0]], Items(len(own), seeds=own), views=len(views)))
+    return specs, np.concatenate([*alike.values()]).argsort()
 
 
 def write_chunk(chunk: Chunk, writers: list[BatchWriter], stream: Stream) -> None:

@@ -16,7 +16,7 @@ from warmpix.api.tensors import Batch, Lease, Tensor
 from warmpix.cache.columns import ADDRESS, DECODER, DECODERS, HEIGHT, LAYOUT_WORDS, SIDES, WIDTH
 from warmpix.device import Device, Stream, open_device
 from warmpix.engine.answers import Report, Want, answers_of
-from warmpix.engine.batching import BatchSpec, write_chunk, writer_for
+from warmpix.engine.batching import BatchSpec, specs_of_views, write_chunk, writer_for
 from warmpix.engine.copies import copies_of, lease_by_key, lease_of
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk, Resolution
@@ -265,10 +265,12 @@ class Engine:
         table = self._table(
             sources, Options(exif, store_size, allow_truncated, background, store_filter)
         )
-        transforms, count = check_views(transforms, on_error), len(table)
-        theirs = zip(transforms, seeds_of_views(seeds, count, len(transforms)), strict=True)
-        specs = [BatchSpec(transform, Items(count, seeds=own)) for transform, own in theirs]
-        return self._batches(table, specs, on_error, stream)
+        transforms = check_views(transforms, on_error)
+        specs, places = specs_of_views(
+            transforms, seeds_of_views(seeds, len(table), len(transforms))
+        )
+        batches = self._batches(table, specs, on_error, stream)
+        return [batches[place] for place in places]
 
     def _batches(
         self, table: SourceTable, specs: list[BatchSpec], on_error: OnError, stream: object = None
@@ -284,8 +286,10 @@ class Engine:
             ]
             for chunk in resolution:
                 write_chunk(chunk, writers, adopted)
+            for writer in writers:
+                writer.flush()
             outcomes.check(skip=on_error == "skip")
-            return [writer.take_batch() for writer in writers]
+            return [batch for writer in writers for batch in writer.take_batches()]
 
     def _transform(self, lease: Lease, transform: Transform, admit: Admit) -> Tensor:
         """For the service: transforms one image that it holds already."""
@@ -296,8 +300,9 @@ class Engine:
             layouts[0, ADDRESS], layouts[0, SIDES] = lease._address, lease.shape[:2]
             with writer_for(runtime, spec, outcomes, lease._live().stream) as writer:
                 writer.transform(np.arange(1), layouts)
+                writer.flush()
                 outcomes.check(skip=False, name_index=False)
-                image = writer.take_batch()
+                (image,) = writer.take_batches()
             image.shape = image.shape[1:]
             return image
 

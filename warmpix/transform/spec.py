@@ -141,7 +141,6 @@ class Transform:
             "tiles": check_grid("tiles", Tiles, self.tiles),
             "patches": check_grid("patches", Patches, self.patches),
             "ragged": checks.check_flag("ragged", self.ragged),
-            "grey": self.grey or ("after_resize" if self.channels == "L" else None),
             "mean": checks.check_per_channel("mean", self.mean, self.depth),
             "std": checks.check_per_channel("std", self.std, self.depth),
             "dtype": checks.dtype_name(self.dtype),
@@ -207,7 +206,8 @@ class Transform:
         from warmpix.transform.readers import read_pipeline
 
         if isinstance(reference, list | tuple):
-            return [read_pipeline(view, input) for view in reference]
+            read = {id(view): read_pipeline(view, input) for view in reference}
+            return [read[id(view)] for view in reference]  # the same object is quick to compare
         return read_pipeline(reference, input)
 
     @classmethod
@@ -275,6 +275,11 @@ class Transform:
         return size if isinstance(size, tuple) else None
 
     @property
+    def turns_grey(self) -> Grey | None:
+        """`grey`, or what one channel implies."""
+        return self.grey or ("after_resize" if self.channels == "L" else None)
+
+    @property
     def depth(self) -> int:
         """The number of channels."""
         return 1 if self.channels == "L" else 3
@@ -295,7 +300,7 @@ class Transform:
     def fill_levels(self) -> tuple[int, ...]:
         """`fill` as bytes of the output's channels."""
         fill: Any = self.fill
-        levels = (grey_of(*fill),) * self.depth if self.grey else fill
+        levels = (grey_of(*fill),) * self.depth if self.turns_grey else fill
         return levels[::-1] if self.channels == "BGR" else levels
 
     @cached_property

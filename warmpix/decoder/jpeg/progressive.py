@@ -47,7 +47,8 @@ class Skims:
         )
         sizes = np.maximum(own, theirs[:, WORD["cost"]] * (layout.COST_UNIT // _FULL_SKIMS))
         lengths = np.array(headers.sizes)[work.places]
-        order, skims = (-lengths).argsort(), []
+        order = (-lengths).argsort()
+        skims: list[Skim] = []
         for part in cut(sizes[order], self._budget // _FULL_SKIMS):
             which = np.sort(order[part])
             needed = int(own[which].sum()) + (0 if skims else headers.upload_bytes)
