@@ -1,6 +1,7 @@
 """`Processor` against transformers' image processors."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -220,6 +221,35 @@ def test_a_library_that_has_changed_is_noticed(open_engine, monkeypatch, method,
             processor(MADE[:1])
 
 
+@pytest.mark.parametrize("name", ["Detr", "Sam"])
+def test_a_change_that_shows_only_in_shrinking_is_noticed(open_engine, monkeypatch, name):
+    resize = torch.nn.functional.interpolate
+    monkeypatch.setattr(
+        "torchvision.transforms.v2.functional._geometry.interpolate",
+        lambda *given, **options: resize(*given, **options | {"antialias": False}),
+    )
+    with pytest.raises(warmpix.InvalidArgumentError, match="in its pixel_values differ"):
+        Processor(build(name), open_engine("cpu"))(MADE[:1])
+
+
+def test_a_change_of_qwens_cap_is_noticed(open_engine, monkeypatch):
+    module = sys.modules[type(reference := build("Qwen2VL")).__module__]
+    sizing = module.smart_resize
+    monkeypatch.setattr(
+        module,
+        "smart_resize",
+        lambda *given, **rest: sizing(*given, **rest | {"max_pixels": 500_000}),
+    )
+    with pytest.raises(warmpix.InvalidArgumentError, match="on test images"):
+        Processor(reference, open_engine("cpu"))(MADE[:1])
+
+
+def test_no_background_is_as_after_convert(open_engine):
+    got = Processor(small_clip(), open_engine("cpu"))(MADE[7:8], background=None)
+    expected = small_clip()(opened(MADE[7]).convert("RGB"), return_tensors="pt")
+    assert_same_tensor(got["pixel_values"], expected["pixel_values"])
+
+
 def test_what_is_refused(open_engine):
     class Own(transformers.CLIPImageProcessor):
         pass
@@ -250,7 +280,7 @@ def test_bad_calls(open_engine):
     processor = Processor(small_clip(), open_engine("cpu"))
     for images, options, words in [
         (opened(MADE[0]), {}, "is a PIL image"),
-        ([opened(MADE[0])], {}, "source 0 is a PIL image"),
+        ([opened(MADE[0])], {}, "give its path or its bytes"),
         (MADE, {"return_tensors": "np"}, "must be pt"),
         (MADE, {"out": np.empty(1)}, "takes no out"),
     ]:

@@ -1,5 +1,6 @@
 """The steps of `Transform` beyond resize and crop, on an engine and through a server."""
 
+import dataclasses
 import io
 import json
 import pickle
@@ -333,6 +334,25 @@ def test_a_client_equals_an_engine(server, open_engine):
                 for name, array in expected.geometry.arrays().items():
                     assert_same(got.geometry.arrays()[name], array, name)
                 assert client.batch([], spec).shape == engine.batch([], spec).shape
+
+
+@pytest.mark.parametrize("kind", [Server, Cluster])
+def test_padding_and_masks_count_against_the_limits(kind):
+    def post(files, format, **transform):
+        body = {"request": json.dumps({"transform": transform})}
+        return server.http.post(f"/v1/batch?format={format}", files=files, data=body)
+
+    with kind("--device", "cpu", "--max-pixels", "20000", "--max-output-size", "1MiB") as server:
+        for seed in range(6):  # so that some pairs are on two shards
+            slivers = [("files", jpeg(seed, *size)) for size in ((1, 200), (200, 1))]
+            assert "max_pixels" in problem(post(slivers, "npy", pad="largest"), 413, "too_large")
+        many, padded = [("files", jpeg(0, 9, 9))] * 50, {"pad": 128, "channels": "L"}
+        assert post(many, "npy", **padded).status_code == 200
+        assert "max_output_size" in problem(post(many, "npz", **padded), 413, "too_large")
+
+
+def test_one_channel_leaves_no_trace_in_a_copy():
+    assert dataclasses.replace(Transform(channels="L"), channels="RGB") == Transform()
 
 
 def test_over_rest(server, open_engine):

@@ -111,6 +111,9 @@ class ClusterStore(Store):
         for index, result in enumerate(whole.results):
             if request.on_error == "raise" and isinstance(result.error, SourceError):
                 raise result.error.at(index)
+        height, width = whole.arrangement.canvas or (0, 0)
+        if height * width > self.settings.max_pixels:  # each shard has seen only its own largest
+            raise TooLargeError.of_transform(height, width, self.settings.max_pixels)
         admit(whole.arrangement.nbytes)
         with timed("render"):
             return Answer(whole.results, await asyncio.to_thread(whole.joined), whole.geometry)

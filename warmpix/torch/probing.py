@@ -15,6 +15,7 @@ from warmpix.transform.spec import Transform
 from warmpix.transform.views import plan
 
 _SIZES = (401, 277), (23, 37), (90, 331)  # for most models: shrunk, enlarged, and too wide
+_LARGEST_PROBE = 1 << 22  # pixels
 
 
 def _sizes_for(spec: Transform) -> list[tuple[int, int]]:
@@ -23,7 +24,10 @@ def _sizes_for(spec: Transform) -> list[tuple[int, int]]:
     wide = np.array([(300, width) for width in range(400, 432)])
     axes = plan(wide, None, spec)[0]["axes"]
     odd = (axes["resized"] - axes["window"])[:, 1] % 4 == 3  # where the crop roundings differ
-    sizes = np.array([wide[odd.argmax()], *_SIZES, (step, step)])
+    (largest,) = plan(np.array([(30_000, 40_000)]), None, spec)[0]["axes"]["resized"]
+    beyond = largest * 13 // 10 + 1  # so that the others shrink too, or meet their cap
+    is_needed = largest.min() >= min(_SIZES[0]) and beyond.prod() <= _LARGEST_PROBE
+    sizes = np.array([wide[odd.argmax()], *_SIZES, (step, step), *[beyond] * int(is_needed)])
     windows = plan(sizes, None, spec)[0]["axes"]["window"]
     return [
         tuple(size)

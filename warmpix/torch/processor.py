@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import warmpix
+from warmpix.api.keys import Options
 from warmpix.api.tensors import Batch
 from warmpix.errors import InvalidArgumentError
 from warmpix.sources.kinds import Source
@@ -20,12 +21,15 @@ from warmpix.transform.spec import OnError, Transform
 if TYPE_CHECKING:
     from warmpix import Client, Engine
 
+_OPTIONS = {"boxes", "flips", *(field.name for field in dataclasses.fields(Options))}
+
 
 class Processor:
-    """Gives what `processor(images, return_tensors="pt")` gives, from encoded images.
+    """Gives what `processor(images, return_tensors="pt")` gives for PIL images, from their files.
 
     The tensors are torch's own, on the engine's device, and valid on the current torch stream. The
     first call compares a few generated images with the real processor, and raises if they differ.
+    Its settings are read once, here.
 
     engine: by default, a new one on the current device.
     dtype: of `pixel_values`, as if `.to(dtype)` followed.
@@ -70,9 +74,12 @@ class Processor:
         self, images: Source | Iterable[Source], *, on_error: OnError = "raise", **options: Any
     ) -> tuple[Any, Batch]:
         """Also returns the engine's batch, for its `indices`, `errors` and `geometry`."""
-        if taken := options.keys() & {"transform", "out", "stream"}:
-            raise InvalidArgumentError(f"a Processor takes no {taken.pop()}")
-        if isinstance(images, Image.Image):
+        if unknown := sorted(options.keys() - _OPTIONS):
+            raise InvalidArgumentError(
+                f"a Processor's call takes no {unknown[0]}; "
+                "give the real processor's keywords to Processor(...)"
+            )
+        if isinstance(images[0] if isinstance(images, list) and images else images, Image.Image):
             raise InvalidArgumentError("the source is a PIL image; give its path or its bytes")
         with self._lock:
             if self._options is None:

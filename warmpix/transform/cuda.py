@@ -37,7 +37,7 @@ def _settings(spec: Transform) -> _Settings:
     conversion = np.zeros((), _CONVERSION)
     format = conversion["format"]
     format["value_size"], format["channels"] = spec.values.itemsize, spec.depth
-    format["planar"], format["grey"] = spec.layout == "NCHW", spec.grey == "after_resize"
+    format["planar"], format["grey"] = spec.layout == "NCHW", spec.turns_grey == "after_resize"
     format["order"] = 0x3012 if spec.channels == "BGR" else 0x3210
     format["fill"] = int.from_bytes(bytes(spec.fill_levels), "little")
     conversion["padding"][: spec.depth] = bits_of(spec.padding_values)
@@ -46,7 +46,7 @@ def _settings(spec: Transform) -> _Settings:
         *((_NARROW, 1) if spec.arithmetic in ("pillow", "torch") else (_WIDE, 3)),
         _FILTERS.index(spec.filter.upper()),
         _ARITHMETICS.index(spec.arithmetic.upper()),
-        int(spec.grey == "before_resize"),
+        int(spec.turns_grey == "before_resize"),
         conversion.tobytes(),
     )
 

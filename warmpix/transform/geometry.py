@@ -32,7 +32,7 @@ class Geometry:
         self._table, self._canvases = table, canvases
 
     def __len__(self) -> int:
-        return len(self._table[..., 0, 0])
+        return len(self[:]._table)
 
     def __getitem__(self, rows: Any) -> "Geometry":
         if self._table.ndim < 3:

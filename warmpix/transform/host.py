@@ -58,8 +58,8 @@ def _content(view: np.void, spec: Transform) -> Bytes:
     axes = view["axes"]
     stored = as_array(View(int(view["source"]), (*axes["image"].tolist(), 3), np.dtype(np.uint8)))
     image = _crop(Image.fromarray(stored), axes["box_start"], axes["box"])
-    image = _resized(_grey(image) if spec.grey == "before_resize" else image, view, spec)
-    return np.asarray(_grey(image) if spec.grey == "after_resize" else image)
+    image = _resized(_grey(image) if spec.turns_grey == "before_resize" else image, view, spec)
+    return np.asarray(_grey(image) if spec.turns_grey == "after_resize" else image)
 
 
 def work_bytes(views: Views) -> int:

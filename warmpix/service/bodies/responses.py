@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import io
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias
@@ -13,6 +14,7 @@ from PIL import Image
 from starlette.types import Receive, Scope, Send
 
 from warmpix.api import wire
+from warmpix.api.admit import Admit
 from warmpix.api.results import Result
 from warmpix.api.store import Answer, HostArray, SharedArray
 from warmpix.device.base import Ints
@@ -78,7 +80,10 @@ async def image_response(answer: Answer, format: Format) -> Response:
     return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
 
 
-async def batch_response(answer: Answer, spec: Transform, format: BatchFormat) -> Response:
+async def batch_response(
+    answer: Answer, spec: Transform, format: BatchFormat, admit: Admit
+) -> Response:
+    """`admit` is asked for an archive, which is a copy."""
     results, array, table = answer
     assert array is not None
     assert table is not None
@@ -88,12 +93,14 @@ async def batch_response(answer: Answer, spec: Transform, format: BatchFormat) -
     if format != "npz":
         return _array_response(answer, format, headers)
     assert isinstance(array, HostArray)
-    body = await asyncio.get_running_loop().run_in_executor(_encoders, _archive, array, table, spec)
+    arrangement = Arrangement(spec, table[:, WINDOW])
+    admit(array.nbytes + len(table) * math.prod(arrangement.canvas or (0,)))
+    loop = asyncio.get_running_loop()
+    body = await loop.run_in_executor(_encoders, _archive, array, table, arrangement)
     return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
 
 
-def _archive(array: HostArray, table: Ints, spec: Transform) -> memoryview:
-    arrangement = Arrangement(spec, table[:, WINDOW])
+def _archive(array: HostArray, table: Ints, arrangement: Arrangement) -> memoryview:
     geometry, file = Geometry(table, arrangement.canvases), io.BytesIO()
     arrays: dict[str, Any] = {"images": array.numpy(), "counts": arrangement.counts}
     arrays |= geometry.arrays()

@@ -12,7 +12,7 @@ from warmpix.api import wire
 from warmpix.api.keys import Key
 from warmpix.api.results import Result
 from warmpix.api.store import Delivery, Store
-from warmpix.errors import NotCachedError, PreconditionFailedError
+from warmpix.errors import NotCachedError, PreconditionFailedError, TooLargeError
 from warmpix.service.bodies.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
 from warmpix.service.bodies.request_sources import RequestReader
 from warmpix.service.bodies.responses import (
@@ -131,7 +131,13 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
         delivery = _delivery_for(request, query.format, session)
         async with while_connected(request):
             answer = await store.batch(sources, query.options(), body.request(), delivery)
-        return await batch_response(answer, body.transform, query.format)
+
+        def admit(size: int) -> None:
+            if size > (limit := store.settings.max_output_size):
+                raise TooLargeError.of_output(size, limit)
+            delivery.admit(size)
+
+        return await batch_response(answer, body.transform, query.format, admit)
 
     @router.post("/v1/images/missing", **openapi.MISSING)
     async def missing_images(request: Request) -> MissingKeys:

@@ -212,5 +212,6 @@ def read_processor(processor: Any, arguments: Mapping[str, Any]) -> tuple[Transf
         }
         spec = Transform(**fields | _values(given) | model.fields(given))
         if unread := given.unread - {"do_convert_rgb"}:
-            raise InvalidArgumentError(f"it would not use {', '.join(sorted(unread))}")
+            hint = "; give those in size" if unread & {"min_pixels", "max_pixels"} else ""
+            raise InvalidArgumentError(f"it would not use {', '.join(sorted(unread))}{hint}")
     return spec, model.extras
