@@ -44,6 +44,10 @@ class Hinted(list[Any]):
         return bool(np.count_nonzero(self.hints))
 
 
+class Unchanging(list[memoryview]):
+    """Files in memory that nothing writes to any more, and that therefore need no copy."""
+
+
 class SourceTable:
     """A row is a source's place in its call. Each is in `named`, in `unnamed` or in `errors`."""
 
@@ -65,7 +69,7 @@ class SourceTable:
             self.keys = parse_keys(self.sources)
             return
         self.keys = sources.hints if self.hinted else np.zeros((count, KEY_WORDS), np.int64)
-        if kinds == {bytes}:
+        if kinds == {bytes} or isinstance(sources, Unchanging):
             return
         if len(kinds) == 1 and isinstance(self.sources[0], os.PathLike):
             self.sources, self._is_path = list(map(os.fsdecode, self.sources)), True
@@ -182,8 +186,8 @@ class SourceTable:
     def read(self, row: int) -> bytes:
         """One row's file. Raises a SourceError if it cannot be read, or has changed."""
         source, rows = self.sources[row], np.array([row])
-        if isinstance(source, bytes):
-            return source
+        if isinstance(source, bytes | memoryview):
+            return bytes(source)
         if (self._statuses is None or not self._statuses[row, 0]) and not len(self.stamp(rows)):
             raise self.errors.pop(row)
         files = self.files(rows)

@@ -1,30 +1,24 @@
 """A loader of labelled images."""
 
 import functools
-import math
-import operator
 import os
 import warnings
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from itertools import pairwise
-from threading import Event
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmpix.api.idling import when_idle
-from warmpix.api.interrupts import stopping_when
 from warmpix.api.keys import Colour, Options, StoreFilter
-from warmpix.api.tensors import Batch, Tensor
-from warmpix.cache.columns import KEY_WORDS
+from warmpix.device.base import Ints
 from warmpix.errors import InvalidArgumentError, WarmpixError
 from warmpix.sources.folders import Search
-from warmpix.sources.table import Hinted
+from warmpix.torch.arguments import check_engine, rank_and_world_size, whole_number
+from warmpix.torch.feed import Feed
+from warmpix.torch.jobs import Job, NothingLeft, Outputs, Request, hints_for
+from warmpix.torch.placeholders import views_of
+from warmpix.torch.progress import Progress
 from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD, OnError, Transform, check_call
 
@@ -42,21 +36,12 @@ IMAGENET = Transform(
     layout="NCHW",
 )
 
-_MOST_THREADS = 4
+
+class _NoSeed(int):
+    """Tells the default from a 0 that the caller gave."""
 
 
-class _Epoch(NamedTuple):
-    samples: NDArray[np.int64]
-    seeds: NDArray[np.int64]
-    flips: NDArray[np.bool_]
-
-
-class _Made(NamedTuple):
-    """One batch, which has a row for each of its samples that has no error."""
-
-    images: Tensor
-    part: slice  # of the epoch
-    errors: dict[int, WarmpixError]  # by place in the batch
+_NO_SEED = _NoSeed(0)
 
 
 def _read_tree(root: Path, search: Search) -> tuple[list[str], list[tuple[Path, int]]]:
@@ -80,15 +65,59 @@ def _read_tree(root: Path, search: Search) -> tuple[list[str], list[tuple[Path, 
     return classes, samples
 
 
-def _whole_number(name: str, value: Any, least: int = 0) -> int:
-    with suppress(TypeError):
-        if (number := operator.index(value)) >= least:
-            return number
-    raise InvalidArgumentError(f"{name} must be a whole number from {least} up, not {value!r:.80}")
+def _not_taken(cause: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"ImageLoader takes a folder, (path, label) pairs, or `labels` beside the paths, but {cause}"
+        "; for any other data set, use warmpix.torch.DataLoader"
+    )
+
+
+def _listed(data: Any, paired: bool) -> list[Any]:
+    """Stops at the first wrong sample, since a data set may be decoding each."""
+    samples = []
+    try:
+        for sample in data:
+            if paired and (isinstance(sample, str | bytes | Mapping) or len(sample) != 2):
+                raise TypeError(f"a sample is {sample!r:.80}")
+            source = sample[0] if paired else sample
+            if hasattr(source, "getpixel") or getattr(source, "ndim", 1) > 1:
+                raise TypeError("its images are decoded already")
+            samples.append(sample)
+    except (LookupError, TypeError) as error:
+        cause = f"reading this {type(data).__name__} gave {type(error).__name__}: {error}"
+        raise _not_taken(cause) from error
+    return samples
+
+
+def _as_tensor(labels: Any) -> Any:
+    """Python's floats get torch's default type. NumPy's and torch's float64 stays."""
+    numbers = np.asarray(labels)
+    if numbers.dtype.kind not in "biuf":
+        raise InvalidArgumentError(f"labels must be numbers, not {numbers.tolist()[0]!r:.80}")
+    typed = hasattr(labels, "__array__") or (len(labels) and hasattr(labels[0], "dtype"))
+    return torch.tensor(numbers if typed and numbers.dtype == np.float64 else numbers.tolist())
 
 
 def _source_of(sample: Any) -> Any:
     return os.fsdecode(sample[0]) if isinstance(sample[0], os.PathLike) else sample[0]
+
+
+class _LabelledJob(Job):
+    def __init__(self, request: Request, numbers: Ints, samples: list[Any], labels: Any) -> None:
+        self.requests = [request]
+        self._numbers, self._samples, self._labels = numbers, samples, labels
+
+    def name(self, request: int, row: int) -> Any:
+        source = self._samples[self._numbers[row]][0]
+        return source if isinstance(source, str | os.PathLike) else f"sample {self._numbers[row]}"
+
+    def assemble(self, outputs: Outputs) -> tuple[Any, Any]:
+        ((images,),), labels = outputs, self._labels
+        if images.errors:
+            if not (kept := [row for row in range(len(labels)) if row not in images.errors]):
+                raise NothingLeft
+            labels = labels[kept]
+        return images.stack(), labels
 
 
 class ImageLoader:
@@ -101,10 +130,14 @@ class ImageLoader:
 
     random_crop: cut a box as RandomResizedCrop does, within `scale` and `ratio`, and resize it
         straight to the transform's output size.
-    rank, world_size: torch.distributed's by default. A rank keeps the same images in every epoch,
-        so its cache needs only those. A shard that is one short repeats an image.
+    seed: if none is given, it is the number of passes that such loaders have begun in this process,
+        so that one which is rebuilt for each epoch does not repeat itself. `set_epoch` makes it 0.
+    rank, world_size: by default, torch.distributed's when a pass begins. A rank keeps the same
+        images in every epoch, so its cache needs only those. A shard that is one short repeats one.
     on_error: "skip" leaves bad files out with a warning, and lists them in `errors`.
     """
+
+    _unseeded_passes = 0
 
     def __init__(
         self,
@@ -115,7 +148,7 @@ class ImageLoader:
         *,
         labels: Sequence[Any] | None = None,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int = _NO_SEED,
         random_crop: bool = False,
         scale: tuple[float, float] = RandomBoxes.scale,
         ratio: tuple[float, float] = RandomBoxes.ratio,
@@ -131,42 +164,29 @@ class ImageLoader:
         allow_truncated: bool = False,
         background: Colour | None = None,
     ) -> None:
-        if not hasattr(engine, "batch"):
-            raise InvalidArgumentError(f"engine must be an Engine or a Client, not {engine!r:.80}")
+        check_engine(engine)
         self.classes: list[str] = []
         search = Search()
         if isinstance(data, str | os.PathLike):
-            self.classes, data = _read_tree(data, search)
+            self.classes, self.samples = _read_tree(data, search)
+        else:
+            self.samples = _listed(data, paired=labels is None)
         self.passed_over = dict(search.passed_over)
-        self.samples = list(data)
-        if labels is not None:
-            if len(labels) != len(self.samples):
-                raise InvalidArgumentError(f"{len(labels)} labels for {len(self.samples)} paths")
+        if labels is None:
+            labels = [label for _, label in self.samples]
+        elif len(labels) != len(self.samples):
+            raise InvalidArgumentError(f"{len(labels)} labels for {len(self.samples)} paths")
+        else:
             self.samples = list(zip(self.samples, np.asarray(labels).tolist(), strict=True))
-        if any(isinstance(sample, str | bytes | os.PathLike) for sample in self.samples):
-            raise InvalidArgumentError("give (path, label) pairs, or `labels` beside the paths")
+        self._labels = _as_tensor(labels)
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         self.errors: dict[Path, WarmpixError] = {}
-        self.epoch = 0
 
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if world_size is None:
-            world_size = torch.distributed.get_world_size() if joined else 1
-        if rank is None:
-            rank = torch.distributed.get_rank() if joined else 0
-        rank, world_size = _whole_number("rank", rank), _whole_number("world_size", world_size, 1)
-        if rank >= world_size:
-            raise InvalidArgumentError(f"rank {rank} needs a larger world_size than {world_size}")
-        if world_size > len(self.samples):
-            raise InvalidArgumentError(
-                f"{len(self.samples)} images are too few for a world_size of {world_size}"
-            )
-        batch_size = _whole_number("batch_size", batch_size, 1)
-        prefetch, seed = _whole_number("prefetch", prefetch), _whole_number("seed", seed)
-        everything = np.arange(len(self.samples))
-        if shuffle:  # not by `seed`: shards must not overlap where each rank has its own
-            np.random.default_rng(0).shuffle(everything)
-        self._shard = np.resize(everything[rank::world_size], -(-len(everything) // world_size))
+        self._given_rank, self._given_world_size = rank, world_size
+        self._place()
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self._unseeded = seed is _NO_SEED
+        self._seed = self._unseeded_passes if self._unseeded else whole_number("seed", seed)
 
         transform = check_call(transform, on_error)
         if not transform.has_row_for_each:
@@ -178,122 +198,91 @@ class ImageLoader:
                     "random_crop needs a transform with a crop or an exact resize"
                 )
             transform = transform.squashed_to(transform.output_size)
-        self._engine, self._transform, self.batch_size = engine, transform, batch_size
-        self._shuffle, self._entropy, self._random_flip = shuffle, (seed, rank), random_flip
-        self._drop_last, self._prefetch, self._on_error = drop_last, prefetch, on_error
-        self._options: dict[str, Any] = vars(
-            Options(exif, store_size, allow_truncated, background, store_filter)
-        )
-        numbers = np.array([label for _, label in self.samples])
-        if numbers.dtype.kind not in "biuf":
-            raise InvalidArgumentError(f"labels must be numbers, not {self.samples[0][1]!r:.80}")
-        self._labels = torch.as_tensor(numbers.tolist())
-        self._keys = np.zeros((len(self.samples), KEY_WORDS), np.int64)
-        self._device = torch.device(engine.device)
-        # Not torch's: they come from a pool, so one of them could also be capturing a graph.
-        self._stream = engine._new_stream()
-        # In one call, the engine reads one batch's files while the GPU decodes another's.
-        self._batches_per_call = 1
-        if transform.output_size and (settings := getattr(engine, "settings", None)):
-            values = math.prod(transform.shape_of(batch_size, *transform.output_size))
-            fitting = settings.max_output_size // (values * transform.values.itemsize)
-            self._batches_per_call = max(min(prefetch, fitting), 1)
+        self._views, self._hints = views_of((transform,)), hints_for(len(self.samples))
+        self._shuffle, self._random_flip, self._drop_last = shuffle, random_flip, drop_last
+        self._progress = Progress()
+        options = Options(exif, store_size, allow_truncated, background, store_filter)
+        prefetch = whole_number("prefetch", prefetch)
+        self._feed = Feed(engine, options, prefetch, on_error, self.errors)
+
+    def _place(self) -> tuple[int, int]:
+        """The rank and the world's size."""
+        rank, world_size = rank_and_world_size()
+        if self._given_rank is not None:
+            rank = whole_number("rank", self._given_rank)
+        if self._given_world_size is not None:
+            world_size = whole_number("world_size", self._given_world_size, 1)
+        if rank >= world_size:
+            raise InvalidArgumentError(f"rank {rank} needs a larger world_size than {world_size}")
+        if world_size > len(self._labels):
+            raise InvalidArgumentError(
+                f"{len(self._labels)} images are too few for a world_size of {world_size}"
+            )
+        return rank, world_size
 
     @functools.cached_property
     def _sources(self) -> NDArray[np.object_]:
         """As `samples` has them when the first pass begins."""
         return np.fromiter(map(_source_of, self.samples), object, len(self.samples))
 
+    @functools.cached_property
+    def _dealt(self) -> Ints:
+        """The order in which samples go to ranks. Not by `seed`, which each may have its own of."""
+        count = len(self._labels)
+        return np.random.default_rng(0).permutation(count) if self._shuffle else np.arange(count)
+
     def __len__(self) -> int:
-        whole, rest = divmod(len(self._shard), self.batch_size)
+        whole, rest = divmod(-(-len(self._labels) // self._place()[1]), self.batch_size)
         return whole + bool(rest and not self._drop_last)
+
+    @property
+    def epoch(self) -> int:
+        """The number of the next pass, or of the one that a loaded state resumes."""
+        return self._progress.coming.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+    @property
+    def sampler(self) -> Self:
+        """Itself: frameworks tell a loader's sampler the epoch."""
+        return self
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next pass, as when resuming."""
-        self.epoch = _whole_number("epoch", epoch)
+        self._progress.set_epoch(epoch)
+        if self._unseeded:
+            self._unseeded, self._seed = False, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was given. Any rank's state serves all ranks."""
+        return self._progress.state(self.batch_size) | {"start": {"seed": self._seed}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass goes on from there. What it skips is not decoded."""
+        self._progress.load(state, self.batch_size)
+        if self._unseeded:
+            self._unseeded, self._seed = False, whole_number("seed", state["start"].get("seed"))
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        rng = np.random.default_rng([*self._entropy, self.epoch, 1])
-        self.epoch += 1
-        order = rng.permutation(self._shard) if self._shuffle else self._shard
+        """Nothing happens before the first batch is asked for: Lightning sets the epoch late."""
+        (rank, world_size), this = self._place(), self._progress.begin()
+        ImageLoader._unseeded_passes += self._unseeded
+        shard = np.resize(self._dealt[rank::world_size], -(-len(self._dealt) // world_size))
+        rng = np.random.default_rng([self._seed, rank, this.epoch, 1])
+        order = rng.permutation(shard) if self._shuffle else shard
         flips = (rng.random(len(order)) < 0.5) & self._random_flip
-        return self._run(_Epoch(order, rng.integers(1 << 63, size=len(order)), flips))
+        seeds, labels = rng.integers(1 << 63, size=len(order)), self._labels[order]
+        device = self._feed.device
+        if device.type == "cuda":  # from pinned memory, or the copy would wait for the model
+            labels = labels.pin_memory().to(device, non_blocking=True)
 
-    def _run(self, epoch: _Epoch) -> Iterator[tuple[Any, Any]]:
-        labels = self._labels[epoch.samples]
-        if self._device.type == "cuda":  # from pinned memory, or the copy would wait for the model
-            labels = labels.pin_memory().to(self._device, non_blocking=True)
-        # The first batch is made alone, since the caller is waiting for it.
-        bounds = 0, *range(1, len(self), self._batches_per_call), len(self)
-        calls = [slice(a * self.batch_size, b * self.batch_size) for a, b in pairwise(bounds) if b]
-        calls_ahead = self._prefetch // self._batches_per_call
-        threads, left = ThreadPoolExecutor(min(calls_ahead + 1, _MOST_THREADS), "loader"), Event()
-        ahead: deque[Future[list[_Made]]] = deque()
-        # A call starts once the one before it only waits. Sooner, they would fight for the GIL.
-        turn = Event()
-        turn.set()
-        try:
-            for number in range(len(calls)):
-                for coming in calls[number + len(ahead) : number + calls_ahead + 1]:
-                    turns = turn, (turn := Event())
-                    ahead.append(threads.submit(self._load_in_turn, *turns, epoch, coming, left))
-                for images, part, errors in ahead.popleft().result():
-                    targets = labels[part]
-                    if errors:
-                        self._report(errors, epoch.samples[part])
-                        targets = targets[[at for at in range(len(targets)) if at not in errors]]
-                    if images.shape[0]:
-                        yield torch.from_dlpack(images), targets
-        finally:
-            left.set()
-            threads.shutdown()  # cancels none, as a later call would wait for its turn for ever
+        def job(step: int) -> Job:
+            part = slice(step * self.batch_size, (step + 1) * self.batch_size)
+            numbers = order[part]
+            items = seeds[part], self._hints, numbers, self._boxes, flips[part]
+            request = Request(self._sources[numbers].tolist(), self._views, *items)
+            return _LabelledJob(request, numbers, self.samples, labels[part])
 
-    def _load_in_turn(
-        self, own: Event, following: Event, epoch: _Epoch, part: slice, left: Event
-    ) -> list[_Made]:
-        try:
-            own.wait()
-            with stopping_when(left.is_set), when_idle(following.set):
-                return [] if left.is_set() else self._load(epoch, part)
-        finally:
-            following.set()
-
-    def _load(self, epoch: _Epoch, part: slice) -> list[_Made]:
-        samples = epoch.samples[part]
-        sources = Hinted(self._sources[samples].tolist())
-        sources.hints = self._keys.take(samples, 0)
-        boxes = self._boxes and RandomBoxes(
-            cast(Sequence[int], epoch.seeds[part]), self._boxes.scale, self._boxes.ratio
-        )
-        batch = self._engine.batch(
-            sources,
-            self._transform,
-            boxes=boxes,
-            flips=epoch.flips[part],
-            on_error="skip",
-            stream=self._stream,
-            **self._options,
-        )
-        self._keys[samples] = batch._keys
-        return list(self._split(batch, part.start, len(samples)))
-
-    def _split(self, whole: Batch, start: int, count: int) -> Iterator[_Made]:
-        """Not by torch's views, which autograd would take to be changed together."""
-        all_errors, row = whole.errors if whole.shape[0] < count else {}, 0
-        for first in range(0, count, self.batch_size):
-            end = min(first + self.batch_size, count)
-            errors = {at - first: error for at, error in all_errors.items() if first <= at < end}
-            kept = end - first - len(errors)
-            yield _Made(whole._rows(row, kept), slice(start + first, start + end), errors)
-            row += kept
-
-    def _report(self, errors: dict[int, WarmpixError], samples: NDArray[np.int64]) -> None:
-        for index, error in errors.items():
-            source = self.samples[samples[index]][0]
-            named = isinstance(source, str | os.PathLike)
-            path = source if named else f"sample {samples[index]}"
-            if self._on_error == "raise":
-                raise type(error)(f"{os.fspath(path)!r:.300}: {error}")
-            if path not in self.errors:
-                warnings.warn(f"skipping {os.fspath(path)!r:.300}: {error}", stacklevel=3)
-            self.errors[path] = error
+        yield from self._feed.run(map(job, range(max(this.batches - 1, 0), len(self))), this)

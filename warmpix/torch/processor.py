@@ -15,6 +15,7 @@ from warmpix.api.tensors import Batch
 from warmpix.errors import InvalidArgumentError
 from warmpix.sources.kinds import Source
 from warmpix.torch import probing
+from warmpix.torch.arguments import check_engine, current_device
 from warmpix.transform.readers.transformers import read_processor
 from warmpix.transform.spec import OnError, Transform
 
@@ -49,10 +50,8 @@ class Processor:
         if self.transform.dtype == "uint8" != self._exact.dtype:
             raise InvalidArgumentError("the processor gives floats, so dtype cannot be uint8")
         if engine is None:
-            has_gpu = torch.cuda.is_available()
-            engine = warmpix.Engine(f"cuda:{torch.cuda.current_device()}" if has_gpu else None)
-        if not hasattr(engine, "batch"):
-            raise InvalidArgumentError(f"engine must be an Engine or a Client, not {engine!r:.80}")
+            engine = warmpix.Engine(current_device())
+        check_engine(engine)
         self.engine: Any = engine
         self._name, self._device = type(processor).__name__, torch.device(self.engine.device)
         self._reference = functools.partial(processor, return_tensors="pt", **arguments)

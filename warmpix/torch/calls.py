@@ -1,0 +1,112 @@
+"""A loader's calls of its engine."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+
+from warmpix.api.keys import Options
+from warmpix.api.tensors import Batch
+from warmpix.sources.table import Hinted, Unchanging
+from warmpix.torch.jobs import Job, Output, Outputs, Request
+from warmpix.torch.parcels import Parcel
+from warmpix.torch.placeholders import Views, views_of
+from warmpix.transform.items import RandomBoxes
+
+
+@functools.lru_cache(256)
+def ragged(views: Views) -> Views:
+    """For images that are not stacked, and so may differ in size."""
+    return views_of(
+        tuple(
+            one if one.output_size or one.is_arranged else dataclasses.replace(one, ragged=True)
+            for one in views.transforms
+        )
+    )
+
+
+@functools.lru_cache(256)
+def _row_bytes(views: Views) -> float:
+    """Of the largest view."""
+    return max(
+        math.prod(one.shape_of(1, *one.output_size)) * one.values.itemsize
+        if one.output_size
+        else math.inf
+        for one in views.transforms
+    )
+
+
+def _joined(requests: list[Request], field: str) -> Any:
+    arrays = [getattr(request, field) for request in requests]
+    return arrays[0] if len(arrays) == 1 or arrays[0] is None else np.concatenate(arrays)
+
+
+def _sources_of(requests: list[Request]) -> list[Any]:
+    parts = [r.sources.files() if isinstance(r.sources, Parcel) else r.sources for r in requests]
+    if (hints := requests[0].hints) is None:
+        kind = Unchanging if all(isinstance(part, Unchanging) for part in parts) else list
+        return kind(itertools.chain(*parts))
+    sources = Hinted(itertools.chain(*parts))
+    sources.hints = hints.take(_joined(requests, "samples"), 0)
+    return sources
+
+
+def _split(whole: Batch, counts: list[int]) -> Iterator[Output]:
+    """Not by torch's views, which autograd would take to be changed together."""
+    if whole._transform.ragged:
+        yield Output(whole.split(), whole.errors)
+        return
+    all_errors, first, row = whole.errors if whole.shape[0] < sum(counts) else {}, 0, 0
+    for count in counts:
+        errors = {at - first: e for at, e in all_errors.items() if 0 <= at - first < count}
+        yield Output(whole._rows(row, count - len(errors)), errors)
+        first, row = first + count, row + count - len(errors)
+
+
+class Caller:
+    """Any thread may use it. Outputs are made on a stream of its own."""
+
+    def __init__(self, engine: Any, options: Options) -> None:
+        self._engine = engine
+        # Not torch's: they come from a pool, so one of them could also be capturing a graph.
+        self._arguments = {"stream": engine._new_stream(), "on_error": "skip", **vars(options)}
+        settings = getattr(engine, "settings", None)  # a Client's limits are not known
+        self._most_bytes = settings.max_output_size if settings else 0
+
+    def how_many_like(self, job: Job) -> int:
+        """How many such jobs one call of the engine can take."""
+        if len(job.requests) != 1:
+            return 1
+        (request,) = job.requests
+        return int(self._most_bytes // (_row_bytes(request.views) * len(request.sources)))
+
+    def make(self, jobs: list[Job], redraw: int = 0) -> list[Outputs]:
+        """Blocks while misses are decoded. Each `redraw` gives other random draws."""
+        requests = [request for job in jobs for request in job.requests]
+        fits = len(requests) == len(jobs) <= min(map(self.how_many_like, jobs))
+        if fits and len({request.views for request in requests}) == 1:
+            made = iter(self._call(requests, redraw))
+        else:
+            made = (self._call([request], redraw)[0] for request in requests)
+        return [[next(made) for _ in job.requests] for job in jobs]
+
+    def _call(self, requests: list[Request], redraw: int) -> list[tuple[Output, ...]]:
+        first, sources = requests[0], _sources_of(requests)
+        transforms, seeds = first.views.transforms, _joined(requests, "seeds") ^ redraw
+        if len(transforms) > 1:
+            batches = self._engine.views(sources, transforms, seeds=seeds, **self._arguments)
+        else:
+            items = {
+                "boxes": first.boxes and RandomBoxes(seeds, first.boxes.scale, first.boxes.ratio),
+                "flips": _joined(requests, "flips"),
+                "seeds": seeds,
+            }
+            batches = [self._engine.batch(sources, transforms[0], **items, **self._arguments)]
+        if first.hints is not None:
+            first.hints[_joined(requests, "samples")] = cast(Batch, batches[0])._keys
+        counts = [len(request.sources) for request in requests]
+        return list(zip(*(_split(batch, counts) for batch in batches), strict=True))

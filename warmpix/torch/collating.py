@@ -1,0 +1,211 @@
+"""Runs a user's `collate_fn`, and makes a job of the placeholders in its batch."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from warmpix.errors import InvalidArgumentError
+from warmpix.torch.calls import ragged
+from warmpix.torch.jobs import Job, NothingLeft, Outputs, Request, bad_rows
+from warmpix.torch.nesting import replaced
+from warmpix.torch.parcels import Parcel
+from warmpix.torch.placeholders import Deferred, Placeholder, Views, placeholder, views_of
+
+
+@dataclass(slots=True)
+class _Slot:
+    """Takes a placeholder's place in a job. It has a (request, view, row) for each image."""
+
+    picks: Any
+    stacked: bool
+
+    def filled(self, outputs: Outputs) -> Any:
+        if not self.stacked:
+            request, view, row = self.picks[0]
+            return outputs[request][view].image(row)
+        picks = np.asarray(self.picks)
+        parts = np.split(picks, np.flatnonzero(np.diff(picks[:, :2], axis=0).any(axis=1)) + 1)
+        if len(parts) == 1:
+            return outputs[picks[0, 0]][picks[0, 1]].stack(picks[:, 2])
+        return torch.cat([outputs[part[0, 0]][part[0, 1]].stack(part[:, 2]) for part in parts])
+
+
+class _Planner:
+    """Sorts a batch's images into requests: one for each stack and stand-in."""
+
+    def __init__(self, placeholders: list[Placeholder]) -> None:
+        columns: dict[tuple[Views, int | None], list[Deferred]] = {}
+        seen = set()
+        for number, one in enumerate(placeholders):
+            for image, _ in one.picks:
+                if id(image) not in seen:
+                    seen.add(id(image))
+                    key = (image.views, number) if one.stacked else (image.views, None)
+                    columns.setdefault(key, []).append(image)
+        self.requests: list[Request] = []
+        self.names: list[list[str | None]] = []
+        self.places: dict[int, tuple[int, int, int]] = {}  # by id: request, first view, row
+        for (views, stack), images in columns.items():
+            self._add(images, ragged(views) if stack is None else views)
+
+    def _add(self, images: list[Deferred], views: Views) -> None:
+        """Stand-ins that were given the same files share a request, and so one decode."""
+        sources, first = [image.source for image in images], 0
+        known = [request.sources for request in self.requests]
+        if sources in known:
+            request = self.requests[number := known.index(sources)]
+            first, request.views = len(request.views.transforms), _both(request.views, views)
+        else:
+            number = len(known)
+            self.requests.append(Request(sources, views))
+            self.names.append([image.name for image in images])
+        self.places |= {id(image): (number, first, row) for row, image in enumerate(images)}
+
+    def slot(self, one: Placeholder) -> _Slot:
+        """It has no picks for images that the batch leaves out."""
+        places = [(self.places.get(id(image)), view) for image, view in one.picks]
+        picks = [(place[0], place[1] + view, place[2]) for place, view in places if place]
+        return _Slot(np.array(picks) if one.stacked else picks, one.stacked)
+
+
+def _both(first: Views, second: Views) -> Views:
+    return views_of(first.transforms + second.transforms)
+
+
+def _placeholders_in(value: Any) -> list[Placeholder]:
+    found: list[Placeholder] = []
+    replaced(value, Placeholder, found.append)
+    return found
+
+
+def _revived(slot: _Slot) -> Placeholder:
+    """For collating again. Its picks hold places, not images."""
+    return placeholder([((request, row), view) for request, view, row in slot.picks], slot.stacked)
+
+
+def _slot_of_revived(one: Placeholder) -> _Slot:
+    return _Slot([(request, view, row) for (request, row), view in one.picks], one.stacked)
+
+
+class CollatedJob(Job):
+    """Made where the samples are, which may be a worker, and pickled from there."""
+
+    collate_fn: Callable[[Any], Any]  # these are set by the loader
+    indices: Any = None
+    number: int | None = None
+    pin = False
+
+    def __init__(self, batch: Any, samples: list[Any], keep_samples: bool) -> None:
+        plan = _Planner(_placeholders_in(batch))
+        self.requests, self._names = plan.requests, plan.names
+        self._batch = replaced(batch, Placeholder, plan.slot)
+        self._owners = [np.full(len(request.sources), -1) for request in self.requests]
+        self._assembled = False
+        owner = 0
+
+        def owned(one: Placeholder) -> _Slot:
+            slot = plan.slot(one)
+            for request, _, row in slot.picks:
+                self._owners[request][row] = owner
+            return slot
+
+        kept = []
+        for owner in range(len(samples)):
+            kept.append(replaced(samples[owner], Placeholder, owned))
+        whole = samples and all(owners.min() >= 0 for owners in self._owners)
+        self._samples: list[Any] | bytes | None = kept if keep_samples and whole else None
+
+    def pack(self) -> None:
+        """Readies it for leaving a worker."""
+        if self._samples:  # seldom needed, so each tensor among them must not take shared memory
+            self._samples = pickle.dumps(self._samples)
+        for request in self.requests:
+            files = request.sources
+            if isinstance(files, list) and set(map(type, files)) == {bytes} and any(files):
+                request.sources = Parcel.of(files)
+
+    def name(self, request: int, row: int) -> str:
+        owner = self._owners[request][row]
+        if name := self._names[request][row]:
+            return name
+        if owner >= 0 and self.indices is not None:
+            return f"sample {self.indices[owner]}"
+        place = f"image {row}" if owner < 0 else f"sample {owner}"
+        return f"{place} of a batch" if self.number is None else f"{place} of batch {self.number}"
+
+    def assemble(self, outputs: Outputs) -> Any:
+        bad, batch = [list(bad_rows(views)) for views in outputs], self._batch
+        if self._samples and (any(bad) or self._assembled):  # the caller may have changed it
+            batch = self._collated_without(bad)
+        elif any(bad):
+            batch = self._rows_without({row for rows in bad for row in rows})
+        self._assembled = True
+
+        def finish(leaf: Any) -> Any:
+            if isinstance(leaf, _Slot):
+                return leaf.filled(outputs)
+            return leaf.pin_memory() if leaf.device.type == "cpu" else leaf
+
+        return replaced(batch, (_Slot, torch.Tensor) if self.pin else _Slot, finish)
+
+    def _collated_without(self, bad: list[list[int]]) -> Any:
+        """Only `collate_fn` knows what a sample becomes in its batch."""
+        samples: Any = self._samples
+        samples = pickle.loads(samples) if isinstance(samples, bytes) else samples
+        gone = {at for owners, rows in zip(self._owners, bad, strict=True) for at in owners[rows]}
+        kept = [replaced(one, _Slot, _revived) for at, one in enumerate(samples) if at not in gone]
+        if not kept:
+            raise NothingLeft
+        return replaced(self.collate_fn(kept), Placeholder, _slot_of_revived)
+
+    def _rows_without(self, bad: set[int]) -> Any:
+        """For a batch that the data set made, or whose `collate_fn` called the stand-in."""
+        count, *others = {len(request.sources) for request in self.requests}
+        if not (kept := [row for row in range(count) if row not in bad]) and not others:
+            raise NothingLeft
+
+        def shortened(column: Any) -> Any:
+            if isinstance(column, _Slot) and len(column.picks) == count and not others:
+                return _Slot(column.picks[kept], True)
+            if isinstance(column, list | tuple):
+                if column and all(isinstance(one, _Slot) and one.stacked for one in column):
+                    return type(column)(map(shortened, column))
+                if len(column) == count and not others:
+                    return type(column)(column[row] for row in kept)
+            if isinstance(column, torch.Tensor | np.ndarray) and column.shape[:1] == (count,):
+                return column[kept]
+            raise InvalidArgumentError(
+                "cannot skip a bad image in this batch, whose parts do not each have one entry for "
+                "each image; call the deferred transform in the data set, and let the loader batch"
+            )
+
+        batch = self._batch
+        if isinstance(batch, Mapping):
+            return {key: shortened(column) for key, column in batch.items()}
+        if isinstance(batch, list | tuple) and not all(
+            isinstance(one, _Slot) and not one.stacked for one in batch
+        ):
+            return getattr(batch, "_make", type(batch))(map(shortened, batch))
+        return shortened(batch)
+
+
+@dataclass(frozen=True)
+class Collator:
+    """A `collate_fn` for torch's DataLoader that returns jobs. It uses no CUDA."""
+
+    collate_fn: Callable[[Any], Any]
+    batches: bool  # whether it is given a list of samples
+    skips: bool
+
+    def __call__(self, given: Any) -> CollatedJob:
+        # A copy, since `collate_fn` may take the samples apart.
+        samples = [replaced(sample, (), id) for sample in given] if self.batches else []
+        job = CollatedJob(self.collate_fn(given), samples, self.skips)
+        if get_worker_info() is not None:
+            job.pack()
+        return job

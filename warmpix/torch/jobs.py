@@ -1,0 +1,97 @@
+"""One batch on its way through a loader: what it asks of the engine, and what comes back."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from warmpix.api.tensors import Tensor
+from warmpix.cache.columns import KEY_WORDS
+from warmpix.device.base import Ints
+from warmpix.errors import WarmpixError
+from warmpix.torch.parcels import Parcel
+from warmpix.torch.placeholders import Views
+from warmpix.transform.items import RandomBoxes
+
+
+def hints_for(count: int) -> Ints:
+    """A table of the keys that a data set's files last had. Zeros stand for none."""
+    return np.zeros((count, KEY_WORDS), np.int64)
+
+
+@dataclass
+class Request:
+    """Sources, each of which is to be made into the same views."""
+
+    sources: list[Any] | Parcel
+    views: Views
+    seeds: NDArray[Any] | None = None
+    hints: Ints | None = None  # the data set's table,
+    samples: Ints | None = None  # and the sources' rows in it
+    boxes: RandomBoxes | None = None  # its scale and ratio; it is drawn by `seeds`
+    flips: NDArray[np.bool_] | None = None
+
+
+class Output:
+    """One view of a request. `made` has no row for the sources in `errors`.
+
+    Its methods give tensors that are valid on the current torch stream, and do not block.
+    """
+
+    def __init__(self, made: Tensor | list[Tensor], errors: dict[int, WarmpixError]) -> None:
+        self._made, self.errors = made, errors
+
+    @functools.cached_property
+    def _whole(self) -> Any:
+        return torch.from_dlpack(self._made)
+
+    def _places(self, rows: Ints) -> Ints:
+        return rows - np.searchsorted(sorted(self.errors), rows) if self.errors else rows
+
+    def image(self, row: int) -> Any:
+        place = int(self._places(np.array(row)))
+        if isinstance(self._made, list):
+            return torch.from_dlpack(self._made[place])
+        return self._whole[place]
+
+    def stack(self, rows: Ints | None = None) -> Any:
+        """Of these sources, or of all that have no error. Only a part of them is copied."""
+        if isinstance(self._made, list):
+            places = range(len(self._made)) if rows is None else self._places(rows).tolist()
+            return torch.stack([torch.from_dlpack(self._made[place]) for place in places])
+        if rows is None:
+            return torch.from_dlpack(self._made)
+        at = self._places(rows)
+        # By slices, since an index would have to be uploaded, which waits for the stream.
+        runs = np.split(at, np.flatnonzero(np.diff(at) != 1) + 1)
+        if len(runs) == 1 and len(at) == self._made.shape[0]:
+            return self._whole
+        return torch.cat([self._whole[int(run[0]) : int(run[-1]) + 1] for run in runs])
+
+
+Outputs = Sequence[Sequence[Output]]  # by request and view
+
+
+def bad_rows(outputs: Sequence[Output]) -> dict[int, WarmpixError]:
+    """The sources of a request for which any view failed."""
+    return {row: error for output in outputs for row, error in output.errors.items()}
+
+
+class NothingLeft(Exception):
+    """Every sample of a batch is bad."""
+
+
+class Job:
+    requests: list[Request]
+
+    def name(self, request: int, row: int) -> Any:
+        """A source's path, or else words that say which sample it is."""
+        raise NotImplementedError
+
+    def assemble(self, outputs: Outputs) -> Any:
+        """The batch without its bad samples. Raises NothingLeft. It may be called again."""
+        raise NotImplementedError
