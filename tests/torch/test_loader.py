@@ -151,9 +151,10 @@ def test_batches_are_the_same_however_many_are_made_together(paths, open_engine,
     for number in bad:
         paths[number].write_bytes(b"no image")
     one_batch = 4 * math.prod(SMALL.output_size) * 3 * SMALL.values.itemsize
-    options = {"on_error": "skip", "random_crop": True, "random_flip": True}
+    options = {"on_error": "skip", "random_crop": True, "random_flip": True, "seed": 0}
     expected = list(numbered(paths, open_engine("cpu"), prefetch=0, **options))
-    assert [n for _, labels in expected for n in labels] == sorted({*range(len(paths))} - {*bad})
+    assert len(expected) == 3
+    assert {n for _, labels in expected for n in labels.tolist()} == {*range(len(paths))} - {*bad}
     for prefetch, most in ((2, "1GiB"), (3, "1GiB"), (3, one_batch), (3, 2 * one_batch)):
         engine = open_engine("cpu", max_output_size=most)
         got = list(numbered(paths, engine, prefetch=prefetch, **options))
@@ -219,3 +220,74 @@ def test_an_epoch_may_be_a_tensor_but_no_fraction(paths, open_engine):
     assert epoch(loader)[1] == order
     with pytest.raises(warmpix.InvalidArgumentError, match="epoch"):
         loader.set_epoch(1.5)
+
+
+RANDOM = {"shuffle": True, "random_crop": True, "random_flip": True}
+
+
+def test_a_loader_that_is_rebuilt_for_each_epoch_does_not_repeat_itself(paths, open_engine):
+    engine = open_engine("cpu")
+    epochs = [epoch(numbered(paths, engine, **RANDOM)) for _ in range(3)]
+    assert len({tuple(labels) for _, labels in epochs}) == 3
+    assert len({images[labels.index(0)].tobytes() for images, labels in epochs}) == 3
+    together = [numbered(paths, engine, **RANDOM) for _ in range(2)]
+    assert epoch(together[0])[1] == epoch(together[1])[1]
+    told = numbered(paths, engine, **RANDOM)
+    told.set_epoch(0)
+    assert epoch(told)[1] == epoch(numbered(paths, engine, seed=0, **RANDOM))[1]
+
+
+@pytest.mark.parametrize("steps", [0, 2, 3])
+def test_a_state_resumes_within_an_epoch_or_after_it(paths, open_engine, steps):
+    loader = numbered(paths, open_engine("cpu"), **RANDOM)
+    epoch(loader)
+    batches = iter(loader)
+    for _ in range(steps):
+        next(batches)
+    state, expected = loader.state_dict(), list(batches) or list(loader)
+    resumed = numbered(paths, engine := open_engine("cpu"), **RANDOM)
+    resumed.load_state_dict(state)
+    resumed.set_epoch(2 if steps == 3 else 1)
+    torch.testing.assert_close(list(resumed), expected, rtol=0, atol=0)
+    assert engine.stats()["decodes"] == (3 if steps == 2 else 11)
+
+
+def test_a_random_transform_follows_the_seed(paths, open_engine):
+    transforms = pytest.importorskip("torchvision.transforms")
+    spec = warmpix.Transform.like(transforms.RandomResizedCrop(16))
+    samples, engine = [(path, 0) for path in paths], open_engine("cpu")
+    first, again, other = (epoch(ImageLoader(samples, engine, 4, spec, seed=n)) for n in (1, 1, 2))
+    assert_same(first[0], again[0])
+    assert (first[0] != other[0]).any()
+
+
+@pytest.mark.filterwarnings("ignore:skipping")
+@pytest.mark.parametrize("bad", [range(4), range(4, 8), range(8), range(8, 11)])
+def test_a_batch_of_only_bad_files_still_takes_a_step(open_engine, bad):
+    files = [bytearray(b"junk" if n in bad else data) for n, data in enumerate(FILES)]
+    loader = numbered(files, open_engine("cpu"), on_error="skip")
+    assert len(list(loader)) == len(loader) == 3
+    images, labels = epoch(loader)
+    assert_same(images, expected_batch(FILES, SMALL)[labels])
+    assert set(labels) == set(range(11)) - set(bad)
+    assert list(loader.errors) == [f"sample {n}" for n in bad]
+    with pytest.raises(warmpix.SourceError, match="every file"):
+        list(numbered([b"junk"] * 5, open_engine("cpu"), on_error="skip"))
+
+
+def test_float64_labels_are_not_rounded(paths, open_engine):
+    engine, values = open_engine("cpu"), 1_700_000_000.25 + np.arange(11)
+    for labels in (values, torch.tensor(values), list(values)):
+        assert epoch(ImageLoader(paths, engine, 4, SMALL, labels=labels))[1] == values.tolist()
+    assert epoch(ImageLoader(zip(paths, values, strict=True), engine))[1] == values.tolist()
+    assert next(iter(ImageLoader([(paths[0], 0.5)], engine)))[1].dtype == torch.float32
+
+
+def test_a_data_set_that_it_cannot_take_is_sent_to_the_data_loader(paths, open_engine):
+    class ByName(torch.utils.data.Dataset):
+        def __getitem__(self, name):
+            return {"a": (paths[0], 0)}[name]
+
+    for data in ([{"image": paths[0], "label": 0}], ByName(), [(torch.zeros(3, 4, 4), 0)]):
+        with pytest.raises(warmpix.InvalidArgumentError, match=r"warmpix\.torch\.DataLoader"):
+            ImageLoader(data, open_engine("cpu"))

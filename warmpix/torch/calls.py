@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -103,10 +103,11 @@ class Caller:
             items = {
                 "boxes": first.boxes and RandomBoxes(seeds, first.boxes.scale, first.boxes.ratio),
                 "flips": _joined(requests, "flips"),
-                "seeds": seeds,
             }
+            if transforms[0].augment or transforms[0].erase:  # an older server takes no seeds
+                items["seeds"] = ~seeds  # whose draws are not those of the boxes
             batches = [self._engine.batch(sources, transforms[0], **items, **self._arguments)]
         if first.hints is not None:
-            first.hints[_joined(requests, "samples")] = cast(Batch, batches[0])._keys
+            first.hints[_joined(requests, "samples")] = batches[0]._keys
         counts = [len(request.sources) for request in requests]
         return list(zip(*(_split(batch, counts) for batch in batches), strict=True))

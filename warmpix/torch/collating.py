@@ -83,13 +83,10 @@ def _placeholders_in(value: Any) -> list[Placeholder]:
     return found
 
 
-def _revived(slot: _Slot) -> Placeholder:
-    """For collating again. Its picks hold places, not images."""
-    return placeholder([((request, row), view) for request, view, row in slot.picks], slot.stacked)
-
-
 def _slot_of_revived(one: Placeholder) -> _Slot:
-    return _Slot([(request, view, row) for (request, row), view in one.picks], one.stacked)
+    return _Slot(
+        [(image.source[0], view, image.source[1]) for image, view in one.picks], one.stacked
+    )
 
 
 class CollatedJob(Job):
@@ -158,24 +155,32 @@ class CollatedJob(Job):
         samples: Any = self._samples
         samples = pickle.loads(samples) if isinstance(samples, bytes) else samples
         gone = {at for owners, rows in zip(self._owners, bad, strict=True) for at in owners[rows]}
-        kept = [replaced(one, _Slot, _revived) for at, one in enumerate(samples) if at not in gone]
+        kept = [replaced(s, _Slot, self._revived) for at, s in enumerate(samples) if at not in gone]
         if not kept:
             raise NothingLeft
         return replaced(self.collate_fn(kept), Placeholder, _slot_of_revived)
 
+    def _revived(self, slot: _Slot) -> Placeholder:
+        """For collating again. In place of a file, each image has its request and row."""
+        picks = [
+            (Deferred((request, row), None, self.requests[request].views), view)
+            for request, view, row in slot.picks
+        ]
+        return placeholder(picks, slot.stacked)
+
     def _rows_without(self, bad: set[int]) -> Any:
         """For a batch that the data set made, or whose `collate_fn` called the stand-in."""
-        count, *others = {len(request.sources) for request in self.requests}
-        if not (kept := [row for row in range(count) if row not in bad]) and not others:
+        count = max(len(request.sources) for request in self.requests)
+        if not (kept := [row for row in range(count) if row not in bad]):
             raise NothingLeft
 
         def shortened(column: Any) -> Any:
-            if isinstance(column, _Slot) and len(column.picks) == count and not others:
+            if isinstance(column, _Slot) and len(column.picks) == count:
                 return _Slot(column.picks[kept], True)
             if isinstance(column, list | tuple):
                 if column and all(isinstance(one, _Slot) and one.stacked for one in column):
                     return type(column)(map(shortened, column))
-                if len(column) == count and not others:
+                if len(column) == count:
                     return type(column)(column[row] for row in kept)
             if isinstance(column, torch.Tensor | np.ndarray) and column.shape[:1] == (count,):
                 return column[kept]

@@ -20,6 +20,7 @@ from warmpix.torch.randomness import draw_seed
 from warmpix.transform.spec import OnError
 
 _engines = weakref.WeakValueDictionary[tuple[int, str | None], Any]()  # by process and device
+_collates = weakref.WeakSet["FinishingCollate"]()
 
 
 def _shared_engine() -> Any:
@@ -79,16 +80,14 @@ class FinishingCollate:
     returns something that turns into the batch as the main process unpickles it.
     """
 
-    _living = weakref.WeakSet["FinishingCollate"]()
-
     def __init__(self, collator: Collator, decoding: Decoding, seed: int) -> None:
         self.collator, self.decoding, self._seed = collator, decoding, seed
         self._name = uuid.uuid4()
-        self._living.add(self)
+        _collates.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._living.add(self)
+        _collates.add(self)
 
     def __call__(self, samples: Any) -> Any:
         job, seed = self.collator(samples), draw_seed()  # where the real transform would draw
@@ -111,7 +110,7 @@ class _Unfinished:
 
 
 def _arrive(name: uuid.UUID, job: CollatedJob, seed: int) -> Any:
-    for collate in list(FinishingCollate._living):
+    for collate in list(_collates):
         if collate._name == name:
             return collate._finish(job, seed)
     raise InvalidArgumentError("a batch arrived in a process that does not have its loader")

@@ -67,8 +67,8 @@ def _read_tree(root: Path, search: Search) -> tuple[list[str], list[tuple[Path, 
 
 def _not_taken(cause: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"ImageLoader takes a folder, (path, label) pairs, or `labels` beside the paths, but {cause}"
-        "; for any other data set, use warmpix.torch.DataLoader"
+        "ImageLoader takes a folder, (path, label) pairs, or `labels` beside the paths, "
+        f"but {cause}; for any other data set, use warmpix.torch.DataLoader"
     )
 
 

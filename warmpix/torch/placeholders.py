@@ -51,8 +51,18 @@ class Placeholder(torch.Tensor):  # type: ignore[misc]
     It is a tensor so that collating functions stack it, but it has no values.
     """
 
-    picks: list[tuple[Any, int]]  # for each image, its Deferred and the number of the view
+    picks: list[tuple[Deferred, int]]  # for each image, with the number of its view
     stacked: bool
+
+    @property
+    def shape(self) -> Any:
+        """Some collating functions compare shapes before they stack."""
+        image, view = self.picks[0]
+        transform = image.views.transforms[view]
+        if transform.output_size is None:
+            _refuse("shape")
+        shape = transform.shape_of(len(self.picks), *transform.output_size)
+        return torch.Size(shape if self.stacked else shape[1:])
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return placeholder, (self.picks, self.stacked)
@@ -92,7 +102,7 @@ def _refuse(use: str) -> NoReturn:
     )
 
 
-def placeholder(picks: list[tuple[Any, int]], stacked: bool = False) -> Placeholder:
+def placeholder(picks: list[tuple[Deferred, int]], stacked: bool = False) -> Placeholder:
     made: Placeholder = torch.Tensor._make_subclass(Placeholder, _NO_VALUES)
     made.picks, made.stacked = picks, stacked
     return made

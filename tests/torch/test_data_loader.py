@@ -1,0 +1,417 @@
+"""warmpix.torch.DataLoader beside torch's."""
+
+import dataclasses
+import io
+import itertools
+import os
+import pickle
+import sys
+import tempfile
+from contextlib import ExitStack
+
+import pytest
+from PIL import Image
+
+import warmpix
+from tests.conftest import GPU
+from tests.support.datasets import (
+    FILES,
+    FIXED,
+    RANDOM,
+    Pairs,
+    Stream,
+    T,
+    assert_equal,
+    expected,
+    pytestmark,  # noqa: F401
+    torch,
+    with_bad,
+    write_tree,
+)
+from tests.support.images import picture, reference_image, save
+from tests.support.server import Server
+from warmpix.torch import DataLoader, defer
+
+data = torch.utils.data
+ImageFolder = pytest.importorskip("torchvision.datasets").ImageFolder
+SMALLER = T.Compose([T.Resize((8, 8)), T.ToTensor()])
+
+
+@pytest.fixture
+def cpu(open_engine):
+    return open_engine("cpu")
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_tree(tmp_path)
+    return tmp_path
+
+
+def opening(transform):
+    return lambda file: transform(reference_image(file, exif=False))
+
+
+def test_an_image_folder_gives_torchs_batches_in_torchs_order(root, engine):
+    folder = ImageFolder(root, FIXED)
+    before, epochs = dict(vars(folder)), []
+    for loader in data.DataLoader(folder, 4, True), DataLoader(folder, 4, True, engine=engine):
+        torch.manual_seed(3)
+        epochs.append([list(loader), list(loader), torch.rand(1), len(loader)])
+    assert_equal(*epochs)
+    assert isinstance(loader, data.DataLoader)
+    assert (vars(folder), loader.dataset.classes) == (before, folder.classes)
+    assert engine.stats()["decodes"] == len(FILES)
+    assert str(epochs[1][0][0][0].device) == engine.device
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("shape", ["split", "joined", "two transforms", "with another kind"])
+def test_folders_inside_other_data_sets(root, cpu, shape, workers):
+    def build(wrap):
+        folder = ImageFolder(root, FIXED, target_transform=lambda n: n * 2)
+        parts = data.random_split(folder, [9, 5], torch.Generator().manual_seed(0))
+        other = T.Compose([T.Resize((16, 16)), T.ToTensor()])
+        return {
+            "split": parts[0],
+            "joined": data.Subset(parts[1] + (ImageFolder(root, FIXED) + parts[0]), range(2, 27)),
+            "two transforms": parts[0] + ImageFolder(root, other),
+            "with another kind": parts[0] + Pairs(wrap(other)),
+        }[shape]
+
+    def options():
+        return {"shuffle": True, "generator": torch.Generator().manual_seed(1), "drop_last": True}
+
+    ours = DataLoader(build(defer), 4, num_workers=workers, engine=cpu, **options())
+    assert_equal(list(ours), list(data.DataLoader(build(opening), 4, **options())))
+
+
+@pytest.mark.parametrize("transform", [RANDOM, [RANDOM, SMALLER]])
+def test_a_folder_takes_no_python_step_for_each_sample(root, cpu, transform):
+    folder = ImageFolder(root, defer(transform) if isinstance(transform, list) else transform)
+    many, counts = data.Subset(folder + folder, list(range(28)) * 4), []
+    for size in (8, 8, 56):
+        loader = DataLoader(many, batch_sampler=[range(10, 10 + size)], engine=cpu)
+        lines = itertools.count()
+
+        def trace(frame, event, argument, lines=lines):
+            return trace if "threading" not in frame.f_code.co_filename and next(lines) else None
+
+        sys.settrace(trace)
+        try:
+            list(loader)
+        finally:
+            sys.settrace(None)
+        counts.append(next(lines))
+    assert counts[2] < counts[1] + 48
+
+
+def test_a_folder_may_be_changed_between_epochs(root, cpu):
+    folder = ImageFolder(root, FIXED)
+    loader = DataLoader(folder, 14, engine=cpu)
+    list(loader)
+    folder.samples.reverse()
+    loader.dataset.transform = SMALLER
+    assert_equal(list(loader), list(data.DataLoader(folder, 14)))
+
+
+def test_a_step_that_cannot_be_reproduced_is_named_at_once(root, cpu):
+    with pytest.raises(warmpix.InvalidArgumentError, match="ElasticTransform"):
+        DataLoader(ImageFolder(root, T.Compose([T.ElasticTransform(), FIXED])), engine=cpu)
+
+
+def test_a_data_set_that_defers_nothing_is_pointed_out(cpu):
+    with pytest.warns(UserWarning, match="no placeholders"):
+        ((images, _),) = DataLoader(Pairs(opening(FIXED)), 14, engine=cpu)
+    assert_equal(images, expected(range(14)))
+
+
+def test_loaders_without_an_engine_share_one(root):
+    first, second = (DataLoader(ImageFolder(root, FIXED), 14) for _ in range(2))
+    assert_equal(next(iter(first))[0], expected(range(14)))
+    assert_equal(list(pickle.loads(pickle.dumps(first))), list(second))
+    assert first._decoding.feed._caller._engine.stats()["decodes"] == 14
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_every_kind_of_source(root, engine, workers):
+    paths = sorted(root.glob("*/*.jpg"))
+    kinds = [
+        lambda n: paths[n],
+        lambda n: str(paths[n]),
+        lambda n: FILES[n],
+        lambda n: memoryview(FILES[n]),
+        lambda n: io.BytesIO(FILES[n]),
+        lambda n: {"bytes": FILES[n], "path": None},
+        lambda n: {"bytes": None, "path": str(paths[n])},
+        lambda n: Image.open(paths[n]),
+        lambda n: Image.open(io.BytesIO(FILES[n])),
+    ]
+    stand_in = defer(FIXED)
+    dataset = Pairs(lambda n: stand_in(kinds[n % len(kinds)](n)), range(14))
+    loader = DataLoader(dataset, 4, num_workers=workers, pin_memory=True, engine=engine)
+    for images, labels in (batches := list(loader)):
+        assert_equal(images, expected(labels))
+        assert labels.is_pinned() == images.is_cuda
+    assert len(batches) == 4
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_hand_files_of_every_decoder_to_an_open_engine(kernels, method):
+    files = [save(picture(1), "PNG"), save(picture(2), progressive=True), *FILES[:6]]
+    kernels.add(save(picture(3), "PNG"))
+    options = {"multiprocessing_context": method, "persistent_workers": True, "engine": kernels}
+    loader = DataLoader(Pairs(defer(FIXED), files), 2, num_workers=1, **options)
+    wanted = list(data.DataLoader(Pairs(opening(FIXED), files), 2))
+    next(iter(loader))
+    assert_equal([list(loader), list(loader)], [wanted, wanted])
+    kernels.close()  # while the worker lives
+
+
+def test_no_descriptor_outlasts_its_batch(cpu):
+    loader = DataLoader(Pairs(defer(FIXED)), 2, num_workers=1, engine=cpu)
+    assert len(list(loader)) == 7
+    links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+    assert not [link for link in links if "memfd:batch" in link]
+
+
+@pytest.mark.parametrize("name", ["cpu", GPU])
+def test_a_client_gives_the_engines_batches(root, open_engine, name):
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        server = stack.enter_context(Server("--device", name, "--share", f"{folder}/share"))
+        engines = stack.enter_context(warmpix.Client(server.url, share=True)), open_engine(name)
+        for dataset in ImageFolder(root, RANDOM), Pairs(defer([RANDOM, SMALLER]), with_bad([3])):
+            options = {"num_workers": 1, "seed": 1, "on_error": "skip"}
+            assert_equal(*(list(DataLoader(dataset, 4, engine=e, **options)) for e in engines))
+
+
+@dataclasses.dataclass(frozen=True)
+class Collated:
+    images: object
+    words: list
+    boxes: object
+
+
+def annotation(n):
+    return {"caption": "a " * n, "boxes": torch.full((n % 3, 4), n)}
+
+
+def longest_first(samples):
+    samples.sort(key=lambda sample: -len(sample[1]["caption"]))
+    words = [target.pop("caption") for _, target in samples]
+    boxes = torch.cat([target["boxes"] for _, target in samples])
+    return Collated(torch.stack([image for image, _ in samples]), words, boxes)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("bad", [[], [1, 6, 7]])
+def test_targets_of_any_kind_stay_with_their_images(engine, bad, workers):
+    steps = [[n for n in range(at, min(at + 4, 14)) if n not in bad] for at in range(0, 14, 4)]
+    options = {"num_workers": workers, "on_error": "skip", "engine": engine}
+
+    def both(transform, collate):
+        dataset = Pairs(defer(transform), with_bad(bad), annotation)
+        ours = DataLoader(dataset, 4, collate_fn=collate, **options)
+        dataset = Pairs(opening(transform), FILES, annotation)
+        theirs = data.DataLoader(dataset, batch_sampler=steps, collate_fn=collate)
+        yield from zip(ours, theirs, strict=True)
+        assert list(ours.errors) == [f"sample {n}" for n in bad]
+
+    for ours, theirs in both(FIXED, longest_first):
+        assert_equal([ours.images, ours.boxes], [theirs.images, theirs.boxes])
+        assert ours.words == theirs.words
+    for transform in FIXED, T.Compose([T.Resize(20), T.ToTensor()]):  # as for detection
+        for ours, theirs in both(transform, lambda samples: tuple(zip(*samples, strict=True))):
+            assert_equal(ours[0], theirs[0])
+            assert [t["caption"] for t in ours[1]] == [t["caption"] for t in theirs[1]]
+
+
+def test_no_targets_no_batching_and_a_collate_fn_that_transforms(cpu):
+    stand_in, good = defer(FIXED), [0, 2, 3]
+    options, files = {"engine": cpu, "on_error": "skip"}, with_bad([1])[:4]
+    placeholders = list(map(stand_in, files))
+    assert_equal(list(DataLoader(placeholders, 4, **options)), [expected(good)])
+    assert_equal(list(DataLoader(placeholders, None, **options)), list(expected([0, 0, 2, 3])))
+
+    def collate(numbers, more=()):
+        return {"x": torch.stack([stand_in(files[n]) for n in numbers]), "y": numbers, **dict(more)}
+
+    (batch,) = DataLoader(range(4), 4, collate_fn=collate, **options)
+    assert_equal(batch, {"x": expected(good), "y": good})
+    loader = DataLoader(range(4), 4, collate_fn=lambda n: collate(n, {"z": [1]}), **options)
+    with pytest.raises(warmpix.InvalidArgumentError, match="cannot skip"):
+        list(loader)
+
+
+@pytest.mark.parametrize("way", ["list", "two stand-ins", "one stack"])
+def test_views_of_one_image_decode_it_once_without_a_cache(open_engine, device, way):
+    engine, first, second = open_engine(device, 0), defer(FIXED), defer(SMALLER)
+    views = defer([FIXED, SMALLER, SMALLER])
+    if way == "two stand-ins":
+        views = lambda file: [first(file), second(file), second(file)]  # noqa: E731
+
+    def small_ones_together(samples):
+        crops, labels = zip(*samples, strict=True)
+        small = torch.stack([crop[view] for view in (1, 2) for crop in crops])
+        return [torch.stack([crop[0] for crop in crops]), small], labels
+
+    collate = small_ones_together if way == "one stack" else None
+    for (large, *small), labels in DataLoader(Pairs(views), 5, collate_fn=collate, engine=engine):
+        assert_equal(large, expected(labels))
+        assert_equal(torch.cat(small), expected([*labels, *labels], SMALLER))
+    assert engine.stats()["decodes"] == 14
+
+
+def test_a_seed_gives_the_same_batches_however_they_are_made(root, engine):
+    def two_epochs(dataset, seed=1, **options):
+        loader = DataLoader(dataset, 4, True, engine=engine, seed=seed, **options)
+        return [list(loader), list(loader)]
+
+    first = two_epochs(ImageFolder(root, RANDOM))
+    for options in {"prefetch": 0}, {"prefetch": 3}, {"num_workers": 2, "persistent_workers": True}:
+        assert_equal(two_epochs(Pairs(defer(RANDOM)), **options), first)
+    epochs = [*first, *two_epochs(Pairs(defer(RANDOM)), seed=2)]
+    assert len({row.cpu().numpy().tobytes() for e in epochs for x, _ in e for row in x}) == 4 * 14
+
+
+def test_torchs_generator_decides_the_draws_and_a_repeated_sample_gets_its_own(root, cpu):
+    def batch(seed):
+        torch.manual_seed(seed)
+        return next(iter(DataLoader(ImageFolder(root, RANDOM), 2, sampler=[5, 5], engine=cpu)))[0]
+
+    assert_equal(batch(0), batch(0))
+    assert not torch.equal(batch(0), batch(1))
+    assert not torch.equal(*batch(0))
+
+
+def resumable(kind, root, engine):
+    pairs, folder = Pairs(defer(RANDOM)), ImageFolder(root, RANDOM)
+    dataset, options = {
+        "folder": (folder, {"shuffle": True}),
+        "seed": (folder, {"shuffle": True, "seed": 4}),
+        "generator": (pairs, {"shuffle": True, "generator": torch.Generator().manual_seed(1)}),
+        "weighted": (pairs, {"sampler": data.WeightedRandomSampler([1] * 14, 14, False)}),
+        "distributed": (pairs, {"sampler": data.DistributedSampler(pairs, 1, 0), "num_workers": 1}),
+        "stream": (Stream(defer(RANDOM)), {}),
+        "stream in workers": (Stream(defer(RANDOM)), {"num_workers": 2, "seed": 4}),
+    }[kind]
+    return DataLoader(dataset, 4, engine=engine, **options)
+
+
+def saved(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["folder", "seed", "generator", "weighted", "distributed", "stream", "stream in workers"],
+)
+def test_a_state_resumes_without_decoding_what_it_skips(root, open_engine, kind):
+    loader = resumable(kind, root, open_engine("cpu"))
+    list(loader)
+    loader.set_epoch(1)
+    batches = iter(loader)
+    seen = len(next(batches)[1]) + len(next(batches)[1])
+    state, rest = saved(loader.state_dict()), [next(batches), next(batches)]
+    at_end = saved(loader.state_dict())
+
+    resumed = resumable(kind, root, engine := open_engine("cpu"))
+    resumed.load_state_dict(state)
+    assert resumed.epoch == 1
+    assert_equal(list(resumed), rest)
+    assert engine.stats()["decodes"] == 14 - seen
+
+    later = resumable(kind, root, engine)
+    later.load_state_dict(at_end)
+    assert (later.epoch, resumed.epoch) == (2, 2)
+    following = [list(one) for one in (loader, resumed, later)]
+    assert list(map(len, following)) == [4] * 3
+    if loader.seed or loader.generator:
+        assert_equal(following[1:], following[:2])
+
+
+def test_a_state_that_does_not_fit_is_refused(cpu):
+    loader = DataLoader(Pairs(defer(FIXED)), 4, engine=cpu)
+    next(iter(loader))
+    with pytest.raises(warmpix.InvalidArgumentError, match="batches of 4"):
+        DataLoader(loader.dataset, 2).load_state_dict(loader.state_dict())
+    with pytest.raises(warmpix.InvalidArgumentError, match="state"):
+        loader.load_state_dict({"step": 1})
+
+
+def test_a_bad_file_raises_with_its_name_after_the_batches_before_it(tmp_path, cpu):
+    write_tree(tmp_path, files := with_bad([9]))
+    records = [{"bytes": file, "path": f"row{n}.jpg"} for n, file in enumerate(files)]
+    for dataset, workers, name in (
+        (ImageFolder(tmp_path, FIXED), 0, r"09\.jpg"),
+        (Pairs(defer(FIXED), files), 2, "sample 9"),
+        (Pairs(defer(FIXED), records), 0, r"row9\.jpg"),
+        (Pairs(defer(FIXED), [*FILES[:9], None]), 1, "sample 9.*None"),
+    ):
+        batches = iter(DataLoader(dataset, 4, num_workers=workers, engine=cpu))
+        assert [next(batches)[1][0] for _ in range(2)] == [0, 4]
+        with pytest.raises(warmpix.SourceError, match=name):
+            next(batches)
+
+
+def test_a_data_sets_own_error_comes_in_its_turn(cpu):
+    batches = iter(DataLoader(Pairs(defer(FIXED), target=lambda n: 1 / (n - 9)), 4, engine=cpu))
+    assert [len(next(batches)[0]) for _ in range(2)] == [4, 4]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+
+
+@pytest.mark.parametrize("bad", [[0, 1, 2, 3, 5], [4, 5, 6, 7, 12, 13]])
+def test_skipping_keeps_the_number_of_steps(tmp_path, cpu, bad):
+    write_tree(tmp_path, with_bad(bad))
+    for dataset in ImageFolder(tmp_path, FIXED), Pairs(defer(FIXED), with_bad(bad)):
+        loader, seen = DataLoader(dataset, 4, engine=cpu, on_error="skip"), []
+        for images, labels in loader:
+            assert_equal(images, expected(labels))
+            seen.append(labels.tolist())
+            images.zero_(), labels.zero_()
+        assert len(seen) == 4
+        assert set(itertools.chain(*seen)) == set(range(14)) - set(bad)
+        assert len(loader.errors) == len(bad)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchs_loader_gives_placeholders_that_explain_themselves(workers):
+    images, _ = next(iter(data.DataLoader(Pairs(defer(FIXED)), 4, num_workers=workers)))
+    assert images.shape == (4, 3, 16, 16)
+    for use in (
+        lambda x: x.to("cpu"),
+        lambda x: x * 2,
+        lambda x: x[0],
+        lambda x: x.dtype,
+        lambda x: x.numpy(),
+        lambda x: torch.ones(1) + x,
+        lambda x: torch.cat([x, x]),
+        torch.nn.Conv2d(3, 1, 1),
+    ):
+        with pytest.raises(warmpix.InvalidArgumentError, match=r"warmpix\.torch\.DataLoader"):
+            use(images)
+
+
+def test_a_placeholder_pickles_its_transform_once_for_a_batch():
+    stand_in = defer(RANDOM)
+    one, many = (len(pickle.dumps([stand_in(f"{n}.jpg") for n in range(c)])) for c in (1, 101))
+    assert many - one < 100 * 80
+
+
+def test_a_decoded_image_is_refused_with_the_remedy():
+    closed = Image.open(io.BytesIO(FILES[0]))
+    closed.close()
+    for image in Image.open(io.BytesIO(FILES[0])).convert("RGB"), picture(0), closed:
+        with pytest.raises(warmpix.InvalidArgumentError, match="decode=False"):
+            defer(FIXED)(image)
+
+
+@pytest.mark.parametrize(
+    "options", [{"engine": 1}, {"seed": -1}, {"prefetch": 0.5}, {"on_error": "ignore"}]
+)
+def test_a_wrong_argument_is_named(options):
+    with pytest.raises(warmpix.InvalidArgumentError, match=next(iter(options))):
+        DataLoader([], **options)
