@@ -115,6 +115,8 @@ def test_every_row_is_measured(whole_run):
         unmeasured = set() if "host_index_bytes" in engine.stats() else {"memory-stats"}
     if not find_spec("torch"):
         unmeasured |= {"loader-files", "loader-cached", "loop"}
+    if not all(map(find_spec, ["timm", "webdataset"])):
+        unmeasured |= {name for name in ROWS if name.startswith("train-")}
     found = by_name(whole_run / "speed.json")
     assert list(found) == list(ROWS)
     for name in ROWS.keys() - unmeasured:
@@ -221,6 +223,15 @@ def test_tables_replace_what_is_between_their_markers(whole_run, tmp_path):
     assert "`get`" not in headlines
     assert everything.count("| 1.50x | 1.50 to 1.50 |  | 1x: met |\n") == 1
     assert (headlines[:4], everything[-7:]) == ("top\n", "bottom\n")
+
+
+def test_training_with_timms_recipe(corpus):
+    pytest.importorskip("timm")
+    flags = ["--device", "cpu", "--batch", 2, "--side", 32, "--steps", 2, "--files", 12]
+    done = run("benchmarks.training", corpus / "photos", "--recipe", *flags, "--curve-steps", 4)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("of preloaded") == 2
+    assert "the spread of torch's seeds" in done.stdout
 
 
 def test_processors(corpus):

@@ -80,6 +80,8 @@ def make_sets(sides, args, scratch):
         sets[name] = ImageSet.load(name, args.corpus, args.batch, scratch)
         stored = [side.batches for side in sides if side.images == name and side.on_disk]
         sets[name].write(max(stored, default=0))
+        if packed := [s.batches for s in sides if s.images == name and s.kind == "Shards"]:
+            sets[name].write_shards(max(packed))
     return sets
 
 

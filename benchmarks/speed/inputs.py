@@ -3,12 +3,14 @@
 import io
 import itertools
 import math
+import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image, ImageOps
 
 from benchmarks.common import BATCH, BATCH_OF_LARGE, commented, files_of_kind, typical_of
+from benchmarks.speed.contenders import CORES
 
 _FILES_IN_A_FOLDER = 1000
 _CAMERA_PIXELS = 8_000_000
@@ -103,6 +105,19 @@ class ImageSet:
     def decoded_bytes(self, batches):
         sizes = [3 * math.prod(Image.open(io.BytesIO(data)).size) for data in self.originals]
         return sum(itertools.islice(itertools.cycle(sizes), batches * self.batch))
+
+    def shards(self):
+        return [f"{self.folder}-{number}.tar" for number in range(CORES)]
+
+    def write_shards(self, batches):
+        """As WebDataset reads them, with a label beside each file."""
+        for first, shard in enumerate(self.shards()):
+            with tarfile.open(shard, "w", format=tarfile.USTAR_FORMAT) as tar:
+                for number in range(first, max(batches * self.batch, 2 * CORES), CORES):
+                    for suffix, data in ("jpg", self.copy(number)), ("cls", b"%d" % number):
+                        member = tarfile.TarInfo(f"{number}.{suffix}")
+                        member.size = len(data)
+                        tar.addfile(member, io.BytesIO(data))
 
     def write(self, batches):
         for number, path in enumerate(self.paths(batches)):

@@ -3,7 +3,12 @@
 from dataclasses import dataclass, replace
 
 OURS, BASELINE = "warmpix", "baseline"
-PEER_NAMES = {"dali": "DALI", "pillow": "Pillow on every core", BASELINE: "The baseline"}
+PEER_NAMES = {
+    "dali": "DALI",
+    "dataloader": "torch's DataLoader on every core",
+    "pillow": "Pillow on every core",
+    BASELINE: "The baseline",
+}
 
 # In batches. A loader's files decode to eleven times its cache, unless they are all cached.
 _LOADER_FILES, _LOADER_CACHE = 44, 4
@@ -86,6 +91,26 @@ def _loaders():
     title = "Speed left to a loop of tiny torch calls beside a loader that gives 5,000/s"
     sides = _loader_sides("Loop", "photos")
     yield [_headline("loop", title, *sides, 1, figure="speed left", unit="share", least=0.85)]
+
+
+def _training():
+    def sides(kind, **options):
+        given = kind, "photos", _LOADER_FILES, kind != "Shards"
+        ours = _work(OURS, *given, cache=_LOADER_CACHE, **options)
+        return ours, _work("dataloader", *given, **options)
+
+    def row(name, title, *more):
+        return _headline(f"train-{name}", title, *more, with_baseline=False)
+
+    ours, torchs = sides("Recipe", recipe="rand_augment")
+    dali = _work("dali", "Recipe", "photos", _LOADER_FILES, on_disk=True)
+    yield [
+        row("timm", "timm's RandAugment recipe with erasing, from files", ours, torchs, 25),
+        row("timm-dali", "The same, against DALI's RandAugment", ours, dali, 1),
+    ]
+    title = "DINO's ten crops of each image, from files"
+    yield [row("dino", title, *sides("Recipe", recipe="multi_crop"), 25)]
+    yield [row("shards", "WebDataset tar shards, random crops", *sides("Shards"), 8)]
 
 
 def _cold():
@@ -184,6 +209,7 @@ def groups(batch, files, entries):
     """Lists of rows. Those in one list share their rounds, and the sides they have in common."""
     return [
         *_loaders(),
+        *_training(),
         *_cold(),
         *_web(),
         *_hits(),

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 
 from benchmarks.speed.contenders import CheckError
 
-_OPTIONAL_MODULES = "nvidia", "nvidia.dali", "torch"
+_OPTIONAL_MODULES = "nvidia", "nvidia.dali", "timm", "torch", "torchvision", "webdataset"
 
 
 class Contender:

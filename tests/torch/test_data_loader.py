@@ -216,7 +216,7 @@ def test_targets_of_any_kind_stay_with_their_images(engine, bad, workers):
         dataset = Pairs(opening(transform), FILES, annotation)
         theirs = data.DataLoader(dataset, batch_sampler=steps, collate_fn=collate)
         yield from zip(ours, theirs, strict=True)
-        assert list(ours.errors) == [f"sample {n}" for n in bad]
+        assert sorted(ours.errors) == [f"sample {n}" for n in bad]
 
     for ours, theirs in both(FIXED, longest_first):
         assert_equal([ours.images, ours.boxes], [theirs.images, theirs.boxes])
@@ -330,6 +330,22 @@ def test_a_state_resumes_without_decoding_what_it_skips(root, open_engine, kind)
     assert list(map(len, following)) == [4] * 3
     if loader.seed or loader.generator:
         assert_equal(following[1:], following[:2])
+
+
+def test_a_sampler_that_is_told_a_later_epoch_is_followed(root, cpu):
+    def second_epoch(state=None):
+        loader = DataLoader(pairs, 4, sampler=data.DistributedSampler(pairs, 1, 0), **options)
+        if state:
+            loader.load_state_dict(state)
+        loader.sampler.set_epoch(1)
+        return list(loader)
+
+    pairs, options = Pairs(defer(RANDOM)), {"engine": cpu, "seed": 1}
+    loader = DataLoader(pairs, 4, sampler=data.DistributedSampler(pairs, 1, 0), **options)
+    next(iter(loader))
+    cut_short = loader.state_dict()
+    loader.sampler.set_epoch(1)
+    assert_equal([second_epoch(), second_epoch(cut_short)], [list(loader)] * 2)
 
 
 def test_a_state_that_does_not_fit_is_refused(cpu):

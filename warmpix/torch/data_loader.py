@@ -118,9 +118,12 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next pass, here and in a sampler or data set that has `set_epoch`."""
         self._progress.set_epoch(epoch)
+        self._tell_parts(self.epoch)
+
+    def _tell_parts(self, epoch: int) -> None:
         for part in self._parts():
             if hasattr(part, "set_epoch"):
-                part.set_epoch(self.epoch)
+                part.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was given. Any rank's state serves all ranks."""
@@ -131,9 +134,15 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass goes on from there. What it skips is not decoded."""
         self._progress.load(state, self.batch_size)
+        start = state["start"]
+        if start.get("sampler_epoch") is not None:
+            self._tell_parts(start["sampler_epoch"])
+        for generator, saved in zip(self._generators(), start.get("generators", ()), strict=False):
+            generator.set_state(saved.cpu())
 
     def __iter__(self) -> Iterator[Any]:
         """Nothing happens before the first batch is asked for: Lightning sets the epoch late."""
+        self._follow_sampler()
         this = self._progress.begin()
         first = max(this.batches - 1, 0)
         indices = self._begin(this, first)
@@ -175,35 +184,29 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
     def _generator_states(self) -> list[Any]:
         return [generator.get_state() for generator in self._generators()]
 
-    def _part_with_epoch(self) -> Any:
-        parts = reversed(self._parts())
-        return next((p for p in parts if hasattr(p, "set_epoch") and hasattr(p, "epoch")), None)
+    def _sampler_epoch(self) -> int | None:
+        parts = (p for p in reversed(self._parts()) if hasattr(p, "set_epoch"))
+        return next((int(part.epoch) for part in parts if hasattr(part, "epoch")), None)
 
-    def _restore(self, this: Pass) -> None:
-        """Puts the sampler back as it was when a saved pass began."""
-        start, part = this.start, self._part_with_epoch()
-        if part is not None and (saved := start.get("sampler_epoch")) is not None:
-            if int(part.epoch) > saved:  # that epoch was cut short, and the caller has moved on
-                this.epoch, this.batches, this.start = this.epoch + 1, 0, {}
-                self._progress.coming.epoch += 1
-                return
-            part.set_epoch(saved)
-        for generator, state in zip(self._generators(), start.get("generators", ()), strict=False):
-            generator.set_state(state.cpu())
+    def _follow_sampler(self) -> None:
+        """Frameworks tell only the sampler the epoch, and may rebuild the loader for each."""
+        epoch, coming = self._sampler_epoch() or 0, self._progress.coming
+        saved = coming.start.get("sampler_epoch")
+        if saved is None or epoch > saved:  # the latter if the saved epoch was cut short
+            self._progress.set_epoch(max(epoch, coming.epoch + (saved is not None)))
 
     def _begin(self, this: Pass, first: int) -> Iterator[Any] | None:
         """Notes what decides the pass. Returns the sampler's indices from step `first` on.
 
         It draws as torch's DataLoader does, so that a program keeps its order.
         """
-        self._restore(this)
-        states, part = this.start.get("globals"), self._part_with_epoch()
+        states = this.start.get("globals")
         if states is None and self.seed is not None:
             states = randomness.seeded(self.seed, this.epoch)
         this.start = {
             "globals": states or randomness.current(),
             "generators": self._generator_states(),
-            "sampler_epoch": None if part is None else int(part.epoch),
+            "sampler_epoch": self._sampler_epoch(),
         }
         with randomness.drawing_from(dict(states)) if states else nullcontext():
             if isinstance(self.dataset, data.IterableDataset):

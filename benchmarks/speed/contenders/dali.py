@@ -30,13 +30,14 @@ def start(device, with_torch):
     return {"name": f"DALI {nvidia.dali.__version__}"}
 
 
-def _pipeline(batch, device, setting):
+def _pipeline(batch, device, setting, **more):
     return pipeline_def(
         batch_size=batch,
         num_threads=setting.threads,
         device_id=0 if device == "cuda" else None,
         prefetch_queue_depth=feeds.PREFETCH,
         seed=1,
+        **more,
     )
 
 
@@ -160,6 +161,41 @@ class Loader(_Tuned):
 
         feed = DALIGenericIterator([graph()], ["images", "labels"])
         feeds.skip(feed, self._warm_up)
+        feeds.check_batch(next(feed)[0]["images"], self._images.batch, self._device)
+        return feed
+
+
+class Recipe(_Tuned):
+    """Its RandAugment: two steps at 9 of 10. It is spared bicubic filters and erasing."""
+
+    def __init__(self, work, images, device, cleanup):
+        self._paths = images.paths(work.batches)
+        threads = (4, 1.0), (CORES, 0.75), (CORES, 0.9)
+        super().__init__(images, device, [Setting(*pair, decode_crop=True) for pair in threads])
+
+    def _open(self, setting):
+        from nvidia.dali.auto_aug.rand_augment import rand_augment
+
+        paths, options = self._paths, _decoder_options(self._device, setting)
+        mean, std = ([255 * value for value in values] for values in (feeds.MEAN, feeds.STD))
+
+        @_pipeline(self._images.batch, self._device, setting, enable_conditionals=True)
+        def graph():
+            encoded, labels = fn.readers.file(files=paths, shuffle_after_epoch=True)
+            crops = fn.decoders.image_random_crop(encoded, **options)
+            crops = fn.resize(crops, size=[feeds.SIDE, feeds.SIDE])
+            images = fn.crop_mirror_normalize(
+                rand_augment(crops, n=2, m=9, num_magnitude_bins=11),
+                mirror=fn.random.coin_flip(),
+                mean=mean,
+                std=std,
+                dtype=types.FLOAT,
+                output_layout="CHW",
+            )
+            return images, labels
+
+        feed = DALIGenericIterator([graph()], ["images", "labels"])
+        feeds.skip(feed, 6)
         feeds.check_batch(next(feed)[0]["images"], self._images.batch, self._device)
         return feed
 

@@ -7,10 +7,14 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks import recipes
 from benchmarks.speed.contenders import check
 
-SIDE = 224
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+SIDE, MEAN, STD = recipes.SIDE, recipes.MEAN, recipes.STD
+SIDES = {  # of each recipe's views
+    "rand_augment": [SIDE],
+    "multi_crop": [SIDE] * 2 + [recipes.SMALL_SIDE] * recipes.SMALL_CROPS,
+}
 PREFETCH = 2  # batches; the default of both loaders
 PACE = 5000  # images a second
 
@@ -37,17 +41,36 @@ def check_batch(images, batch, device):
     check(-2.2 < lowest < highest < 2.7, f"a batch has values from {lowest} to {highest}")
 
 
-def rate(feed, batch, device, seconds):
-    """Images a second in the steady state, until the last is ready on torch's stream."""
-    skip(feed, _HEAD_START)
+def check_views(views, batch, sides, device):
+    """For augmented batches, whose values have no bounds."""
+    views = views if isinstance(views, list) else [views]
+    found = [(tuple(view.shape), str(view.dtype), view.device.type) for view in views]
+    expected = [((batch, 3, side, side), "torch.float32", device) for side in sides]
+    check(found == expected, f"a batch is {found}")
+    check(all(0 < float(view.std()) < 3 for view in views), "a batch is blank, or not normalised")
+
+
+def endless_sampler(dataset):
+    import torch
+
+    return torch.utils.data.RandomSampler(dataset, num_samples=1 << 40)
+
+
+def rate(feed, batch, device, seconds, workers=0):
+    """Images a second in the steady state, until the last is ready on torch's stream.
+
+    `workers` have two batches ready each, and deliver in waves, of which whole ones are timed.
+    """
+    skip(feed, _HEAD_START + 2 * workers)
     wait_for_stream(device)
     start, taken = time.perf_counter(), 0
-    while taken < _LEAST_TIMED or time.perf_counter() < start + seconds:
-        next(feed)
-        taken += 1
+    while taken < max(_LEAST_TIMED, 3 * workers) or time.perf_counter() < start + seconds:
+        skip(feed, workers or 1)
+        taken += workers or 1
     wait_for_stream(device)
     each = (time.perf_counter() - start) / taken
-    time.sleep(_HEAD_START * each)  # the feed works ahead, and must not in another's turn
+    # The feed works ahead, and must not in another's turn.
+    time.sleep((_HEAD_START + 2 * workers) * each)
     return {"rate": batch / each}
 
 

@@ -17,7 +17,8 @@ import numpy as np
 from PIL import Image
 
 import warmpix
-from benchmarks.speed.contenders import check, feeds
+from benchmarks import recipes
+from benchmarks.speed.contenders import CORES, check, feeds
 from benchmarks.speed.inputs import pillow_image
 
 _SHORTER_SIDE = 256
@@ -266,6 +267,44 @@ class Loader(_Work):
 
 class Loop(Loader):
     measure = staticmethod(feeds.speed_left)
+
+
+class Recipe(Loader):
+    """An unchanged ImageFolder, or one with `defer` for several views, through our DataLoader."""
+
+    def __init__(self, work, images, device, cleanup, cache, recipe):
+        from torchvision.datasets import ImageFolder
+
+        from warmpix.torch import defer
+
+        _Work.__init__(self, images, device, cleanup, _room_for(images, work.batches, cache))
+        transform = getattr(recipes, recipe)()
+        transform = defer(transform) if isinstance(transform, list) else transform
+        folder = ImageFolder(images.folder, transform)
+        self._open(folder, feeds.SIDES[recipe], cleanup, sampler=feeds.endless_sampler(folder))
+
+    def _open(self, dataset, sides, cleanup, **options):
+        from warmpix.torch import DataLoader
+
+        batch, self._cached = self._images.batch, False
+        loader = DataLoader(dataset, batch, engine=self._engine, prefetch=feeds.PREFETCH, **options)
+        self._feed = cleanup.enter_context(closing(iter(loader)))
+        feeds.check_views(next(self._feed)[0], batch, sides, self._device)
+        feeds.skip(self._feed, 16)
+        self._counted()
+
+
+class Shards(Recipe):
+    """WebDataset in a worker for each core, to random resized crops."""
+
+    measure = staticmethod(functools.partial(feeds.rate, workers=CORES))
+
+    def __init__(self, work, images, device, cleanup, cache):
+        from warmpix.torch import defer
+
+        _Work.__init__(self, images, device, cleanup, _room_for(images, work.batches, cache))
+        dataset = recipes.endless_shards(images.shards(), defer(recipes.crop_and_flip()))
+        self._open(dataset, [feeds.SIDE], cleanup, num_workers=CORES)
 
 
 class Memory(_Work):

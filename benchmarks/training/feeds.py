@@ -1,24 +1,22 @@
-"""ResNet-18 training images/s on one GPU, by how it is fed: python -m benchmarks.training FOLDER
+"""ResNet-18 training images/s on one GPU, by how it is fed.
 
 Every feed gives float32 NCHW batches of 256 random resized crops; the model runs in bfloat16,
 channels last. Processes each train a model of their own on the same images, as in a sweep.
 """
 
 import itertools
-import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 import torchvision
-from torchvision import transforms
 
 import warmpix
-from benchmarks.common import fresh_batch, read_folder
+from benchmarks import recipes
+from benchmarks.training.common import Trainer, write_tree
 from tests.support.server import Server
 from warmpix.settings import usable_cores
-from warmpix.torch import IMAGENET, ImageLoader
+from warmpix.torch import ImageLoader
 
 IMAGES, BATCH, PROCESSES = 5120, 256, 4
 RUNS = [(1, "preloaded"), (1, "engine"), (1, "client"), (1, "dataloader")]
@@ -28,9 +26,7 @@ RUNS += [(PROCESSES, feed) for feed in ("preloaded", "client", "dataloader")]
 def open_feed(name, folder, url, seed, processes):
     """Batches, the steps to warm up for, and the steps to time."""
     if name == "dataloader":
-        steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
-        steps += [transforms.ToTensor(), transforms.Normalize(IMAGENET.mean, IMAGENET.std)]
-        dataset = torchvision.datasets.ImageFolder(folder, transforms.Compose(steps))
+        dataset = torchvision.datasets.ImageFolder(folder, recipes.crop_and_flip())
         workers = max(usable_cores() // processes, 1)
         sampler = torch.utils.data.RandomSampler(dataset, num_samples=4 * workers * BATCH)
         loader = torch.utils.data.DataLoader(
@@ -41,11 +37,7 @@ def open_feed(name, folder, url, seed, processes):
             pin_memory=True,
             multiprocessing_context="fork",
         )
-        return (
-            ([t.cuda(non_blocking=True) for t in batch] for batch in loader),
-            workers,
-            3 * workers,
-        )
+        return iter(loader), workers, 3 * workers
     timed = 160 if processes == 1 else 60
     if name == "preloaded":
         images = torch.randn(BATCH, 3, 224, 224, device="cuda")
@@ -60,27 +52,15 @@ def open_feed(name, folder, url, seed, processes):
 
 
 def work(rank, folder, url, barriers, times):
-    model = torchvision.models.resnet18().cuda().to(memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-
-    def train(feed, steps):
-        for images, labels in itertools.islice(feed, steps):
-            with torch.autocast("cuda", torch.bfloat16):
-                output = model(images.contiguous(memory_format=torch.channels_last))
-                loss = torch.nn.functional.cross_entropy(output, labels)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-        torch.cuda.synchronize()
-
+    trainer = Trainer()
     for processes, name in RUNS:
         barriers[PROCESSES].wait()
         if rank < processes:
             feed, warm_up, steps = open_feed(name, folder, url, rank, processes)
-            train(feed, warm_up)
+            trainer.train(itertools.islice(feed, warm_up))
             barriers[processes].wait()
             start = time.monotonic()
-            train(feed, steps)
+            trainer.train(itertools.islice(feed, steps))
             times.put((start, time.monotonic(), steps * BATCH))
             del feed
 
@@ -94,10 +74,7 @@ def main(source):
             "--device", "cuda:0", "--uds", f"{scratch}/http", "--share", f"{scratch}/share"
         ) as server,
     ):
-        for number, data in enumerate(fresh_batch(read_folder(source), IMAGES)):
-            path = Path(scratch, "images", str(number % 8), f"{number}.jpg")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
+        write_tree(source, f"{scratch}/images", IMAGES)
         arguments = f"{scratch}/images", server.url, barriers, times
         workers = torch.multiprocessing.spawn(work, arguments, PROCESSES, join=False)
         for processes, name in RUNS:
@@ -110,7 +87,3 @@ def main(source):
             print(f"{processes} x {name}: {rate:,.0f} images/s, {rate / ceiling:.0%} of preloaded")
         workers.join()
         print(f"the server decoded {server.stats()['decodes']} times for {IMAGES} images")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
