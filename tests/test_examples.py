@@ -47,3 +47,19 @@ def test_embedding_a_folder_gives_the_models_own_embeddings(tmp_path):
     with torch.inference_mode():  # in the example's batches, since their size changes the sums
         expected = [network(part).pooler_output for part in inputs["pixel_values"].split(2)]
     assert_same_tensor(torch.from_numpy(saved["embeddings"]), torch.cat(expected))
+
+
+def test_training_runs_with_either_loader(tmp_path):
+    for number in range(5):
+        path = tmp_path / "images" / str(number % 2) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(jpeg(number))
+    ours = (ROOT / "examples/train_resnet18.py").read_text()
+    theirs = ours.replace("from warmpix.torch import DataLoader  # was: ", "")
+    assert "warmpix" not in theirs
+    for program in ours, theirs:
+        command = [sys.executable, "-c", program, tmp_path / "images", "--epochs", "1"]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.startswith("epoch 0: loss ")
+        assert "nan" not in done.stdout

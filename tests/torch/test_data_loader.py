@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import pickle
+import random
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -346,6 +347,19 @@ def test_a_sampler_that_is_told_a_later_epoch_is_followed(root, cpu):
     cut_short = loader.state_dict()
     loader.sampler.set_epoch(1)
     assert_equal([second_epoch(), second_epoch(cut_short)], [list(loader)] * 2)
+
+
+def test_a_stream_that_shuffles_by_pythons_generator_follows_its_seed(cpu):
+    def order():
+        return next(iter(DataLoader(Stream(defer(FIXED)), 14, engine=cpu)))[1].tolist()
+
+    orders = []
+    for rank in range(2):
+        torch.manual_seed(rank)
+        random.seed(0)
+        orders.append([order(), order()])
+    assert orders[0] == orders[1]
+    assert orders[0][0] != orders[0][1]
 
 
 def test_a_state_that_does_not_fit_is_refused(cpu):

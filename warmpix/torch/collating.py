@@ -120,7 +120,10 @@ class CollatedJob(Job):
     def pack(self) -> None:
         """Readies it for leaving a worker."""
         if self._samples:  # seldom needed, so each tensor among them must not take shared memory
-            self._samples = pickle.dumps(self._samples)
+            own = replaced(
+                self._samples, torch.Tensor, torch.clone
+            )  # a view pickles its whole base
+            self._samples = pickle.dumps(own)
         for request in self.requests:
             files = request.sources
             if isinstance(files, list) and set(map(type, files)) == {bytes} and any(files):
@@ -171,11 +174,12 @@ class CollatedJob(Job):
     def _rows_without(self, bad: set[int]) -> Any:
         """For a batch that the data set made, or whose `collate_fn` called the stand-in."""
         count = max(len(request.sources) for request in self.requests)
-        if not (kept := [row for row in range(count) if row not in bad]):
+        rows = list(range(count))
+        if not (kept := [row for row in rows if row not in bad]):
             raise NothingLeft
 
         def shortened(column: Any) -> Any:
-            if isinstance(column, _Slot) and len(column.picks) == count:
+            if isinstance(column, _Slot) and [row for *_, row in column.picks] == rows:
                 return _Slot(column.picks[kept], True)
             if isinstance(column, list | tuple):
                 if column and all(isinstance(one, _Slot) and one.stacked for one in column):
@@ -209,7 +213,7 @@ class Collator:
 
     def __call__(self, given: Any) -> CollatedJob:
         # A copy, since `collate_fn` may take the samples apart.
-        samples = [replaced(sample, (), id) for sample in given] if self.batches else []
+        samples = replaced(list(given), Placeholder, lambda one: one) if self.batches else []
         job = CollatedJob(self.collate_fn(given), samples, self.skips)
         if get_worker_info() is not None:
             job.pack()

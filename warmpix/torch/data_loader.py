@@ -152,7 +152,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         if folders and folders.begin() and stacks:
             jobs = (folders.job(batch, self._decoding.pins) for batch in indices or ())
         else:
-            jobs = self._collated(collator, indices, first, entropy)
+            jobs = self._collated(collator, indices, first, this)
 
         def seeded() -> Iterator[Job]:
             for number, job in enumerate(jobs, first):
@@ -211,6 +211,8 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         with randomness.drawing_from(dict(states)) if states else nullcontext():
             if isinstance(self.dataset, data.IterableDataset):
                 this.start["seed"] = randomness.draw_seed(self.generator)
+                if not self.num_workers:
+                    this.start["stream"] = randomness.branched(this.start["seed"])
                 return None
             indices = iter(self.sampler if self.batch_sampler is None else self.batch_sampler)
             this.start["seed"] = randomness.draw_seed(self.generator)
@@ -237,13 +239,13 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         collator: Collator,
         indices: Iterator[Any] | None,
         first: int,
-        entropy: tuple[int, ...],
+        this: Pass,
     ) -> Generator[Job, None, None]:
         """The jobs from step `first` on. A stream has to be read up to there."""
         loader, sampler = self._workers(collator)
         sampler.coming, sampler.given = indices or iter(()), deque()
-        # As a worker's are its own, so that the data set's draws do not depend on the model's.
-        states = randomness.seeded(*entropy)
+        # The data set has generators of its own, as in a worker, so that its draws can be repeated.
+        states = dict(this.start.get("stream") or randomness.seeded(this.start["seed"], this.epoch))
         with randomness.drawing_from(states):
             jobs = iter(loader)
         for number in itertools.count(0 if indices is None else first):

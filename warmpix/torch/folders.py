@@ -93,7 +93,7 @@ class Folders(Dataset):  # type: ignore[misc]
     _stand_ins: dict[int, tuple[Any, StandIn]]  # by the id of the folder
 
     def __init__(self, dataset: Any) -> None:
-        vars(self).update(_dataset=dataset, _stand_ins={})
+        self.__dict__.update(_dataset=dataset, _stand_ins={})
         self.stand_ins()  # so that a step which cannot be reproduced is refused at once
 
     @classmethod
@@ -118,7 +118,8 @@ class Folders(Dataset):  # type: ignore[misc]
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        samples, places = [], []
+        samples: list[Any] = []
+        places: list[int] = []
         for leaf, own, among in _located(self._dataset, list(indices)):
             if _is_plain_folder(leaf):
                 paths, targets = self._read(leaf, own)

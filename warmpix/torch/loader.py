@@ -166,6 +166,7 @@ class ImageLoader:
     ) -> None:
         check_engine(engine)
         self.classes: list[str] = []
+        self.samples: list[Any]
         search = Search()
         if isinstance(data, str | os.PathLike):
             self.classes, self.samples = _read_tree(data, search)

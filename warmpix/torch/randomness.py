@@ -36,13 +36,21 @@ def drawing_from(states: States) -> Iterator[None]:
         _install(former)
 
 
-def seeded(*entropy: int) -> States:
-    seeds = np.random.SeedSequence(entropy).generate_state(3).tolist()
+def _from_seeds(torchs: int, numpys: int, pythons: int) -> States:
     with drawing_from(states := current()):
-        torch.default_generator.manual_seed(seeds[0])
-        np.random.seed(seeds[1])
-        random.seed(seeds[2])
+        torch.default_generator.manual_seed(torchs)
+        np.random.seed(numpys)
+        random.seed(pythons)
     return states
+
+
+def seeded(*entropy: int) -> States:
+    return _from_seeds(*np.random.SeedSequence(entropy).generate_state(3).tolist())
+
+
+def branched(torchs: int) -> States:
+    """NumPy's and Python's are seeded by a draw from their own, so ranks that agree still do."""
+    return _from_seeds(torchs, int(np.random.randint(1 << 31)), random.getrandbits(64))
 
 
 def draw_seed(generator: Any = None) -> int:
