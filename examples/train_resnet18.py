@@ -1,9 +1,10 @@
 """Trains and evaluates a ResNet-18. Needs torch and torchvision.
 
-    python examples/train_resnet18.py DIR [--val DIR]
+    python examples/train_resnet18.py DIR [--val DIR] [--url http://127.0.0.1:8000]
 
 DIR has one folder of images for each class. Without --val, a fifth of them is held out.
-It is an ordinary torchvision program, but for the line that imports DataLoader.
+It is an ordinary torchvision program, but for the line that imports DataLoader. With --url, the
+images are cached by a server that was started with --share, and outlive this process.
 """
 
 import argparse
@@ -54,6 +55,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder")
     parser.add_argument("--val")
+    parser.add_argument("--url")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=128)
     args = parser.parse_args()
@@ -65,6 +67,10 @@ def main():
         kept = Subset(folder, [n for n in range(len(folder)) if n % 5])
         held_out = Subset(held_out, range(0, len(folder), 5))
     options = {"batch_size": args.batch_size, "pin_memory": DEVICE == "cuda"}
+    if args.url:
+        from warmpix import Client
+
+        options["engine"] = Client(args.url, share=True)
     training = DataLoader(kept, shuffle=True, **options)
     validation = DataLoader(held_out, **options)
 

@@ -386,6 +386,21 @@ def test_a_bad_file_raises_with_its_name_after_the_batches_before_it(tmp_path, c
             next(batches)
 
 
+@pytest.mark.parametrize(
+    ("name", "method"), [("cpu", "spawn"), pytest.param("cuda:0", "fork", marks=GPU.marks)]
+)
+def test_a_loader_that_is_built_from_its_parts_gives_tensors(tmp_path, open_engine, name, method):
+    engine = open_engine(name)
+    write_tree(tmp_path, with_bad([9]))
+    ours = DataLoader(ImageFolder(tmp_path, FIXED), 7, pin_memory=True, engine=engine)
+    names = "dataset", "batch_sampler", "collate_fn", "pin_memory"
+    parts = {name: getattr(ours, name) for name in names}
+    batches = iter(data.DataLoader(**parts, num_workers=1, multiprocessing_context=method))
+    assert_equal(next(batches)[0], expected(range(7)))
+    with pytest.raises(warmpix.NotAnImageError, match=r"09\.jpg"):
+        next(batches)
+
+
 def test_a_data_sets_own_error_comes_in_its_turn(cpu):
     batches = iter(DataLoader(Pairs(defer(FIXED), target=lambda n: 1 / (n - 9)), 4, engine=cpu))
     assert [len(next(batches)[0]) for _ in range(2)] == [4, 4]

@@ -1,11 +1,14 @@
 """The recipes of docs/training.md."""
 
+import random
+
 import pytest
 
 from tests.conftest import GPU
 from tests.support.datasets import (
     FILES,
     FIXED,
+    RANDOM,
     Pairs,
     assert_equal,
     expected,
@@ -42,6 +45,24 @@ def test_webdataset(tmp_path, options, batched):
     check(batch[:2] for batch in batches)
     for _, labels, captions in batches:
         assert list(captions) == [f"no. {n}" for n in labels]
+
+
+def test_webdataset_resumes(tmp_path, options):
+    wds, shards = pytest.importorskip("webdataset"), write_shards(tmp_path)
+
+    def loader():
+        dataset = wds.WebDataset(shards, shardshuffle=2, seed=0).shuffle(5, rng=random)
+        return DataLoader(
+            dataset.to_tuple("jpg", "cls").map_tuple(defer(RANDOM), int), 2, **options
+        )
+
+    first, second = loader(), loader()
+    batches = iter(first)
+    for _ in range(3):
+        next(batches)
+    second.load_state_dict(first.state_dict())
+    assert_equal(rest := list(second), list(batches))
+    assert len(rest) == 5
 
 
 @pytest.fixture
