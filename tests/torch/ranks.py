@@ -33,17 +33,24 @@ def with_lightning(folder, engine):
             self.seen.append(batch)
             return self.layer(batch[0].float().mean()[None]).sum()
 
+        def predict_step(self, batch, index):
+            return batch
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 1e-6)
+
+    common = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "logger": False}
+    common |= {"enable_progress_bar": False, "enable_model_summary": False}
 
     def fit(name, make_loader, in_hook, step=None):
         saving = ModelCheckpoint(folder / name, "{step}", every_n_train_steps=1, save_top_k=-1)
         trainer = lightning.Trainer(
-            accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, logger=False,
-            callbacks=[] if step else [saving], enable_checkpointing=not step,
-            enable_progress_bar=False, enable_model_summary=False,
+            max_epochs=3,
+            callbacks=[] if step else [saving],
+            enable_checkpointing=not step,
             reload_dataloaders_every_n_epochs=int(in_hook),
-        )  # fmt: skip
+            **common,
+        )
         model, checkpoint = Model(make_loader), step and folder / name / f"step={step}.ckpt"
         trainer.fit(model, None if in_hook else make_loader(), ckpt_path=checkpoint)
         return model.seen
@@ -62,7 +69,8 @@ def with_lightning(folder, engine):
         for name, make in loaders.items():
             name += " rebuilt" * in_hook
             runs[name] = {step: fit(name, make, in_hook, step) for step in (None, 5, 8)}
-    return runs
+    trainer = lightning.Trainer(**common)
+    return runs, trainer.predict(Model(None), DataLoader(tree, 2, **options))
 
 
 def with_accelerate(folder, engine):

@@ -38,7 +38,8 @@ def labels_of(batches):
 
 
 def test_lightning(tmp_path):
-    ranks = on_two_ranks("lightning", tmp_path)
+    ranks, predicted = zip(*on_two_ranks("lightning", tmp_path), strict=True)
+    assert list(map(labels_of, predicted)) == [list(range(rank, 14, 2)) for rank in range(2)]
     assert len(ranks[0]) == 6
     for name in ranks[0]:
         steps, bad = (7, {0, 5}) if "deferred" in name else (4, set())

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,8 +49,8 @@ def _sources_of(requests: list[Request]) -> list[Any]:
     parts = [r.sources.files() if isinstance(r.sources, Parcel) else r.sources for r in requests]
     if (hints := requests[0].hints) is None:
         kind = Unchanging if all(isinstance(part, Unchanging) for part in parts) else list
-        return kind(itertools.chain(*parts))
-    sources = Hinted(itertools.chain(*parts))
+        return functools.reduce(operator.iadd, parts, kind())
+    sources = functools.reduce(operator.iadd, parts, Hinted())
     sources.hints = hints.take(_joined(requests, "samples"), 0)
     return sources
 

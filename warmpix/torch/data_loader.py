@@ -214,7 +214,8 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
                 if not self.num_workers:
                     this.start["stream"] = randomness.branched(this.start["seed"])
                 return None
-            indices = iter(self.sampler if self.batch_sampler is None else self.batch_sampler)
+            begun = iter(self.sampler if self.batch_sampler is None else self.batch_sampler)
+            indices = map(next, itertools.repeat(begun))  # a second `iter` restarts Lightning's
             this.start["seed"] = randomness.draw_seed(self.generator)
             return itertools.chain(list(itertools.islice(indices, first, first + 1)), indices)
 

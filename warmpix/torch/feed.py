@@ -6,7 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from threading import Event
 from typing import Any
 
@@ -104,9 +104,10 @@ class Feed:
         for request, views in enumerate(outputs):
             for row, error in sorted(bad_rows(views).items()):
                 self._report(job.name(request, row), error)
-        with suppress(NothingLeft):
+        try:
             return [job.assemble(outputs)]
-        return []
+        except NothingLeft:
+            return []
 
     def _again(self, job: Job | None, step: int) -> list[Any]:
         return self._batch_of(job, self._caller.make([job], step + 1)[0]) if job else []
