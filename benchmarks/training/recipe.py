@@ -4,6 +4,7 @@ Three curves are too few for a fourth to stay between them at every step. So a c
 their spread if it is no further from their mean than two of them are from each other.
 """
 
+import gc
 import itertools
 import statistics
 import tempfile
@@ -54,6 +55,7 @@ def _curves(kind, folder, args, **options):
     """For each seed, the mean loss in each stretch of steps."""
     curves, batch = [], max(args.batch // 4, 2)
     for seed in _SEEDS:
+        gc.collect()  # or a forked worker might free the last run's tensors, which needs CUDA
         torch.manual_seed(seed)
         trainer = Trainer(args.device, CLASSES)
         losses = trainer.train(
