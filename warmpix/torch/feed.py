@@ -146,7 +146,7 @@ class Feed:
                     yield job, outputs, not more
         finally:
             left.set()
-            threads.shutdown(cancel_futures=True)
+            threads.shutdown()  # cancels none, as a later call would wait for its turn for ever
         if source.error:
             raise source.error
 
