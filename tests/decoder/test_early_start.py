@@ -18,7 +18,7 @@ PADDING = {"small": b"", "large": bytes(500_000)}  # hashed on the host, and on 
 SIZES = pytest.mark.parametrize("padding", PADDING.values(), ids=PADDING)
 
 
-def make_eager(engine):
+def make_it_start_early(engine):
     """Returns the files that it cached, and a count of the launches from then on."""
     known = [jpeg(1000 + seed) for seed in range(8)]
     engine.add(known)
@@ -44,7 +44,7 @@ def check(engine, files):
 
 @SIZES
 def test_a_batch_of_all_kinds_is_decoded_once(kernels, padding):
-    known, launches = make_eager(kernels)
+    known, launches = make_it_start_early(kernels)
     new, turned = jpeg(0, 200, 150) + padding, jpeg(1, xmp=b'<x tiff:Orientation="8"/>')
     whole = jpeg(2, 200, 200)
     others = [unfinished(3), save(picture(4), "PNG"), whole[:-900] + whole[-2:]]
@@ -60,7 +60,7 @@ def test_a_batch_of_all_kinds_is_decoded_once(kernels, padding):
 @SIZES
 @pytest.mark.parametrize("lack", ["blocks", "tables", "patches"])
 def test_a_guess_that_is_too_small_is_made_good(kernels, padding, lack):
-    _, launches = make_eager(kernels)
+    _, launches = make_it_start_early(kernels)
     make = {
         "blocks": lambda: [save(Image.new("L", (4000, 3000), 9), optimize=True)],
         "tables": lambda: [
@@ -75,10 +75,10 @@ def test_a_guess_that_is_too_small_is_made_good(kernels, padding, lack):
 
 
 @SIZES
-def test_hits_end_the_eagerness(kernels, padding):
+def test_hits_end_the_early_starts(kernels, padding):
     data = jpeg(0) + padding
     kernels.add(data)
-    _, launches = make_eager(kernels)
+    _, launches = make_it_start_early(kernels)
     for _ in range(3):
         assert check(kernels, [data]) == [("cuda", True)]
         assert (launches["decode_entropy"], launches["inverse_dct"]) == (1, 0)
@@ -88,7 +88,7 @@ def test_hits_end_the_eagerness(kernels, padding):
 def test_an_unexpected_hit_does_not_wait_for_the_work_that_it_started(kind):
     with closing(open_rig(kind, 1 << 20)) as rig:
         engine = rig.engine
-        known, launches = make_eager(engine)
+        known, launches = make_it_start_early(engine)
         (lane,) = engine._runtime.codec.idle
         rig.stall(lane.stream, brief=True)
         assert engine.add(known[0])[0].cached
@@ -100,7 +100,7 @@ def test_an_unexpected_hit_does_not_wait_for_the_work_that_it_started(kind):
 def test_a_guess_fails_no_image_that_memory_can_hold(open_engine, monkeypatch, mebibytes):
     """The file needs 10.4 MiB. With less than 17, either the guess or its planes are refused."""
     engine = open_engine("emulated")
-    make_eager(engine)
+    make_it_start_early(engine)
     device = engine._runtime.device
     allocate, refused = device.allocate, []
 

@@ -166,7 +166,6 @@ def test_packing(native, layout, first, last):
     del jobs[-1]  # one that is dropped must leave the queue whole
     for job, target in zip(reversed(jobs), targets[2::-1], strict=True):
         job.synchronize()
-        assert job.done()
         assert_same_bytes(target, bytes(16) + whole[start:end] + b"\0")
 
 

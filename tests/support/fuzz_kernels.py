@@ -39,9 +39,9 @@ from warmpix.sources.files import Files
 FAILURES = BUILD.with_name("fuzz")
 HANG_SECONDS = 120  # for one batch, which takes some tens of milliseconds
 # A stray access shows only where it leaves an array, and a batch's files share theirs. So many
-# batches are small, and only half are eager, which leaves room to spare.
+# batches are small, and only half start early, which leaves room to spare.
 BATCH_SIZES = (1, 2, 3, 8, 50)
-WAYS = [(eager, inbox) for eager in (False, True) for inbox in (0, INBOX_BYTES)]  # and so run size
+WAYS = [(early, inbox) for early in (False, True) for inbox in (0, INBOX_BYTES)]  # and so run size
 
 
 @contextmanager

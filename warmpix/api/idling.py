@@ -1,4 +1,4 @@
-"""Tells a caller when the host's share of its call is done, so that it can start the next."""
+"""Tells a caller when its next call would no longer be in the way of this one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,8 @@ _listener: ContextVar[Callable[[], None] | None] = ContextVar("idle_listener", d
 
 @contextmanager
 def when_idle(listener: Callable[[], None]) -> Iterator[None]:
-    """Calls in this scope run `listener` before they wait for progressive files or Pillow."""
+    """Calls in this scope run `listener` once all that is left is to wait for progressive files
+    or Pillow, or to draw random steps."""
     token = _listener.set(listener)
     try:
         yield

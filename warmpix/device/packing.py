@@ -42,9 +42,6 @@ class Packing:
             if error := read_file(part, statuses[row], target[first:stop], first - offset):
                 statuses[row, ERROR] = error
 
-    def done(self) -> bool:
-        return True
-
     def synchronize(self) -> None:
         pass
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from warmpix.api.admit import Admit, AdmitPeak, admit_all
+from warmpix.api.idling import note_idle
 from warmpix.api.outputs import view_of_output
 from warmpix.api.tensors import Batch, MemoryHold
 from warmpix.cache.columns import ADDRESS, SIDES, originals_of
@@ -100,6 +101,7 @@ class BatchWriter:
     def flush(self) -> None:
         """Rows may fail until this has returned."""
         if self._augmenting:
+            note_idle()  # a next call begins with reading and the GPU, and leaves the GIL to this
             self._augmenting.flush()
 
     def _resize(self, rows: Ints, layouts: Ints, boxes: Ints | None = None) -> None:

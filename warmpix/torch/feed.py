@@ -130,7 +130,7 @@ class Feed:
         sizes = itertools.chain([1], itertools.repeat(per_call))
         threads, left = ThreadPoolExecutor(min(calls_ahead + 1, _MOST_THREADS), "loader"), Event()
         ahead: deque[tuple[list[Job], Future[list[Outputs]]]] = deque()
-        # A call starts once the one before it only waits. Sooner, they would fight for the GIL.
+        # A call starts once the one before is nearly done. Sooner, they would fight for the GIL.
         turn = Event()
         turn.set()
         try:

@@ -64,11 +64,6 @@ static void run_unit(Work *work, long number) {
   if (error) status->error = error;
 }
 
-static PyObject *done(PyObject *self, PyObject *unused) {
-  (void)unused;
-  return PyBool_FromLong(work_is_done(&((Job *)self)->work));
-}
-
 static PyObject *synchronize(PyObject *self, PyObject *unused) {
   Work *work = &((Job *)self)->work;
   (void)unused;
@@ -146,7 +141,7 @@ static PyObject *begin(PyTypeObject *type, PyObject *args, PyObject *keywords) {
 }
 
 static PyMethodDef methods[] = {
-    {"done", done, METH_NOARGS, NULL}, {"synchronize", synchronize, METH_NOARGS, NULL}, {0}};
+    {"synchronize", synchronize, METH_NOARGS, NULL}, {0}};
 static PyType_Slot slots[] = {{Py_tp_new, begin}, {Py_tp_dealloc, drop}, {Py_tp_methods, methods}, {0}};
 static PyType_Spec spec = {"warmpix.device._native.Packing", sizeof(Job), 0, Py_TPFLAGS_DEFAULT, slots};
 
