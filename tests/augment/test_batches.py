@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -123,6 +124,33 @@ def test_work_that_would_hold_the_gpu_is_refused(engine):
         engine.batch(jpeg(0, 600, 600), spec)
 
 
+def test_memory_that_would_fill_the_gpu_is_refused(engine):
+    steps = [{"step": "resize", "size": side} for side in (20, *range(9000, 9009))]
+    with pytest.raises(warmpix.TooLargeError, match="bytes, and the most"):
+        engine.batch(jpeg(0, 9, 9), Transform(augment=steps, resize=8))
+
+
+def test_a_crop_on_the_host_makes_nothing_larger_than_its_ends(open_engine):
+    crops = [{"step": "crop", "size": size, "centre": True} for size in ((1, 9000), (9000, 1))]
+    engine = open_engine("cpu")
+    engine.add(FILES[0])
+    tracemalloc.start()
+    try:
+        assert engine.batch(FILES[0], Transform(augment=crops)).shape == (1, 9000, 1, 3)
+        assert tracemalloc.get_traced_memory()[1] < 9000 * 9000 // 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_deep_steps_are_compared_in_one_pass():
+    def deep(depth):
+        return [{"step": "choose", "options": [deep(depth - 1)]}] if depth else []
+
+    first, again, other = (Transform(augment=deep(depth)) for depth in (50, 50, 60))
+    assert first == again != other
+    assert hash(first.augment) == hash(again.augment)
+
+
 def nested(depth):
     return [{"step": "choose", "count": 9, "options": [nested(depth - 1)] * 2}] if depth else []
 
@@ -138,6 +166,7 @@ WRONG = [
     ({"augment": [{"step": "choose", "options": [[]], "weights": [0]}]}, "too few options"),
     ({"augment": [{"step": "flip"}] * 65}, "64 steps"),
     ({"augment": nested(4)}, "2,048 in all"),
+    ({"erase": [{"area": (0, 60)}]}, r"erase\.0\.area"),
     ({"erase": [{"value": [300]}]}, "uint8 cannot hold"),
     ({"erase": [{"value": [1, 2]}]}, "one for each of 3"),
     ({"erase": [{}], "ragged": True}, "do not go together"),

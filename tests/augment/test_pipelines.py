@@ -96,6 +96,7 @@ def test_a_list_gives_views():
         ([v1.RandomErasing()], "RandomErasing: it is given a PIL image"),
         ([v2.ToImage(), v2.RandomErasing(value="random")], "noise into bytes"),
         ([v2.ToImage(), v2.RandomErasing(), FLIP], "Flip: it follows an erasing"),
+        ([v2.ToImage(), erasing(0), v1.ToPILImage(), v1.Grayscale()], "follows an erasing"),
         ([v2.RandomApply([v1.ToTensor()])], "RandomApply: it holds a step that converts"),
         ([v2.RandomRotation(9, v2.InterpolationMode.LANCZOS)], "RandomRotation: .*filters"),
         ([v2.Pad(-1)], "Pad: .*padding"),

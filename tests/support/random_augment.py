@@ -74,7 +74,7 @@ def _transform(rng):
     fields = {"augment": _steps(rng, 1, 4), "layout": rng.choice(["NCHW", "NHWC"])}
     if rng.random() < 0.5:
         return warmpix.Transform(**fields, ragged=True)
-    erasing = {"area": (0, 1.5), "count": (0, 3), "value": [7], "per_pixel": rng.random() < 0.5}
+    erasing = {"area": (0, 1), "count": (0, 3), "value": [7], "per_pixel": rng.random() < 0.5}
     fields |= {"dtype": (dtype := rng.choice(["uint8", "bfloat16", "float32"]))}
     erasing["deviation"] = [int(dtype != "uint8")]
     return warmpix.Transform(

@@ -460,3 +460,89 @@ def test_a_decoded_image_is_refused_with_the_remedy():
 def test_a_wrong_argument_is_named(options):
     with pytest.raises(warmpix.InvalidArgumentError, match=next(iter(options))):
         DataLoader([], **options)
+
+
+def as_rank(monkeypatch, rank):
+    monkeypatch.setattr("warmpix.torch.data_loader.rank_and_world_size", lambda: (rank, 2))
+
+
+class Drawing(data.Dataset):
+    stand_in = defer(FIXED)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.stand_in(FILES[index]), index, random.getrandbits(40)
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+@pytest.mark.parametrize("seeds", [(5, 5), (5, 6)])
+def test_ranks_that_are_seeded_apart_resume_apart(cpu, monkeypatch, seeds, own_generator):
+    def build(rank):
+        as_rank(monkeypatch, rank)
+        torch.manual_seed(0 if own_generator else seeds[rank])
+        generator = torch.Generator().manual_seed(seeds[rank]) if own_generator else None
+        sampler = data.WeightedRandomSampler([1] * 12, 16, generator=generator)
+        return DataLoader(Drawing(), 4, sampler=sampler, engine=cpu)
+
+    first = build(0)
+    next(iter(first))
+    state, orders = first.state_dict(), []
+    for rank in range(2):
+        loader = build(rank)
+        loader.load_state_dict(state)
+        orders.append([indices.tolist() for _, indices, _ in loader])
+    assert (len(orders[1]), orders[0] == orders[1]) == (3, seeds[0] == seeds[1])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_data_sets_own_draws_repeat_in_no_rank_or_resumed_pass(cpu, monkeypatch, workers):
+    def draws(batches):
+        return {number for *_, numbers in batches for number in numbers.tolist()}
+
+    first, resumed, other = (
+        DataLoader(Drawing(), 2, num_workers=workers, seed=1, engine=cpu) for _ in range(3)
+    )
+    seen = draws(itertools.islice(first, 3))
+    resumed.load_state_dict(first.state_dict())
+    seen |= draws(resumed)
+    as_rank(monkeypatch, 1)
+    assert len(seen | draws(other)) == 24
+
+
+@pytest.mark.parametrize("collate", [None, lambda samples: samples[0]])
+def test_one_placeholder_twice_gives_two_tensors(cpu, collate):
+    samples = [(image := defer(FIXED)(file), image) for file in FILES[:2]]
+    ((first, second),) = DataLoader(samples, 2, collate_fn=collate, engine=cpu)
+    first.zero_()
+    assert second.any()
+
+
+@pytest.mark.filterwarnings("ignore:skipping")
+def test_skipping_lets_collate_fn_change_a_sample_only_once(cpu):
+    def collate(samples):
+        for _, tensor, array in samples:
+            tensor += 100
+            array += 100
+        return data.default_collate(samples)
+
+    samples = [(defer(FIXED)(f), torch.ones(1), torch.ones(1).numpy()) for f in (b"x", FILES[0])]
+    ((_, *targets),) = DataLoader(samples, 2, collate_fn=collate, on_error="skip", engine=cpu)
+    assert [target.tolist() for target in targets] == [[[101]]] * 2
+
+
+class TwoCrops:
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __call__(self, image):
+        return [self.transform(image), self.transform(image)]
+
+
+def test_a_folders_transform_may_be_a_class_around_stand_ins(root, cpu):
+    ours = DataLoader(ImageFolder(root, TwoCrops(defer(FIXED))), 4, engine=cpu)
+    assert_equal(list(data.DataLoader(ImageFolder(root, TwoCrops(FIXED)), 4)), list(ours))
+    assert cpu.stats()["decodes"] == len(FILES)
+    with pytest.raises(warmpix.InvalidArgumentError, match=r"TwoCrops.*defer\(pipeline\)"):
+        DataLoader(ImageFolder(root, TwoCrops(FIXED)), 4, engine=cpu)

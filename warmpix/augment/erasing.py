@@ -15,7 +15,7 @@ from warmpix.augment.values import (
     Model,
     Number,
     PositiveRange,
-    WeightRange,
+    ShareRange,
     pick,
 )
 from warmpix.device.base import Ints
@@ -39,7 +39,7 @@ class Erasing(Model):
     """
 
     p: Chance = 0.5
-    area: WeightRange = (0.02, 1 / 3)
+    area: ShareRange = (0.02, 1 / 3)
     ratio: PositiveRange = (0.3, 1 / 0.3)
     count: CountRange = (1, 1)
     value: _PerChannel = (0,)

@@ -40,8 +40,9 @@ def _places(first: int, count: int, length: int, mode: Any) -> NDArray[Any]:
 
 def _crop(image: Image.Image, op: np.void) -> Image.Image:
     pixels, corner = np.asarray(image), op["values"][:2].astype(int).tolist()
-    for axis, (first, count) in enumerate(zip(corner, op["size"].tolist(), strict=True)):
-        places = _places(first, count, pixels.shape[axis], PADDINGS[op["mode"]])
+    for axis in (op["size"] / pixels.shape[:2]).argsort().tolist():  # any that shrinks goes first
+        count, mode = int(op["size"][axis]), PADDINGS[op["mode"]]
+        places = _places(corner[axis], count, pixels.shape[axis], mode)
         outside, pixels = places == pixels.shape[axis], pixels.take(places, axis, mode="clip")
         pixels.swapaxes(0, axis)[outside] = _fill_of(op)
     return Image.fromarray(pixels)

@@ -11,6 +11,7 @@ from warmpix.transform import views
 from warmpix.transform.spec import Transform
 
 _MOST_TAPS = 1 << 31  # that one thread block reads for an image; a few seconds' work
+_MOST_BYTES = 1 << 31  # that the steps make of an image
 _NUMBERS = {name: number for number, name in enumerate(KINDS)}
 
 
@@ -42,7 +43,7 @@ class Plan:
         self.sides, self._max_pixels = sides.copy(), max_pixels
         self.stages: list[Chains | Resizes] = []
         self.failures: dict[int, SourceError] = {}
-        self._taps = np.zeros(len(sides), np.int64)
+        self._taps, self._bytes = np.zeros((2, len(sides)), np.int64)
         self._begin_chains()
 
     def _begin_chains(self) -> None:
@@ -83,6 +84,7 @@ class Plan:
             self.fail(rows[at], error)
         sizes = aligned(3 * self.pixels(rows))
         ends = sizes.cumsum()
+        self._bytes[rows] += sizes
         table["target"] = ends - sizes
         self.stages.append(Resizes(rows, table, int(ends[-1]), transform))
         self._begin_chains()
@@ -106,6 +108,7 @@ class Plan:
         counts, image = counts[rows], aligned(3 * self._largest[rows])
         sizes = np.column_stack([image, image * (counts > 1), aligned(self._spare[rows])])
         starts = sizes.cumsum().reshape(-1, 3) - sizes
+        self._bytes[rows] += sizes.sum(axis=1)
         table = np.empty(len(rows), CHAIN)
         table["target"], table["other"], table["spare"] = starts.T
         table["size"], table["ops"] = self._first_sides[rows], counts
@@ -115,11 +118,11 @@ class Plan:
 
     def finish(self) -> None:
         self._end_chains()
-        for row in (self._taps > _MOST_TAPS).nonzero()[0].tolist():
-            reason = (
-                f"augmenting it reads {self._taps[row]:,} pixels, and the most is {_MOST_TAPS:,}"
-            )
-            self.fail(row, TooLargeError(f"{reason}; resize it first"))
+        limits = (self._taps, _MOST_TAPS, "pixels read"), (self._bytes, _MOST_BYTES, "bytes")
+        for needs, most, unit in limits:
+            for row in (needs > most).nonzero()[0].tolist():
+                reason = f"augmenting it takes {needs[row]:,} {unit}, and the most is {most:,}"
+                self.fail(row, TooLargeError(f"{reason}; resize it first"))
 
     @property
     def nbytes(self) -> int:

@@ -34,13 +34,19 @@ Count: TypeAlias = Annotated[int, Field(ge=0, le=64), _NO_FLAG]
 Level: TypeAlias = Annotated[int, Field(ge=0, le=255), _NO_FLAG]
 Colour: TypeAlias = tuple[Level, Level, Level]
 Range: TypeAlias = Annotated[tuple[Number, Number], AfterValidator(_rising)]
-WeightRange: TypeAlias = Annotated[tuple[Weight, Weight], AfterValidator(_rising)]
+ShareRange: TypeAlias = Annotated[tuple[Chance, Chance], AfterValidator(_rising)]
 PositiveRange: TypeAlias = Annotated[tuple[Positive, Positive], AfterValidator(_rising)]
 CountRange: TypeAlias = Annotated[tuple[Count, Count], AfterValidator(_rising)]
 
 
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __eq__(self, other: object) -> bool:
+        """pydantic's own compares unequal members twice, and so a deep tree for ever."""
+        return type(other) is type(self) and all(
+            getattr(self, name) == getattr(other, name) for name in type(self).model_fields
+        )
 
 
 def pick(numbers: Floats, count: Any) -> Any:

@@ -83,6 +83,17 @@ def _placeholders_in(value: Any) -> list[Placeholder]:
     return found
 
 
+def _copied(samples: list[Any]) -> list[Any]:
+    """`collate_fn` may change samples in place, and a view of a tensor pickles its whole base."""
+
+    def copy(one: Any) -> Any:
+        if isinstance(one, Placeholder):
+            return one
+        return one.clone() if isinstance(one, torch.Tensor) else one.copy()
+
+    return [replaced(sample, (torch.Tensor, np.ndarray), copy) for sample in samples]
+
+
 def _slot_of_revived(one: Placeholder) -> _Slot:
     return _Slot(
         [(image.source[0], view, image.source[1]) for image, view in one.picks], one.stacked
@@ -120,10 +131,7 @@ class CollatedJob(Job):
     def pack(self) -> None:
         """Readies it for leaving a worker."""
         if self._samples:  # seldom needed, so each tensor among them must not take shared memory
-            own = replaced(
-                self._samples, torch.Tensor, torch.clone
-            )  # a view pickles its whole base
-            self._samples = pickle.dumps(own)
+            self._samples = pickle.dumps(self._samples)
         for request in self.requests:
             files = request.sources
             if isinstance(files, list) and set(map(type, files)) == {bytes} and any(files):
@@ -156,7 +164,7 @@ class CollatedJob(Job):
     def _collated_without(self, bad: list[list[int]]) -> Any:
         """Only `collate_fn` knows what a sample becomes in its batch."""
         samples: Any = self._samples
-        samples = pickle.loads(samples) if isinstance(samples, bytes) else samples
+        samples = pickle.loads(samples) if isinstance(samples, bytes) else _copied(samples)
         gone = {at for owners, rows in zip(self._owners, bad, strict=True) for at in owners[rows]}
         kept = [replaced(s, _Slot, self._revived) for at, s in enumerate(samples) if at not in gone]
         if not kept:
@@ -214,6 +222,7 @@ class Collator:
     def __call__(self, given: Any) -> CollatedJob:
         # A copy, since `collate_fn` may take the samples apart.
         samples = replaced(list(given), Placeholder, lambda one: one) if self.batches else []
+        samples = _copied(samples) if self.skips else samples
         job = CollatedJob(self.collate_fn(given), samples, self.skips)
         if get_worker_info() is not None:
             job.pack()

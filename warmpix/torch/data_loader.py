@@ -126,15 +126,22 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
                 part.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was given. Any rank's state serves all ranks."""
+        """The place after the last batch that was given. Other ranks may load it too."""
         state = self._progress.state(self.batch_size)
         state["start"].setdefault("generators", self._generator_states())
+        state["start"]["owner"] = self._owner()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass goes on from there. What it skips is not decoded."""
         self._progress.load(state, self.batch_size)
-        start = state["start"]
+        start, (rank, seeds) = self._progress.coming.start, self._owner()
+        saved_rank, saved_seeds = start.pop("owner", (rank, seeds))
+        if saved_rank != rank:  # generators that each rank seeds in its own way must stay apart
+            if self.seed is None and saved_seeds[0] != seeds[0]:
+                start.pop("globals", None)
+            if saved_seeds[1:] != seeds[1:]:
+                start.pop("generators", None)
         if start.get("sampler_epoch") is not None:
             self._tell_parts(start["sampler_epoch"])
         for generator, saved in zip(self._generators(), start.get("generators", ()), strict=False):
@@ -180,6 +187,11 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
     def _generators(self) -> list[Any]:
         found = (getattr(part, "generator", None) for part in (self, *self._parts()))
         return list({id(one): one for one in found if isinstance(one, torch.Generator)}.values())
+
+    def _owner(self) -> tuple[int, list[int]]:
+        """The rank, and the seeds of torch's global generator and of the others."""
+        generators = torch.default_generator, *self._generators()
+        return rank_and_world_size()[0], [generator.initial_seed() for generator in generators]
 
     def _generator_states(self) -> list[Any]:
         return [generator.get_state() for generator in self._generators()]
@@ -246,7 +258,10 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         loader, sampler = self._workers(collator)
         sampler.coming, sampler.given = indices or iter(()), deque()
         # The data set has generators of its own, as in a worker, so that its draws can be repeated.
-        states = dict(this.start.get("stream") or randomness.seeded(this.start["seed"], this.epoch))
+        # Only a stream's start anew on resuming, and may have to agree between ranks.
+        apart = () if indices is None else (rank_and_world_size()[0], first)
+        entropy = this.start["seed"], this.epoch, *apart
+        states = dict(this.start.get("stream") or randomness.seeded(*entropy))
         with randomness.drawing_from(states):
             jobs = iter(loader)
         for number in itertools.count(0 if indices is None else first):

@@ -32,6 +32,13 @@ def _is_plain_folder(dataset: Any) -> bool:
     )
 
 
+def _holds_stand_ins(transform: Any) -> bool:
+    """As a class does that makes several views."""
+    found: list[StandIn] = []
+    replaced(transform, StandIn, found.append)
+    return bool(found)
+
+
 def _leaves(dataset: Any) -> Iterator[Any]:
     if _works_as(dataset, Subset):
         yield from _leaves(dataset.dataset)
@@ -90,7 +97,7 @@ class Folders(Dataset):  # type: ignore[misc]
     images. Attributes are those of that data set, which it never changes itself."""
 
     _dataset: Any
-    _stand_ins: dict[int, tuple[Any, StandIn]]  # by the id of the folder
+    _stand_ins: dict[int, tuple[Any, Any]]  # by the id of the folder
 
     def __init__(self, dataset: Any) -> None:
         self.__dict__.update(_dataset=dataset, _stand_ins={})
@@ -129,17 +136,20 @@ class Folders(Dataset):  # type: ignore[misc]
             places += among or []
         return _in_order(samples, places)
 
-    def _stand_in(self, folder: Any) -> StandIn:
+    def _stand_in(self, folder: Any) -> Any:
         known = self._stand_ins.get(id(folder))
         if known is None or known[0] is not folder.transform:
-            known = self._stand_ins[id(folder)] = folder.transform, stand_in_for(folder.transform)
+            given = folder.transform
+            read = given if callable(given) and _holds_stand_ins(given) else stand_in_for(given)
+            known = self._stand_ins[id(folder)] = given, read
         return known[1]
 
     def stand_ins(self) -> list[StandIn | None]:
         """Reads each folder's transform anew, since its steps may have been changed in place."""
         self._stand_ins.clear()
         leaves = _leaves(self._dataset)
-        return [self._stand_in(leaf) if _is_plain_folder(leaf) else None for leaf in leaves]
+        found = [self._stand_in(leaf) if _is_plain_folder(leaf) else None for leaf in leaves]
+        return [one if isinstance(one, StandIn) else None for one in found]
 
     @staticmethod
     def _read(folder: Any, indices: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:

@@ -44,6 +44,7 @@ class Output:
 
     def __init__(self, made: Tensor | list[Tensor], errors: dict[int, WarmpixError]) -> None:
         self._made, self.errors = made, errors
+        self._given: set[int] = set()  # places that tensors have been handed out for
 
     @functools.cached_property
     def _whole(self) -> Any:
@@ -52,11 +53,17 @@ class Output:
     def _places(self, rows: Ints) -> Ints:
         return rows - np.searchsorted(sorted(self.errors), rows) if self.errors else rows
 
+    def _own(self, tensor: Any, places: list[int]) -> Any:
+        """A copy if a batch has the same image twice, so that changing one leaves the other."""
+        shared = not self._given.isdisjoint(places)
+        self._given.update(places)
+        return tensor.clone() if shared else tensor
+
     def image(self, row: int) -> Any:
         place = int(self._places(np.array(row)))
-        if isinstance(self._made, list):
-            return torch.from_dlpack(self._made[place])
-        return self._whole[place]
+        made = self._made
+        image = torch.from_dlpack(made[place]) if isinstance(made, list) else self._whole[place]
+        return self._own(image, [place])
 
     def stack(self, rows: Ints | None = None) -> Any:
         """Of these sources, or of all that have no error. Only a part of them is copied."""
@@ -69,7 +76,7 @@ class Output:
         # By slices, since an index would have to be uploaded, which waits for the stream.
         runs = np.split(at, np.flatnonzero(np.diff(at) != 1) + 1)
         if len(runs) == 1 and len(at) == self._made.shape[0]:
-            return self._whole
+            return self._own(self._whole, at.tolist())
         return torch.cat([self._whole[int(run[0]) : int(run[-1]) + 1] for run in runs])
 
 

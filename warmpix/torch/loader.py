@@ -117,7 +117,7 @@ class _LabelledJob(Job):
             if not (kept := [row for row in range(len(labels)) if row not in images.errors]):
                 raise NothingLeft
             labels = labels[kept]
-        return images.stack(), labels
+        return images.stack(), labels.clone()  # the job may be used again
 
 
 class ImageLoader:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_PLAIN = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _DEEPEST = 8  # a batch may refer to a whole tokenizer, or to itself
 
 
@@ -20,7 +20,7 @@ def replaced(value: Any, kind: Any, change: Callable[[Any], Any], depth: int = _
     """
     if isinstance(value, kind):
         return change(value)
-    if type(value) in _PLAIN or not depth or isinstance(value, torch.Tensor):
+    if type(value) in _PLAIN or not depth or isinstance(value, torch.Tensor | np.ndarray):
         return value
     if type(value) in (list, tuple):
         if _PLAIN.issuperset(map(type, value)):

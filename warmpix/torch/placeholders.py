@@ -130,8 +130,9 @@ def _file_of(image: Any) -> Any:
         "a deferred transform was given a PIL image that is decoded, changed or closed already. "
         "Give it the path, the bytes, or Image.open(file) without .convert(). For a Hugging Face "
         "dataset, use cast_column(name, datasets.Image(decode=False)); for a WebDataset, leave "
-        'out decode("pil"); for a subclass of ImageFolder, pass loader=str. A plain ImageFolder '
-        "needs only warmpix.torch.DataLoader in place of torch's"
+        'out decode("pil"); for a subclass of ImageFolder, pass loader=str; for create_dataset of '
+        "timm, load_bytes=True. A plain ImageFolder needs only warmpix.torch.DataLoader in place "
+        "of torch's. A data set of decoded pixels, such as CIFAR, cannot be deferred"
     )
 
 

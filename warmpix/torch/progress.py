@@ -16,7 +16,7 @@ class Pass:
 
 
 class Progress:
-    """A state says nothing of the rank, since frameworks save one rank's and load it on all."""
+    """A state must serve any rank, since frameworks save one rank's and load it on all."""
 
     def __init__(self) -> None:
         self.coming = Pass(0)

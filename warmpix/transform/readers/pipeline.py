@@ -166,6 +166,7 @@ class Pipeline:
         self._fields |= {"crop": size, "fill": fill}
 
     def grey(self, channels: int) -> None:
+        self._check_not_erased()
         if self.is_tensor:
             raise Unsupported("it is given a tensor, and only its result on PIL images is known")
         self._fields.setdefault("grey", "after_resize")
