@@ -274,12 +274,15 @@ def test_more_files_than_one_batch_holds(kernels):
 def test_nvrtc_compiles_the_kernels(architecture):
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     from tests.support.programs import PROGRAMS
+    from warmpix.device.compiler import _ADDED_BY_CUPY
     from warmpix.device.program import OPTIONS
 
     for program in PROGRAMS:
         handle = nvrtc.createProgram(program.source(), "warmpix.cu", (), ())
         try:
-            nvrtc.compileProgram(handle, [*OPTIONS, f"-arch=sm_{architecture}", "-Xptxas=-v"])
+            nvrtc.compileProgram(
+                handle, [*OPTIONS, *_ADDED_BY_CUPY, f"-arch=sm_{architecture}", "-Xptxas=-v"]
+            )
         finally:
             log = nvrtc.getProgramLog(handle)
             print(log)

@@ -291,3 +291,14 @@ def test_a_data_set_that_it_cannot_take_is_sent_to_the_data_loader(paths, open_e
     for data in ([{"image": paths[0], "label": 0}], ByName(), [(torch.zeros(3, 4, 4), 0)]):
         with pytest.raises(warmpix.InvalidArgumentError, match=r"warmpix\.torch\.DataLoader"):
             ImageLoader(data, open_engine("cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:skipping")
+def test_a_batch_that_is_used_again_has_its_labels_anew(paths, open_engine):
+    for path in paths[4:8]:
+        path.write_bytes(b"no image")
+    seen = []
+    for _, labels in numbered(paths, open_engine("cpu"), on_error="skip"):
+        seen.append(labels.tolist())
+        labels += 100
+    assert seen == [[0, 1, 2, 3], [0, 1, 2, 3], [8, 9, 10]]

@@ -96,7 +96,7 @@ class BatchWriter:
         if self._augmenting and self._spec.transform.augment:
             self._augmenting.add(rows, layouts)
         else:
-            self._resize(rows, layouts, self._spec.items.boxes_of(rows, layouts[:, SIDES]))
+            self._resize(rows, layouts)
 
     def flush(self) -> None:
         """Rows may fail until this has returned."""
@@ -104,10 +104,11 @@ class BatchWriter:
             note_idle()  # a next call begins with reading and the GPU, and leaves the GIL to this
             self._augmenting.flush()
 
-    def _resize(self, rows: Ints, layouts: Ints, boxes: Ints | None = None) -> None:
-        items = self._spec.items
+    def _resize(self, rows: Ints, layouts: Ints) -> None:
+        items, sides = self._spec.items, layouts[:, SIDES].copy()
+        boxes = None if self._spec.transform.augment else items.boxes_of(rows, sides)  # cut already
         sizes = None if items.sizes is None else items.sizes[rows]
-        views, longest = plan(layouts[:, SIDES].copy(), boxes, self._spec.transform, sizes)
+        views, longest = plan(sides, boxes, self._spec.transform, sizes)
         views["source"] = layouts[:, ADDRESS]
         if items.flips is not None:
             views["axes"]["reverse"][:, 1] = items.flips[rows]

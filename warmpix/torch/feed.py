@@ -1,27 +1,24 @@
 """Turns jobs into batches, ahead of their use. Both loaders run on this."""
 
+import functools
 import itertools
 import os
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
-from threading import Event
 from typing import Any
 
 import torch
 
-from warmpix.api.idling import when_idle
-from warmpix.api.interrupts import stopping_when
 from warmpix.api.keys import Options
 from warmpix.errors import SourceError, WarmpixError
 from warmpix.torch.calls import Caller
 from warmpix.torch.jobs import Job, NothingLeft, Outputs, bad_rows
 from warmpix.torch.progress import Pass
+from warmpix.torch.turns import Turns
 from warmpix.transform.spec import OnError
-
-_MOST_THREADS = 4
 
 
 class _Source:
@@ -128,37 +125,19 @@ class Feed:
         calls_ahead = self._prefetch // per_call
         # The first batch is made alone, since the caller is waiting for it.
         sizes = itertools.chain([1], itertools.repeat(per_call))
-        threads, left = ThreadPoolExecutor(min(calls_ahead + 1, _MOST_THREADS), "loader"), Event()
         ahead: deque[tuple[list[Job], Future[list[Outputs]]]] = deque()
-        # A call starts once the one before is nearly done. Sooner, they would fight for the GIL.
-        turn = Event()
-        turn.set()
-        try:
+        with closing(Turns()) as turns:
             while True:
                 while len(ahead) <= calls_ahead and (group := source.take(next(sizes))):
-                    turns = turn, (turn := Event())
-                    ahead.append((group, threads.submit(self._make_in_turn, *turns, group, left)))
+                    ahead.append((group, turns.submit(functools.partial(self._caller.make, group))))
                 if not ahead:
                     break
                 group, call = ahead.popleft()
                 for job, outputs in zip(group, call.result(), strict=True):
                     more = job is not group[-1] or ahead or source.peek() or source.error
                     yield job, outputs, not more
-        finally:
-            left.set()
-            threads.shutdown()  # cancels none, as a later call would wait for its turn for ever
         if source.error:
             raise source.error
-
-    def _make_in_turn(
-        self, own: Event, following: Event, jobs: list[Job], left: Event
-    ) -> list[Outputs]:
-        try:
-            own.wait()
-            with stopping_when(left.is_set), when_idle(following.set):
-                return [] if left.is_set() else self._caller.make(jobs)
-        finally:
-            following.set()
 
 
 def _shown(name: Any) -> str:

@@ -103,9 +103,13 @@ def _source_of(sample: Any) -> Any:
 
 
 class _LabelledJob(Job):
-    def __init__(self, request: Request, numbers: Ints, samples: list[Any], labels: Any) -> None:
-        self.requests = [request]
-        self._numbers, self._samples, self._labels = numbers, samples, labels
+    """`labels` are its own, on the device. `all_labels` are the data set's, on the host."""
+
+    def __init__(
+        self, request: Request, numbers: Ints, samples: list[Any], labels: Any, all_labels: Any
+    ) -> None:
+        self.requests, self._numbers, self._samples = [request], numbers, samples
+        self._labels, self._all_labels, self._assembled = labels, all_labels, False
 
     def name(self, request: int, row: int) -> Any:
         source = self._samples[self._numbers[row]][0]
@@ -113,11 +117,14 @@ class _LabelledJob(Job):
 
     def assemble(self, outputs: Outputs) -> tuple[Any, Any]:
         ((images,),), labels = outputs, self._labels
+        if self._assembled:  # the caller may have changed them
+            labels = self._all_labels[self._numbers].to(labels.device)
+        self._assembled = True
         if images.errors:
             if not (kept := [row for row in range(len(labels)) if row not in images.errors]):
                 raise NothingLeft
             labels = labels[kept]
-        return images.stack(), labels.clone()  # the job may be used again
+        return images.stack(), labels
 
 
 class ImageLoader:
@@ -284,6 +291,6 @@ class ImageLoader:
             numbers = order[part]
             items = seeds[part], self._hints, numbers, self._boxes, flips[part]
             request = Request(self._sources[numbers].tolist(), self._views, *items)
-            return _LabelledJob(request, numbers, self.samples, labels[part])
+            return _LabelledJob(request, numbers, self.samples, labels[part], self._labels)
 
         yield from self._feed.run(map(job, range(max(this.batches - 1, 0), len(self))), this)
