@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+from warmpix.errors import TooLargeError
+
 # Asked, on any thread, before memory is taken for a result of so many bytes. It refuses by raising
 # a WarmpixError.
 Admit: TypeAlias = Callable[[int], None]
@@ -10,6 +12,16 @@ Admit: TypeAlias = Callable[[int], None]
 
 def admit_all(size: int) -> None:
     pass
+
+
+def check_bytes(size: int, max_output_size: int) -> None:
+    if size > max_output_size:
+        raise TooLargeError.of_output(size, max_output_size)
+
+
+def check_pixels(height: int, width: int, max_pixels: int) -> None:
+    if height * width > max_pixels:
+        raise TooLargeError.of_transform(height, width, max_pixels)
 
 
 class AdmitPeak:

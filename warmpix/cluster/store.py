@@ -10,14 +10,14 @@ from typing import Any
 
 from prometheus_client import Metric
 
-from warmpix.api.admit import AdmitPeak
+from warmpix.api.admit import AdmitPeak, check_bytes, check_pixels
 from warmpix.api.keys import Key, Options, keys_of
 from warmpix.api.results import EntryInfo, Result
 from warmpix.api.store import Answer, Backing, BatchRequest, Delivery, HostArray, Store
 from warmpix.cluster.batches import Gathered, part_of
 from warmpix.cluster.shards import Link, ShardLostError, Shards
 from warmpix.device import Sizing
-from warmpix.errors import NotCachedError, NotReadyError, SourceError, TooLargeError
+from warmpix.errors import NotCachedError, NotReadyError, SourceError
 from warmpix.service.metrics import families_of, timed
 from warmpix.settings import EngineSettings
 from warmpix.sources.kinds import Source
@@ -95,8 +95,7 @@ class ClusterStore(Store):
         admit_peak = AdmitPeak(delivery.admit)
 
         def admit(size: int) -> None:
-            if size > (limit := self.settings.max_output_size):
-                raise TooLargeError.of_output(size, limit)
+            check_bytes(size, self.settings.max_output_size)
             admit_peak(size)
 
         async def make_there(link: Link, places: list[int]) -> Answer:
@@ -111,9 +110,8 @@ class ClusterStore(Store):
         for index, result in enumerate(whole.results):
             if request.on_error == "raise" and isinstance(result.error, SourceError):
                 raise result.error.at(index)
-        height, width = whole.arrangement.canvas or (0, 0)
-        if height * width > self.settings.max_pixels:  # each shard has seen only its own largest
-            raise TooLargeError.of_transform(height, width, self.settings.max_pixels)
+        if canvas := whole.arrangement.canvas:  # each shard has seen only its own largest
+            check_pixels(*canvas, self.settings.max_pixels)
         admit(whole.arrangement.nbytes)
         with timed("render"):
             return Answer(whole.results, await asyncio.to_thread(whole.joined), whole.geometry)

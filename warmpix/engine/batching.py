@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from warmpix.api.admit import Admit, AdmitPeak, admit_all
+from warmpix.api.admit import Admit, AdmitPeak, admit_all, check_bytes, check_pixels
 from warmpix.api.idling import note_idle
 from warmpix.api.outputs import view_of_output
 from warmpix.api.tensors import Batch, MemoryHold
@@ -22,7 +22,7 @@ from warmpix.engine.augmenting import Augmenting, Receiver
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk
 from warmpix.engine.runtime import Runtime
-from warmpix.errors import InvalidArgumentError, SourceError, TooLargeError
+from warmpix.errors import InvalidArgumentError, SourceError
 from warmpix.transform.arrangement import Arrangement, misfit, stored_shape
 from warmpix.transform.geometry import PAIRS, table_of
 from warmpix.transform.host import work_bytes
@@ -142,12 +142,11 @@ class BatchWriter:
         return batches
 
     def _check_bytes(self, size: int) -> None:
-        if size > (limit := self._runtime.settings.max_output_size) and self._spec.out is None:
-            raise TooLargeError.of_output(size, limit)
+        if self._spec.out is None:
+            check_bytes(size, self._runtime.settings.max_output_size)
 
     def _check_pixels(self, height: int, width: int) -> None:
-        if height * width > (limit := self._runtime.settings.max_pixels):
-            raise TooLargeError.of_transform(height, width, limit)
+        check_pixels(height, width, self._runtime.settings.max_pixels)
 
     def _open(self, shape: tuple[int, ...]) -> None:
         """Takes the output's memory."""

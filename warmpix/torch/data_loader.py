@@ -151,7 +151,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         """Nothing happens before the first batch is asked for: Lightning sets the epoch late."""
         self._follow_sampler()
         this = self._progress.begin()
-        first = max(this.batches - 1, 0)
+        first = this.first_job
         indices = self._begin(this, first)
         entropy = this.start["seed"], this.epoch, rank_and_world_size()[0]
         collator, folders = self._collator(), self._folder_jobs

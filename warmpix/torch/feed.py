@@ -61,7 +61,7 @@ class Feed:
         self._spare: Job | None = None  # of `make`
 
     def run(self, jobs: Iterator[Job], this: Pass) -> Iterator[Any]:
-        """A batch for each job, counted in `this`. A resumed pass's jobs begin one step early.
+        """A batch for each job, counted in `this`. The jobs begin at its `first_job`.
 
         Where all samples are bad, those of the batch before are used again, or else of the batch
         after, so that ranks stay in step.

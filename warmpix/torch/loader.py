@@ -293,4 +293,4 @@ class ImageLoader:
             request = Request(self._sources[numbers].tolist(), self._views, *items)
             return _LabelledJob(request, numbers, self.samples, labels[part], self._labels)
 
-        yield from self._feed.run(map(job, range(max(this.batches - 1, 0), len(self))), this)
+        yield from self._feed.run(map(job, range(this.first_job, len(self))), this)

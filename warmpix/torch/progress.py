@@ -14,6 +14,11 @@ class Pass:
     finished: bool = False
     start: dict[str, Any] = field(default_factory=dict)  # what decided its order and its draws
 
+    @property
+    def first_job(self) -> int:
+        """A resumed pass's jobs begin a step early, with one that can stand in for a bad batch."""
+        return max(self.batches - 1, 0)
+
 
 class Progress:
     """A state must serve any rank, since frameworks save one rank's and load it on all."""

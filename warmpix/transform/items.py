@@ -188,10 +188,7 @@ class Items:
         elif boxes is not None:
             boxes = [box if box[2] else None for box in boxes.tolist()]
         given = {"boxes": boxes, "flips": None if self.flips is None else self.flips.tolist()}
-        newer = {
-            "sizes": self.sizes,
-            "seeds": self._given_seeds,
-        }  # unknown to old servers
+        newer = {"sizes": self.sizes, "seeds": self._given_seeds}  # unknown to old servers
         return given | {name: array.tolist() for name, array in newer.items() if array is not None}
 
     def boxes_of(self, rows: Ints, sides: Ints) -> Ints | None:

@@ -4,7 +4,7 @@
 // base is black for brightness, the pixel's grey for saturation, the mean grey for contrast, and a
 // smoothed image for sharpness.
 
-DEVICE i32 grey_of(Rgb p) { return (19595 * p.of[0] + 38470 * p.of[1] + 7471 * p.of[2] + 32768) >> 16; }
+DEVICE i32 grey_of(Rgb p) { return grey_level(p.of[0], p.of[1], p.of[2]); }
 
 template <class Number>
 DEVICE i32 to_level(Number value) { return value <= 0 ? 0 : value >= 255 ? 255 : (i32)value; }

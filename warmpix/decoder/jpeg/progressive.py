@@ -19,9 +19,7 @@ from warmpix.device.flags import await_flag
 from warmpix.errors import OutOfMemoryError
 
 _FULL_SKIMS = 4  # fill the budget, unless one is a single larger file
-_SMALLEST_SKIMS = (
-    16  # fill it, however small they are; each has a stream, and a thread that waits for it
-)
+_SMALLEST_SKIMS = 16  # fill it, however small; each has a stream, and a thread that waits
 _LONGEST_SLEEP = 1.0  # seconds; a GPU that has failed sets no flag
 _BRIEF_BYTES = 1 << 20  # of the longest file; a tenth of a second at most
 

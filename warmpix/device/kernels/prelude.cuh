@@ -57,6 +57,11 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 DEVICE u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE i32 clamp(i32 x, i32 low, i32 high) { return min(max(x, low), high); }
 
+// Pillow's mode L.
+DEVICE u32 grey_level(u32 red, u32 green, u32 blue) {
+  return (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16;
+}
+
 // The last index in [0, count) whose start is at most `position`. Starts must not decrease.
 template <class T, class StartOf>
 DEVICE u32 last_starting_by(T position, u32 count, StartOf start_of) {

@@ -9,10 +9,11 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 
 from warmpix.api import wire
+from warmpix.api.admit import check_bytes
 from warmpix.api.keys import Key
 from warmpix.api.results import Result
 from warmpix.api.store import Delivery, Store
-from warmpix.errors import NotCachedError, PreconditionFailedError, TooLargeError
+from warmpix.errors import NotCachedError, PreconditionFailedError
 from warmpix.service.bodies.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
 from warmpix.service.bodies.request_sources import RequestReader
 from warmpix.service.bodies.responses import (
@@ -133,8 +134,7 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
             answer = await store.batch(sources, query.options(), body.request(), delivery)
 
         def admit(size: int) -> None:
-            if size > (limit := store.settings.max_output_size):
-                raise TooLargeError.of_output(size, limit)
+            check_bytes(size, store.settings.max_output_size)
             delivery.admit(size)
 
         return await batch_response(answer, body.transform, query.format, admit)

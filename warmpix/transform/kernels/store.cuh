@@ -13,10 +13,9 @@ struct Conversion {
   u32 values[768];  // what each byte becomes, for each output channel in turn
 };
 
-// Pillow's mode L, in all three channels.
+// In all three channels.
 DEVICE u32 grey_of(u32 pixel) {
-  const u32 sum = 19595 * (pixel & 0xff) + 38470 * (pixel >> 8 & 0xff) + 7471 * (pixel >> 16 & 0xff);
-  return ((sum + 32768) >> 16) * 0x010101;
+  return grey_level(pixel & 0xff, pixel >> 8 & 0xff, pixel >> 16 & 0xff) * 0x010101;
 }
 
 // The places of an axis's window that show the resized image. The others take the fill.

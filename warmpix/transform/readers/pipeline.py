@@ -14,6 +14,14 @@ from warmpix.transform.values import Scaling, normalised_levels
 Reader: TypeAlias = Callable[["Pipeline", Any], None]
 Step: TypeAlias = dict[str, Any]  # of `augment`
 
+# Steps by the names of Pillow's enhancers, which torchvision and timm give their ops too.
+ENHANCERS = {
+    "Brightness": "brightness",
+    "Color": "saturation",
+    "Contrast": "contrast",
+    "Sharpness": "sharpness",
+}
+
 _FLOATS = "float32", "float16", "bfloat16"
 _RESIZING = "max_size", "arithmetic"
 

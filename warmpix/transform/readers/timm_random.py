@@ -5,22 +5,16 @@ import sys
 from typing import Any
 
 from warmpix.transform.checks import filter_name
-from warmpix.transform.readers.pipeline import Pipeline, Reader, Step, Unsupported
+from warmpix.transform.readers.pipeline import ENHANCERS, Pipeline, Reader, Step, Unsupported
 from warmpix.transform.readers.torchvision import arithmetic_on_tensors
 
 _TOP_LEVEL = 10
-_ENHANCERS = {
-    "Brightness": "brightness",
-    "Color": "saturation",
-    "Contrast": "contrast",
-    "Sharpness": "sharpness",
-}
 _RISING = {"times": 0.9, "signed": True, "plus": 1, "bounds": (0.1, 1e6)}
 
 # Each op's step, and the rest of the Amount that it makes of its level over the top level.
 _COLOURS: dict[str, tuple[str, Step | None]] = {
-    **{name: (step, {"times": 1.8, "plus": 0.1}) for name, step in _ENHANCERS.items()},
-    **{f"{name}Increasing": (step, _RISING) for name, step in _ENHANCERS.items()},
+    **{name: (step, {"times": 1.8, "plus": 0.1}) for name, step in ENHANCERS.items()},
+    **{f"{name}Increasing": (step, _RISING) for name, step in ENHANCERS.items()},
     "AutoContrast": ("autocontrast", None),
     "Desaturate": ("saturation", {"times": -0.5, "plus": 0.5, "bounds": (0, 0.5)}),
     "Equalize": ("equalize", None),

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def _matches_torch(arithmetic: Any, filter: Any) -> bool:
     return True
 
 
-def arithmetic_on_tensors(filter: str, is_v2: bool = False, antialias: Any = True) -> str:
+def arithmetic_on_tensors(filter: str, in_v2: bool = False, antialias: Any = True) -> str:
     """v1 goes through floats. v2 keeps to bytes, but for bilinear on x86 without AVX2."""
     import torch
 
@@ -38,18 +39,24 @@ def arithmetic_on_tensors(filter: str, is_v2: bool = False, antialias: Any = Tru
         raise Unsupported(f"it has antialias={antialias}, on tensors")
     has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     is_plain_x86 = platform.machine() == "x86_64" and not has_avx2
-    arithmetic = "torch" if is_v2 and not (filter == "bilinear" and is_plain_x86) else "torch_float"
+    arithmetic = "torch" if in_v2 and not (filter == "bilinear" and is_plain_x86) else "torch_float"
     if not _matches_torch(arithmetic, filter):
         raise Unsupported(f"this build of torch rounds its {filter} resize in an unknown way")
     return arithmetic
 
 
+def is_v2(step: Any) -> bool:
+    return ".v2." in name_of(step)
+
+
+def arithmetic_of(step: Any) -> Callable[[str], str]:
+    """A resizing step's on tensors, by filter."""
+    return functools.partial(arithmetic_on_tensors, in_v2=is_v2(step), antialias=step.antialias)
+
+
 def _resize_to(size: Any, pipeline: Pipeline, step: Any) -> None:
-    on_tensors = functools.partial(
-        arithmetic_on_tensors, is_v2=".v2." in name_of(step), antialias=step.antialias
-    )
     max_size = getattr(step, "max_size", None)
-    pipeline.resize(step.interpolation, on_tensors, resize=size, max_size=max_size)
+    pipeline.resize(step.interpolation, arithmetic_of(step), resize=size, max_size=max_size)
 
 
 def _as_tensor(pipeline: Pipeline, step: Any = None) -> None:

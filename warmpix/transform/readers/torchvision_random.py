@@ -1,33 +1,28 @@
 """torchvision's random transforms, v1 and v2, as the steps of a Transform's `augment`."""
 
-import functools
 import math
 import numbers
 from typing import Any
 
 from warmpix.transform.checks import filter_name
-from warmpix.transform.readers.pipeline import Pipeline, Reader, Step, Unsupported, name_of
-from warmpix.transform.readers.torchvision import arithmetic_on_tensors
+from warmpix.transform.readers.pipeline import (
+    ENHANCERS,
+    Pipeline,
+    Reader,
+    Step,
+    Unsupported,
+)
+from warmpix.transform.readers.torchvision import arithmetic_of, is_v2
 
 # Translations are shares of a side, in 331sts. At this side, float32 holds them closely.
 _SIDE = 331
 _AUTO_AUGMENT_BINS = 10
-_ENHANCERS = {
-    "Brightness": "brightness",
-    "Color": "saturation",
-    "Contrast": "contrast",
-    "Sharpness": "sharpness",
-}
 _WITHOUT_MAGNITUDE: dict[str, list[Step]] = {
     "Identity": [],
     "AutoContrast": [{"step": "autocontrast"}],
     "Equalize": [{"step": "equalize"}],
     "Invert": [{"step": "solarize", "amount": 0}],
 }
-
-
-def _is_v2(step: Any) -> bool:
-    return ".v2." in name_of(step)
 
 
 def _listed(given: Any) -> list[Any]:
@@ -46,10 +41,9 @@ def _sampling_of(step: Any) -> Step:
 
 
 def _resized_crop(pipeline: Pipeline, step: Any) -> None:
-    on_tensors = functools.partial(
-        arithmetic_on_tensors, is_v2=_is_v2(step), antialias=step.antialias
+    pipeline.resize_box(
+        step.size, [step.interpolation], arithmetic_of(step), step.scale, step.ratio
     )
-    pipeline.resize_box(step.size, [step.interpolation], on_tensors, step.scale, step.ratio)
 
 
 def _padding_of(padding: Any) -> tuple[int, ...]:
@@ -66,7 +60,7 @@ def _pad(pipeline: Pipeline, step: Any) -> None:
 
 def _crop(pipeline: Pipeline, step: Any) -> None:
     padding = _padding_of(step.padding)
-    if _is_v2(step) and step.padding:  # it keeps them in another order
+    if is_v2(step) and step.padding:  # it keeps them in another order
         left, right, top, bottom = step.padding
         padding = top, left, bottom, right
     elif any(padding) and step.pad_if_needed:  # v1 pads twice, and may reflect its own padding
@@ -103,7 +97,7 @@ def _affine(pipeline: Pipeline, step: Any) -> None:
             "translate": step.translate or (0, 0),
             "scale": step.scale or (1, 1),
             "centre": step.center,
-            "version": 1 + _is_v2(step),
+            "version": 1 + is_v2(step),
             **_sampling_of(step),
         }
     )
@@ -121,7 +115,7 @@ def _erasing(pipeline: Pipeline, step: Any) -> None:
 
 def _magnitudes(step: Any, bins: int, side: int) -> dict[str, tuple[list[float], bool]]:
     """From the step's own table: each op's magnitudes, and whether they get a sign."""
-    if _is_v2(step):
+    if is_v2(step):
         table = {
             name: (make(bins, side, side), signed)
             for name, (make, signed) in step._AUGMENTATION_SPACE.items()
@@ -142,12 +136,12 @@ def _op(step: Any, name: str, bins: int, chosen: int | None) -> list[Step]:
     (values, signed), (larger, _) = (_magnitudes(step, bins, n)[name] for n in (_SIDE, 2 * _SIDE))
     relative, values = values != larger, values if chosen is None else [values[chosen]]
     amount, axis = {"among": values, "signed": signed}, name[-1].lower()
-    if name in _ENHANCERS:
-        return [{"step": _ENHANCERS[name], "amount": amount | {"plus": 1}}]
+    if name in ENHANCERS:
+        return [{"step": ENHANCERS[name], "amount": amount | {"plus": 1}}]
     if name == "Posterize":
         return [{"step": "posterize", "amount": amount}]
     if name == "Solarize":
-        return [{"step": "solarize", "amount": amount | {"times": 255 if _is_v2(step) else 1}}]
+        return [{"step": "solarize", "amount": amount | {"times": 255 if is_v2(step) else 1}}]
     if name == "Rotate":
         warp: Step = {"step": "rotate", "amount": amount}
     elif name in ("TranslateX", "TranslateY"):
@@ -156,7 +150,7 @@ def _op(step: Any, name: str, bins: int, chosen: int | None) -> list[Step]:
     elif name in ("ShearX", "ShearY"):
         amount["among"] = [math.degrees(math.atan(value)) for value in values]
         warp = {"step": "affine", f"shear_{axis}": amount, "centre": (0, 0)}
-        warp["version"] = 1 + _is_v2(step)
+        warp["version"] = 1 + is_v2(step)
     else:
         raise Unsupported(f"its op {name} is not known")
     return [warp | _sampling_of(step)]
@@ -175,7 +169,7 @@ def _auto_augment(pipeline: Pipeline, step: Any) -> None:
             for name, chance, chosen in policy
             for op in _op(step, name, _AUTO_AUGMENT_BINS, chosen)
         ]
-        for policy in (step._policies if _is_v2(step) else step.policies)
+        for policy in (step._policies if is_v2(step) else step.policies)
     ]
     pipeline.add({"step": "choose", "options": options})
 
