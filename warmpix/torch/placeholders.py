@@ -183,10 +183,9 @@ def stand_in_for(reference: Any) -> StandIn:
     if isinstance(reference, StandIn):
         return reference
     several = isinstance(reference, list | tuple)
-    transforms = tuple(
-        one if isinstance(one, Transform) else Transform.like(one)
-        for one in (reference if several else [reference])
-    )
+    listed = reference if several else [reference]
+    read = iter(Transform.like([one for one in listed if not isinstance(one, Transform)]))
+    transforms = tuple(one if isinstance(one, Transform) else next(read) for one in listed)
     if not transforms:
         raise InvalidArgumentError("defer needs a pipeline, and was given an empty list")
     if not all(transform.has_row_for_each for transform in transforms):

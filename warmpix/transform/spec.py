@@ -206,7 +206,8 @@ class Transform:
         from warmpix.transform.readers import read_pipeline
 
         if isinstance(reference, list | tuple):
-            read = {id(view): read_pipeline(view, input) for view in reference}
+            distinct = {id(view): view for view in reference}
+            read = {key: read_pipeline(view, input) for key, view in distinct.items()}
             return [read[id(view)] for view in reference]  # the same object is quick to compare
         return read_pipeline(reference, input)
 
