@@ -30,8 +30,8 @@ FILES = [save(picture(n, 16, 16 * units), "BMP") for n, units in enumerate([1, 1
 FILES += [jpeg(n, 16, 16 * units, optimize=True) for n, units in enumerate([1, 1, 2])]
 PIXELS = [reference(data).tobytes() for data in FILES]
 KEYS = [warmpix.Key.of(data) for data in FILES]
-# These need larger images, and more JPEGs in a row. test_hazards.py has their scenarios.
-OUT_OF_REACH = {"lent-wait", "inbox-idle"}
+# These need larger images, more JPEGs in a row, or workers. test_hazards.py has their scenarios.
+OUT_OF_REACH = {"lent-wait", "inbox-idle", "placed-wait"}
 TRUNCATED = jpeg(9, 16, 16, quality=95)[:-30]
 
 images = st.integers(0, len(FILES) - 1)

@@ -11,6 +11,7 @@ from tests.support.images import assert_same, assert_same_bytes, jpeg, picture, 
 from tests.support.mutations import GUARDS, without
 from tests.support.rigs import all_equal, download_as_the_service_does, open_rig
 from warmpix.device import Scratch, switch_stream
+from warmpix.device.base import address_of
 
 SIZE = 64 * 48 * 3
 # Pillow decodes these, so `add` returns while their upload is still queued.
@@ -63,10 +64,20 @@ def download_before_the_write_lands(rig):
     assert_same(rig.engine.get(A, stream=rig.a).numpy(), reference(A))
 
 
-@hazard("download-after-ready")
+@hazard("batch-after-ready")
 def answer_before_the_write_lands(rig):
     rig.stall(rig.pillow_stream, brief=True)
     assert_same_bytes(download_as_the_service_does(rig.engine, A), reference(A).tobytes())
+
+
+@hazard("placed-wait")
+def answer_in_the_callers_memory_before_the_write_lands(rig):
+    def place(size):
+        memory = rig.host(size)
+        return memory.data, address_of(memory)
+
+    rig.stall(rig.pillow_stream, brief=True)
+    assert_same_bytes(download_as_the_service_does(rig.engine, A, place), reference(A).tobytes())
 
 
 @hazard("lent-wait", images=100)

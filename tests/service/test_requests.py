@@ -2,6 +2,7 @@
 
 import base64
 import http.client
+import io
 import json
 
 import numpy as np
@@ -13,7 +14,7 @@ from tests.conftest import CLUSTERS, GPU
 from tests.support.images import assert_same, assert_same_bytes, jpeg, picture, reference, save
 from tests.support.pipeline import expected_batch, transformed
 from tests.support.server import Cluster, Server, pixels, post_head, problem
-from warmpix import Key, Transform
+from warmpix import Key, Patches, Transform
 
 FILES = [jpeg(seed, 64 + seed, 48) for seed in range(3)]
 KEYS = [Key.of(data) for data in FILES]
@@ -151,17 +152,82 @@ def test_a_batch_takes_resize_crop_and_filter_as_fields(post):
     assert beaten.headers["x-ignored-fields"] == "crop"
 
 
-def test_decode_takes_a_transform_or_says_why_not(post):
-    def send(query, **transform):
-        form = [("f", ("a", FILES[0])), *fields(transform=json.dumps(transform))]
-        return post(f"/v1/decode?{query}", files=form)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        Transform(resize=(20, 30), crop=8, filter="nearest"),
+        Transform(dtype="float16", layout="NCHW", mean=0.5, channels="BGR"),
+        Transform(resize=20, pad=40, channels="L"),
+        Transform(resize=(32, 48), patches=Patches(16)),
+    ],
+)
+def test_decode_takes_a_whole_transform(post, spec):
+    text = json.dumps(spec.to_dict())
+    rows = pixels(post("/v1/batch", json={"keys": KEYS[:1], "transform": spec.to_dict()}))
+    expected = rows if spec.patches else rows[0]
+    in_form = post("/v1/decode", files=[("f", ("a", FILES[0])), *fields(transform=text)])
+    for answer in (in_form, post("/v1/decode", params={"transform": text}, content=FILES[0])):
+        assert_same(pixels(answer), expected)
+        assert answer.headers["x-image-shape"] == ",".join(map(str, expected.shape))
+        assert answer.headers["x-image-dtype"] == spec.dtype
+    described = post("/v1/decode", params={"transform": text, "format": "json"}, content=FILES[0])
+    assert described.json()["shape"] == list(expected.shape)
 
-    spec = Transform(resize=(20, 30), crop=8, filter="nearest")
-    answer = send("crop=8", resize=[20, 30], filter="nearest", dtype="uint8")
-    assert_same(pixels(answer), transformed(FILES[0], spec))
-    for other in ({"dtype": "float16"}, {"layout": "NCHW"}, {"channels": "BGR"}):
-        assert "/v1/batch" in problem(send("", **other), 400, "invalid_argument")
-    assert "crop has one value" in problem(send("crop=8", crop=9), 400, "invalid_argument")
+
+def test_a_transform_goes_with_the_other_parameters_or_says_why_not(post):
+    def send(transform, **more):
+        return post("/v1/decode", params={"transform": transform, **more}, content=FILES[0])
+
+    assert_same(pixels(send("null", crop=8)), transformed(FILES[0], CROP))
+    grey = Image.open(io.BytesIO(send('{"channels": "L"}', crop=8, format="png").content))
+    expected = Image.fromarray(transformed(FILES[0], CROP)).convert("L")
+    assert (grey.mode, grey.tobytes()) == ("L", expected.tobytes())
+    for answer, words in (
+        (send('{"crop": 9}', crop=8), "crop has one value"),
+        (send("{crop: 9}"), "'transform' is not valid JSON"),
+        (send("[]"), "transform"),
+        (send('{"layout": "NCHW"}', format="png"), "needs npy or raw"),
+        (send('{"dtype": "float32"}', format="jpeg"), "needs npy or raw"),
+    ):
+        assert words in problem(answer, 400, "invalid_argument")
+
+
+def test_a_batch_tells_what_became_of_each_item(post):
+    spec, absent = Transform(resize=24, pad="largest", dtype="float16"), "0" * 64
+    body = {"keys": [KEYS[2], absent, None, KEYS[0]], "images": [text_of(b"junk")]}
+    body |= {"transform": spec.to_dict(), "on_error": "skip", "flips": [True] + [False] * 3}
+    plain, archive, document = (
+        post(f"/v1/batch?format={format}", json=body) for format in ("npy", "npz", "json")
+    )
+    tensor, codes = pixels(plain), ["not_cached", "not_an_image"]
+    for answer in (plain, archive, document):
+        assert (answer.headers["x-batch-dtype"], answer.headers["x-skipped"]) == ("float16", "1,2")
+        assert answer.headers["x-skipped-codes"] == "not_cached=1,not_an_image=1"
+
+    arrays = np.load(io.BytesIO(archive.content))
+    assert_same(arrays["images"], tensor)
+    assert (arrays["keys"].tolist(), arrays["indices"].tolist()) == ([KEYS[2], KEYS[0]], [0, 3])
+    assert (arrays["skipped"].tolist(), arrays["skipped_codes"].tolist()) == ([1, 2], codes)
+    assert absent in arrays["skipped_details"][0]
+
+    document = document.json()
+    data = np.frombuffer(base64.b64decode(document["data"]), document["dtype"])
+    assert_same(data.reshape(document["shape"]), tensor)
+    first, *skipped, last = document["images"]
+    assert [item["error"]["code"] for item in skipped] == codes
+    assert [(i["key"], i["start"], i["count"]) for i in (first, last)] == [
+        (KEYS[2], 0, 1),
+        (KEYS[0], 1, 1),
+    ]
+    assert first["geometry"]["flip"]
+    assert last["geometry"] == {
+        "original_size": [48, 64],
+        "box": [0, 0, 48, 64],
+        "scale": [0.5, 0.5],
+        "size": [24, 32],
+        "padding": [0, 0, 0, 1],
+        "flip": False,
+    }
 
 
 def test_a_repeated_parameter_is_named(server, post):

@@ -57,7 +57,7 @@ def test_an_answer_is_pickled_without_a_copy_of_its_pixels(store, files):
 def test_a_plain_hit_takes_no_further_thread_and_no_copy(store, monkeypatch, format):
     async def hit():
         monkeypatch.setattr(asyncio.get_running_loop(), "run_in_executor", None)
-        answer = await store.decode(DATA, Options(), None, Delivery())
+        answer = await store.image(DATA, Options(), None, Delivery())
         response = await image_response(answer, format)
         monkeypatch.undo()
         return answer.array.numpy(), np.frombuffer(response.body, np.uint8)
@@ -70,6 +70,6 @@ def test_a_plain_hit_takes_no_further_thread_and_no_copy(store, monkeypatch, for
 
 def test_a_result_alone_has_the_transforms_shape(store):
     store.engine.add(DATA)
-    answer = asyncio.run(store.fetch(Key.of(DATA), Transform(crop=8), Delivery(False)))
+    answer = asyncio.run(store.image(Key.of(DATA), Options(), Transform(crop=8), Delivery(False)))
     (result,), array, _ = answer
     assert (result.shape, result.cached, array) == ((8, 8, 3), True, None)

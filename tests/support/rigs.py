@@ -9,7 +9,7 @@ from tests.support.queued import QueuedDevice, open_engine_on
 from warmpix.api.keys import Options
 from warmpix.device import open_device
 from warmpix.device.base import address_of
-from warmpix.engine.answers import HEADROOM, Payload, Want
+from warmpix.engine.answers import Payload, Want
 
 _SOURCE = """
 extern "C" __global__ void spin(volatile unsigned char* go_on, long long cycles) {
@@ -136,8 +136,9 @@ def all_equal(seen, value):
     return bool(np.all(seen == value))
 
 
-def download_as_the_service_does(engine, data):
+def download_as_the_service_does(engine, data, place=None):
     outcomes = {}
-    if rest := engine._submit([data], Options(), [Want(Payload.PIXELS)], outcomes.update):
+    wants = [Want(Payload.PIXELS, place=place)]
+    if rest := engine._submit([data], Options(), wants, outcomes.update):
         rest()
-    return bytes(outcomes[0][1][HEADROOM:])
+    return outcomes[0][1].numpy().tobytes()

@@ -1,14 +1,14 @@
 """What a service asks of one engine, or of many: decoded images, as data.
 
-But for `Delivery.admit`, arguments, answers and errors can all be pickled. So a store may pass its
-calls on to another process.
+But for the functions in a `Delivery`, arguments, answers and errors can all be pickled. So a store
+may pass its calls on to another process.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,11 @@ from warmpix.transform.spec import OnError, Transform
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+
+HEADROOM = 128  # bytes that a store leaves before an array where it can, for a header
+
+# Gives host memory of so many bytes and its address, on any thread, or raises a WarmpixError.
+Place: TypeAlias = Callable[[int], tuple[memoryview, int]]
 
 
 @dataclass(slots=True)
@@ -82,6 +87,7 @@ class Delivery(NamedTuple):
     admit: Admit = admit_all
     session: str | None = None  # the sharing session whose memory is to hold it
     returned: tuple[int, ...] = ()  # loans that the session's client has finished with
+    place: Place | None = None  # where a store in this process is to put it
 
 
 class BatchRequest(NamedTuple):
@@ -109,20 +115,17 @@ class Backing(NamedTuple):
 class Store(ABC):
     """Its methods raise WarmpixErrors, and never block the event loop.
 
-    Cancelling a call gives up its work. Arrays are complete when they are returned.
+    Cancelling a call gives up its work. Arrays are complete when they are returned. A file may be
+    a memoryview, which must not change for as long as anything refers to it.
     """
 
     settings: EngineSettings
 
     @abstractmethod
-    async def decode(
-        self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
+    async def image(
+        self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
     ) -> Answer:
-        """One image, which is cached on the way."""
-
-    @abstractmethod
-    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Answer:
-        """One cached image."""
+        """One image, by its key or from a file. Its result has the array's shape."""
 
     @abstractmethod
     async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:

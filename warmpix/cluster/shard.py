@@ -22,7 +22,7 @@ from warmpix.service.load import Load, Ticket
 from warmpix.service.local.store import LocalStore
 from warmpix.service.metrics import collect_own
 
-_DELIVERING = ("decode", "fetch", "batch")
+_DELIVERING = ("image", "batch")
 _REPORT_LIFE = 15  # seconds; a front end that has been silent for longer is gone
 _RETRY_SECONDS = 10
 _BUNDLE_SECONDS = 0.02  # how long a bundle's quick calls wait for its slow ones

@@ -61,21 +61,16 @@ class ClusterStore(Store):
         sizes = [len(s) if isinstance(s, bytes | Key) else _QUICK_BYTES for s in sources]
         return find() if sum(sizes) < _QUICK_BYTES else await asyncio.to_thread(find)
 
-    async def _one(self, key: str, method: str, *args: Any, delivery: Delivery) -> Answer:
+    async def image(
+        self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
+    ) -> Answer:
+        (key,) = [source] if isinstance(source, Key) else await self._keys_of([source], options)
         with timed("shard"):
-            answer: Answer = await self._shards.at_home(key, method, *args, delivery.pixels)
+            asked = source, options, spec, delivery.pixels
+            answer: Answer = await self._shards.at_home(key, "image", *asked)
         if isinstance(answer.array, HostArray):
             delivery.admit(answer.array.nbytes)
         return answer
-
-    async def decode(
-        self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
-    ) -> Answer:
-        (key,) = await self._keys_of([data], options)
-        return await self._one(key, "decode", data, options, spec, delivery=delivery)
-
-    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Answer:
-        return await self._one(key, "fetch", key, spec, delivery=delivery)
 
     async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
         async def add_there(link: Link, places: list[int]) -> Any:

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -191,7 +191,11 @@ class Device(ABC):
 
     @abstractmethod
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
-        """Queues a copy. Each end is device memory or comes from `host_memory`."""
+        """Queues a copy. It may block if an end is host memory that is not page-locked."""
+
+    def page_locked(self, memory: Bytes) -> AbstractContextManager[object]:
+        """Locks host memory for a scope, if the device allows it. Its end may block."""
+        return nullcontext()
 
     def load(self, program: Program) -> Mapping[str, Kernel]:
         """Compiles `program` and returns its kernels. Blocks, so it belongs in set-up."""

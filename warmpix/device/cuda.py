@@ -4,8 +4,8 @@ import math
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import TracebackType
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from warmpix.device import compiler
-from warmpix.device.base import Bytes, Device, Kernel, Stream, View, as_stored
+from warmpix.device.base import Bytes, Device, Kernel, Stream, View, address_of, as_stored
 from warmpix.device.cuda_context import CUDA_ERRORS, Context, Handle, PinnedBlock, driver_address
 from warmpix.device.cuda_streams import CudaFence, CudaStream, current_streams, handle_of
 from warmpix.device.native import helper
@@ -27,6 +27,7 @@ from warmpix.errors import (
 )
 
 _TRIM_SECONDS = 0.25
+_REGISTER_PORTABLE = 1
 _OUT_OF_MEMORY = 2
 _NO_BINARY_FOR_GPU = 209
 # Statuses after which the context refuses all work: ECC and NVLink errors, and kernel traps.
@@ -202,6 +203,20 @@ class CudaDevice(Device):
 
     def host_memory(self, size: int) -> Bytes:
         return np.frombuffer(self._pinned.malloc(size), np.uint8, size)
+
+    @contextmanager
+    def page_locked(self, memory: Bytes) -> Iterator[None]:
+        with ExitStack() as undo:
+            with suppress(DeviceError), self.active():  # copies to it are then only slower
+                runtime.hostRegister(address_of(memory), memory.nbytes, _REGISTER_PORTABLE)
+                self._pinned_bytes += memory.nbytes
+                undo.callback(self._unlock, memory)
+            yield
+
+    def _unlock(self, memory: Bytes) -> None:
+        with suppress(DeviceFaultError), self.active():
+            runtime.hostUnregister(address_of(memory))
+        self._pinned_bytes -= memory.nbytes
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)

@@ -1,6 +1,7 @@
 """bfloat16, which NumPy lacks. It is held as its bits, and gets its name in DLPack capsules."""
 
 import ctypes
+import functools
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return BFLOAT16 if name == "bfloat16" else np.dtype(name)
 
 
+@functools.cache
 def name_of(dtype: np.dtype[Any]) -> str:
     return "bfloat16" if dtype == BFLOAT16 else dtype.name
 

@@ -128,6 +128,15 @@ class Transfers:
             weakref.finalize(piece, self.pools[1].release, slot)
         return views
 
+    def download_to(self, copies: Sequence[tuple[int, int, int]], stream: Stream) -> None:
+        """Each is (target, source, size), with a target in host memory. Blocks, but only once if
+        that is page-locked."""
+        try:
+            for target, source, size in copies:
+                self.device.copy(target, source, size, stream)
+        finally:
+            stream.record().synchronize()  # guard: placed-wait
+
     def _queue_copies(self, slot: Slot, copies: list[tuple[int, int, int]], stream: Stream) -> None:
         """Each copy is (offset in the slot, source, size)."""
         for offset, source, size in copies:

@@ -1,41 +1,134 @@
-"""A chunk's images as a service wants them: described, leased, or copied to the host."""
+"""A chunk's images as a service wants them: described, or transformed and copied to the host.
+
+Many images share the launches and one wait for the device, which would otherwise cost each a change
+of thread. What would hold the others up is left to the caller: it gets a large result as a Tensor,
+and without kernels a Lease on the image that it must still transform.
+"""
 
 import enum
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple, TypeAlias
-
-import numpy as np
 
 from warmpix.api.admit import Admit, admit_all
 from warmpix.api.keys import Key
 from warmpix.api.results import Result
-from warmpix.api.tensors import Lease
+from warmpix.api.store import HEADROOM, HostArray, Place
+from warmpix.api.tensors import UINT8, Tensor
 from warmpix.cache.columns import ADDRESS, HEIGHT, WIDTH
-from warmpix.device.base import aligned
+from warmpix.device.base import Ints, aligned
+from warmpix.engine.batching import write_chunk
 from warmpix.engine.copies import lease_of
 from warmpix.engine.outcomes import results_of
 from warmpix.engine.resolve import Chunk, Resolution
 from warmpix.engine.runtime import Runtime
+from warmpix.engine.shaping import Row, Shaper
 from warmpix.errors import WarmpixError, detached
-
-HEADROOM = 128  # bytes before downloaded pixels, for a header
+from warmpix.transform.spec import Transform
 
 
 class Payload(enum.Enum):
     NOTHING = enum.auto()
-    LEASE = enum.auto()
-    # In host memory, after HEADROOM. Many images share one wait for the device, which would
-    # otherwise cost each a change of thread. A large one comes as a lease, not to hold them up.
-    PIXELS = enum.auto()
+    TENSOR = enum.auto()  # on the device
+    PIXELS = enum.auto()  # in host memory
 
 
 class Want(NamedTuple):
     payload: Payload
+    transform: Transform | None = None
     admit: Admit = admit_all
+    place: Place | None = None
 
 
-Outcome: TypeAlias = tuple[Result, Lease | memoryview | None]
+Outcome: TypeAlias = tuple[Result, Tensor | HostArray | None]
 Report: TypeAlias = Callable[[dict[int, Outcome]], None]  # by the sources' places
+
+
+class _Fetch:
+    """Replaces `outcomes`, of which there is one for each place in the chunk."""
+
+    def __init__(
+        self, runtime: Runtime, chunk: Chunk, wants: list[Want], outcomes: list[Outcome]
+    ) -> None:
+        self._runtime, self._chunk, self._wants, self._outcomes = runtime, chunk, wants, outcomes
+        self._stream = runtime.answer_stream
+        self._largest = runtime.transfers.largest_piece - aligned(HEADROOM)
+        self._rows: dict[int, Row] = {}
+
+    def transform(self, rows: Ints, layouts: Ints) -> None:
+        """Blocks until the pixels are copied."""
+        with ExitStack() as scope:
+            shaper = Shaper(self._runtime, layouts, self._stream, scope, self._largest)
+            for at, layout in enumerate(layouts.tolist()):
+                payload, transform, admit, _ = self._wants[at]
+                if payload is Payload.NOTHING:
+                    continue
+                if transform is None:
+                    self._take_whole(at, layout)
+                elif not self._runtime.device.has_kernels:
+                    self._lease(at)
+                elif payload is Payload.TENSOR:
+                    shaper.make_alone(at, transform, admit)
+                else:
+                    shaper.want(at, transform, admit)
+            shaper.run()
+            for at, made in shaper.made.items():
+                if isinstance(made, WarmpixError):
+                    self._fail(at, made)
+                elif isinstance(made, Row):
+                    self._rows[at] = made
+                elif self._is_fetched(at, made.nbytes):
+                    self._rows[at] = Row(made._address, made.shape, made.dtype, made.nbytes)
+                else:
+                    self._give(at, made)
+            self._download()
+
+    def _is_fetched(self, at: int, size: int) -> bool:
+        return self._wants[at].payload is Payload.PIXELS and size <= self._largest
+
+    def _give(self, at: int, payload: Tensor | HostArray) -> None:
+        self._outcomes[at] = self._outcomes[at][0], payload
+
+    def _fail(self, at: int, error: WarmpixError) -> None:
+        self._outcomes[at] = Result.failure(self._outcomes[at][0].key, detached(error)), None
+
+    def _take_whole(self, at: int, layout: list[int]) -> None:
+        height, width = layout[HEIGHT], layout[WIDTH]
+        try:
+            self._wants[at].admit(size := 3 * height * width)
+        except WarmpixError as error:
+            self._fail(at, error)
+            return
+        if self._is_fetched(at, size):
+            self._rows[at] = Row(layout[ADDRESS], (height, width, 3), UINT8, size)
+        else:
+            self._lease(at)
+
+    def _lease(self, at: int) -> None:
+        runtime, slot, result = self._runtime, self._chunk.slots[at : at + 1], self._outcomes[at][0]
+        home = runtime.device.stream(None)
+        runtime.cache.share(slot)
+        self._give(at, lease_of(runtime, slot, Key(result.key), result.cached, home))
+
+    def _download(self) -> None:
+        staged, copies, transfers = {}, [], self._runtime.transfers
+        for at, row in self._rows.items():
+            if (place := self._wants[at].place) is None:
+                staged[at] = row
+                continue
+            try:
+                memory, address = place(HEADROOM + row.nbytes)
+            except WarmpixError as error:
+                self._fail(at, error)
+                continue
+            copies.append((address + HEADROOM, row.address, row.nbytes))
+            self._give(at, HostArray(memory, HEADROOM, row.shape, row.dtype))
+        if copies:
+            transfers.download_to(copies, self._stream)
+        parts = [(row.address, row.nbytes) for row in staged.values()]
+        memories = transfers.download_many(parts, HEADROOM, self._stream)
+        for (at, row), memory in zip(staged.items(), memories, strict=True):
+            self._give(at, HostArray(memory, HEADROOM, row.shape, row.dtype))
 
 
 def answers_of(
@@ -43,39 +136,14 @@ def answers_of(
 ) -> dict[int, Outcome]:
     """By row: the chunk's, and the failures since the last call. Blocks until pixels are copied."""
     failures = resolution.outcomes.failures
-    outcomes: dict[int, Outcome] = {row: (failures.pop(row), None) for row in list(failures)}
+    failed: dict[int, Outcome] = {row: (failures.pop(row), None) for row in list(failures)}
     if chunk is None:
-        return outcomes
-    cache, stream, rows = runtime.cache, runtime.answer_stream, chunk.rows.tolist()
-    keys = resolution.outcomes.keys.take(chunk.rows, 0)
-    results = results_of(cache, keys, chunk.layouts, chunk.statuses)
-    downloads: dict[int, tuple[int, int]] = {}  # by place in the chunk
-    for at, layout in enumerate(chunk.layouts.tolist()):
-        row, result, size = rows[at], results[at], 3 * layout[HEIGHT] * layout[WIDTH]
-        payload, admit = wants[row]
-        outcomes[row] = result, None
-        if payload is Payload.NOTHING:
-            continue
-        try:
-            admit(size)
-        except WarmpixError as error:
-            outcomes[row] = Result.failure(result.key, detached(error)), None
-            continue
-        if (
-            payload is Payload.PIXELS
-            and HEADROOM + aligned(size) <= runtime.transfers.largest_piece
-        ):
-            downloads[at] = layout[ADDRESS], size
-        else:
-            slot, key = chunk.slots[at : at + 1], Key(result.key)
-            home = runtime.device.stream(None)
-            cache.share(slot)
-            outcomes[row] = result, lease_of(runtime, slot, key, result.cached, home)
-    if downloads:
-        wanted = chunk.slots[np.array(list(downloads))]
-        cache.order_reads(wanted, stream)  # guard: download-after-ready
-        copies = runtime.transfers.download_many(list(downloads.values()), HEADROOM, stream)
-        for at, pixels in zip(downloads, copies, strict=True):
-            outcomes[rows[at]] = results[at], pixels
-    chunk.release()  # with no fence: the copies are done
-    return outcomes
+        return failed
+    rows, keys = chunk.rows.tolist(), resolution.outcomes.keys.take(chunk.rows, 0)
+    results = results_of(runtime.cache, keys, chunk.layouts, chunk.statuses)
+    outcomes: list[Outcome] = [(result, None) for result in results]
+    wants = [wants[row] for row in rows]
+    if any(want.payload is not Payload.NOTHING for want in wants):
+        write_chunk(chunk, [_Fetch(runtime, chunk, wants, outcomes)], runtime.answer_stream)
+    chunk.release()
+    return failed | dict(zip(rows, outcomes, strict=True))

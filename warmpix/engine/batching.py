@@ -6,8 +6,9 @@ on all their sizes. Each chunk is resized into scratch, and one launch arranges 
 
 import functools
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -309,7 +310,11 @@ def specs_of_views(transforms: list[Transform], seeds: Words) -> tuple[list[Batc
     return specs, np.concatenate([*alike.values()]).argsort()
 
 
-def write_chunk(chunk: Chunk, writers: list[BatchWriter], stream: Stream) -> None:
+class Writer(Protocol):
+    def transform(self, rows: Ints, layouts: Ints) -> None: ...
+
+
+def write_chunk(chunk: Chunk, writers: Sequence[Writer], stream: Stream) -> None:
     try:
         chunk.order_reads(stream)  # guard: batch-after-ready
         for writer in writers:

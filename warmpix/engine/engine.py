@@ -18,9 +18,9 @@ from warmpix.device import Device, Stream, open_device
 from warmpix.engine.answers import Report, Want, answers_of
 from warmpix.engine.batching import BatchSpec, specs_of_views, write_chunk, writer_for
 from warmpix.engine.copies import copies_of, lease_by_key, lease_of
-from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolve import Chunk, Resolution
 from warmpix.engine.runtime import Runtime
+from warmpix.engine.shaping import shape_alone
 from warmpix.errors import (
     DeviceFaultError,
     InvalidArgumentError,
@@ -293,18 +293,10 @@ class Engine:
 
     def _transform(self, lease: Lease, transform: Transform, admit: Admit) -> Tensor:
         """For the service: transforms one image that it holds already."""
+        layout = np.zeros((1, LAYOUT_WORDS), np.int64)
+        layout[0, ADDRESS], layout[0, SIDES] = lease._address, lease.shape[:2]
         with self._call() as runtime:
-            outcomes = Outcomes(runtime.cache, parse_keys([lease.key]))
-            spec = BatchSpec(transform, Items(1), admit=admit)
-            layouts = np.zeros((1, LAYOUT_WORDS), np.int64)
-            layouts[0, ADDRESS], layouts[0, SIDES] = lease._address, lease.shape[:2]
-            with writer_for(runtime, spec, outcomes, lease._live().stream) as writer:
-                writer.transform(np.arange(1), layouts)
-                writer.flush()
-                outcomes.check(skip=False, name_index=False)
-                (image,) = writer.take_batches()
-            image.shape = image.shape[1:]
-            return image
+            return shape_alone(runtime, layout, transform, admit, lease._live().stream)
 
     def _submit(
         self, sources: Sequence[Source], options: Options, wants: list[Want], report: Report

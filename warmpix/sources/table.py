@@ -44,8 +44,8 @@ class Hinted(list[Any]):
         return bool(np.count_nonzero(self.hints))
 
 
-class Unchanging(list[memoryview]):
-    """Files in memory that nothing writes to any more, and that therefore need no copy."""
+class Unchanging(list[Any]):
+    """Sources whose memoryviews nothing writes to any more, and that therefore need no copy."""
 
 
 class SourceTable:
@@ -69,32 +69,33 @@ class SourceTable:
             self.keys = parse_keys(self.sources)
             return
         self.keys = sources.hints if self.hinted else np.zeros((count, KEY_WORDS), np.int64)
-        if kinds == {bytes} or isinstance(sources, Unchanging):
+        as_they_are = {bytes, memoryview} if isinstance(sources, Unchanging) else {bytes}
+        if kinds <= as_they_are:
             return
         if len(kinds) == 1 and isinstance(self.sources[0], os.PathLike):
             self.sources, self._is_path = list(map(os.fsdecode, self.sources)), True
         elif kinds == {str} and not inline.any_is_data_url(self.sources):
             self._is_path = True
         else:
-            self._sort_out(first_index)
+            self._sort_out(first_index, as_they_are)
 
     def __len__(self) -> int:
         return len(self.sources)
 
-    def _sort_out(self, first_index: int) -> None:
+    def _sort_out(self, first_index: int, as_they_are: set[Any]) -> None:
         named, unnamed, is_path = [], [], np.zeros(len(self), bool)
         for row, source in enumerate(self.sources):
             if isinstance(source, Key):
                 named.append(row)
                 continue
             try:
-                found = plain(source, first_index + row)
+                found = source if type(source) in as_they_are else plain(source, first_index + row)
             except SourceError as error:
                 self.errors[row] = detached(error)
                 continue
             if isinstance(found, Vetted):
                 self._vetted[row], found = found, found.path
-            is_path[row] = not isinstance(found, bytes)
+            is_path[row] = type(found) not in as_they_are
             self.sources[row] = os.fsdecode(found) if is_path[row] else found
             unnamed.append(row)
         self.named, self.unnamed = np.array(named, np.int64), np.array(unnamed, np.int64)

@@ -35,7 +35,7 @@ Levels = Annotated[str, *_numbers(r"^[0-9]{1,3}(,[0-9]{1,3}){2}$", "red,green,bl
 
 
 class Parameters(BaseModel):
-    """Values may be in any case. A blank one counts as not given."""
+    """Values may be in any case, but for JSON. A blank one counts as not given."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)  # a misspelt name must not pass
 
@@ -55,7 +55,9 @@ class Parameters(BaseModel):
 
 
 def _tidied(kind: type[Parameters], given: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    texts = [(name, text.strip().lower()) for name, text in given]
+    texts = [
+        (name, (text if name == "transform" else text.lower()).strip()) for name, text in given
+    ]
     return [(name, text) for name, text in texts if text or name not in kind.model_fields]
 
 
@@ -83,6 +85,7 @@ class Storing(Parameters):
         None, description="red,green,blue: what shows through transparent pixels"
     )
 
+    @functools.cached_property
     def options(self) -> Options:
         colour = tuple(map(int, self.background.split(","))) if self.background else None
         return Options(self.exif, self.store_size, self.allow_truncated, colour, self.store_filter)
@@ -107,7 +110,8 @@ class Resizing(Parameters):
                 raise InvalidArgumentError(f"{name} has one value in transform, and one beside it")
         return members
 
-    def transform(self) -> Transform | None:
+    @functools.cached_property
+    def spec(self) -> Transform | None:
         if self.resize is None and self.crop is None:
             return None
         resize, crop = (parse_size(text) if text else None for text in (self.resize, self.crop))
@@ -124,7 +128,7 @@ class Viewing(Resizing):
 
 
 class DecodeQuery(Storing, Viewing):
-    pass
+    transform: str | None = Field(None, description="as JSON, with any member that /v1/batch takes")
 
 
 class AddQuery(Storing):

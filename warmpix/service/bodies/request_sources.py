@@ -1,6 +1,7 @@
 """What a request asks for, and of which images: uploads, base64, keys, or paths under the root."""
 
 import asyncio
+import functools
 import re
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -24,6 +25,7 @@ from warmpix.service.bodies.limits import BodyLimits
 from warmpix.service.bodies.parameters import DecodeQuery, Parameters, Resizing
 from warmpix.service.bodies.parts import BodyPart, read_parts
 from warmpix.service.bodies.path_sandbox import PathSandbox
+from warmpix.service.bodies.responses import check_format
 from warmpix.service.bodies.schemas import BatchBody, Selection
 from warmpix.service.middleware.admission import ticket_of
 from warmpix.service.middleware.ignored import note_ignored
@@ -35,6 +37,7 @@ Body = TypeVar("Body", bound=Selection)
 Query = TypeVar("Query", bound=Parameters)
 
 _QUICK_JSON = 512 << 10  # parsing more would hold the event loop up
+_REMEMBERED_JSON = 8 << 10
 _JSON_COPIES = 2  # besides the body: its text and its strings, or those and their files
 _URLENCODED = re.compile(r"[\w.%+\[\]-]{1,64}=")
 
@@ -69,6 +72,7 @@ class RequestReader:
         self, limits: BodyLimits, file_limits: Limits, sandbox: PathSandbox | None
     ) -> None:
         self.limits, self._file_limits, self._sandbox = limits, file_limits, sandbox
+        self._remembered = functools.lru_cache(256)(self._read_transform)
 
     def _source_of(self, part: BodyPart) -> bytes | Refused:
         if is_inline(part):
@@ -133,29 +137,30 @@ class RequestReader:
             return text.strip().decode()
         return documents.load(text, self.limits, f"the field {name!r}")
 
-    def _take_view(self, form: Form, query: Resizing) -> Transform | None:
-        """The transform of one image."""
-        given = self._take_json(form, "transform") if "transform" in form.fields else None
-        if given is None:
-            return query.transform()
+    def _read_transform(self, query: DecodeQuery) -> Transform | None:
+        text = (query.transform or "null").encode(errors="backslashreplace")
+        if (given := documents.load(text, self.limits, "'transform'")) is None:
+            return query.spec
         document = {"transform": query.added_to(given)}
         spec = documents.validate(BatchBody, document, self.limits).transform
-        if spec != Transform(resize=spec.resize, crop=spec.crop, filter=spec.filter):
-            raise InvalidArgumentError(
-                "/v1/decode gives RGB bytes, height by width by 3, so its transform takes only "
-                "resize, crop and filter; /v1/batch takes the other members"
-            )
-        return spec if spec.resize or spec.crop else None
+        check_format(spec, query.format)
+        return None if spec == Transform(filter=spec.filter) else spec
+
+    def _transform_of(self, query: DecodeQuery) -> Transform | None:
+        if query.transform is None:
+            return query.spec
+        is_short = len(query.transform) <= _REMEMBERED_JSON
+        return self._remembered(query) if is_short else self._read_transform(query)
 
     async def read_one(
         self, request: Request, query: DecodeQuery
-    ) -> tuple[DecodeQuery, Transform | None, bytes]:
-        spec = query.transform()
+    ) -> tuple[DecodeQuery, Transform | None, Source]:
+        spec = self._transform_of(query)
         files = await read_parts(request, self.limits, self._check_file)
         if not files or files[0].field is not None:
-            form = Form(files, {*DecodeQuery.model_fields, "transform"})
+            form = Form(files, DecodeQuery.model_fields)
             query = self._with_fields(query, form)
-            spec, files = self._take_view(form, query), form.likeliest()
+            spec, files = self._transform_of(query), form.likeliest()
             note_ignored(request.scope, form.ignored(files))
         if len(files) != 1:
             raise InvalidArgumentError(

@@ -1,12 +1,11 @@
-"""A store's answers as responses. Pixels are copied only to be encoded as a picture or archived."""
+"""A store's answers as responses. Pixels are copied only to be encoded as a picture."""
 
 import asyncio
 import functools
 import io
-import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from fastapi import Response
@@ -14,20 +13,16 @@ from PIL import Image
 from starlette.types import Receive, Scope, Send
 
 from warmpix.api import wire
-from warmpix.api.admit import Admit
 from warmpix.api.results import Result
 from warmpix.api.store import Answer, HostArray, SharedArray
-from warmpix.device.base import Ints
 from warmpix.device.dtypes import name_of
 from warmpix.errors import InvalidArgumentError
 from warmpix.service.bodies.schemas import ImageResult
 from warmpix.service.metrics import timed
-from warmpix.transform.arrangement import Arrangement
-from warmpix.transform.geometry import WINDOW, Geometry
 from warmpix.transform.spec import Transform
 
 Format: TypeAlias = Literal["npy", "raw", "png", "jpeg", "json", "frame"]
-BatchFormat: TypeAlias = Literal["npy", "npz", "raw", "frame"]
+BatchFormat: TypeAlias = Literal["npy", "npz", "raw", "json", "frame"]
 
 MEDIA_TYPES: dict[Format | BatchFormat, str] = {
     "npy": "application/x-npy",
@@ -41,7 +36,7 @@ MEDIA_TYPES: dict[Format | BatchFormat, str] = {
 
 LARGEST_JPEG_SIDE = 65500
 
-_encoders = ThreadPoolExecutor(8, "encoder")
+encoders = ThreadPoolExecutor(8, "encoder")
 
 
 class _Prefixed(Response):
@@ -56,6 +51,16 @@ class _Prefixed(Response):
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": self._prefix, "more_body": True})
         await send({"type": "http.response.body", "body": self.body})
+
+
+def check_format(spec: Transform, format: Format) -> None:
+    """For the transform of one image."""
+    is_picture = spec.dtype == "uint8" and spec.layout != "NCHW" and spec.channels != "BGR"
+    if format in ("png", "jpeg") and (spec.tiles or spec.patches or not is_picture):
+        raise InvalidArgumentError(
+            f"format {format} takes one image of RGB or grey uint8, with its channels last; "
+            "this transform needs npy or raw"
+        )
 
 
 def image_headers(result: Result) -> dict[str, str]:
@@ -74,41 +79,11 @@ async def image_response(answer: Answer, format: Format) -> Response:
     if array is None:
         body = ImageResult.of(result).model_dump_json(exclude_none=True)
     elif format in ("png", "jpeg") and isinstance(array, HostArray):
-        body = await asyncio.get_running_loop().run_in_executor(_encoders, _picture, array, format)
+        body = await asyncio.get_running_loop().run_in_executor(encoders, _picture, array, format)
     else:
-        return _array_response(answer, format, headers)
+        headers["X-Image-Dtype"] = name_of(array.dtype)
+        return array_response(answer, format, headers)
     return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
-
-
-async def batch_response(
-    answer: Answer, spec: Transform, format: BatchFormat, admit: Admit
-) -> Response:
-    """`admit` is asked for an archive, which is a copy."""
-    results, array, table = answer
-    assert array is not None
-    assert table is not None
-    headers = {"X-Batch-Shape": ",".join(map(str, array.shape))}
-    if len(table) < len(results) and format != "frame":
-        headers["X-Skipped"] = ",".join(str(i) for i, result in enumerate(results) if result.error)
-    if format != "npz":
-        return _array_response(answer, format, headers)
-    assert isinstance(array, HostArray)
-    arrangement = Arrangement(spec, table[:, WINDOW])
-    admit(array.nbytes + len(table) * math.prod(arrangement.canvas or (0,)))
-    loop = asyncio.get_running_loop()
-    body = await loop.run_in_executor(_encoders, _archive, array, table, arrangement)
-    return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
-
-
-def _archive(array: HostArray, table: Ints, arrangement: Arrangement) -> memoryview:
-    geometry, file = Geometry(table, arrangement.canvases), io.BytesIO()
-    arrays: dict[str, Any] = {"images": array.numpy(), "counts": arrangement.counts}
-    arrays |= geometry.arrays()
-    with timed("render"):
-        if arrangement.canvas:
-            arrays["mask"] = geometry.mask()
-        np.savez(file, **arrays)
-    return file.getbuffer()
 
 
 def results_response(results: Sequence[Result]) -> Response:
@@ -119,7 +94,7 @@ def results_response(results: Sequence[Result]) -> Response:
     )
 
 
-def _array_response(answer: Answer, format: Format, headers: dict[str, str]) -> Response:
+def array_response(answer: Answer, format: Format, headers: dict[str, str]) -> Response:
     results, array, table = answer
     assert array is not None
     prefix, kind = b"", MEDIA_TYPES[format]
@@ -155,6 +130,9 @@ def _picture(array: HostArray, format: Format) -> memoryview:
         raise InvalidArgumentError(f"a JPEG's sides are at most {LARGEST_JPEG_SIDE:,}; use png")
     file = io.BytesIO()
     options = {"compress_level": 1} if format == "png" else {"quality": 95}
+    pixels = array.numpy()
     with timed("render"):
-        Image.fromarray(array.numpy()).save(file, format, **options)
+        Image.fromarray(pixels[..., 0] if array.shape[-1] == 1 else pixels).save(
+            file, format, **options
+        )
     return file.getbuffer()

@@ -16,7 +16,9 @@ class ImageResult(BaseModel):
 
     name: str | None = Field(default=None, description="the upload's file name, or the path")
     key: str | None = None
-    shape: tuple[int, int, int] | None = Field(default=None, description="height, width, 3")
+    shape: tuple[int, ...] | None = Field(
+        default=None, description="height, width, 3, unless a transform makes it another"
+    )
     cached: bool | None = Field(
         default=None, description="a hit: nothing was decoded for this item"
     )
@@ -33,6 +35,32 @@ class ImageResult(BaseModel):
 
 class ImageResults(BaseModel):
     images: list[ImageResult]
+
+
+class ItemGeometry(BaseModel):
+    """Pairs are (down, across)."""
+
+    original_size: tuple[int, int]
+    box: tuple[float, float, float, float] = Field(description="top, left, height, width")
+    scale: tuple[float, float]
+    size: tuple[int, int] = Field(description="of the picture, without its padding")
+    padding: tuple[int, int, int, int] = Field(description="top, left, bottom, right")
+    flip: bool
+
+
+class BatchItem(ImageResult):
+    """`shape` is that of the image as it is cached."""
+
+    start: int | None = Field(default=None, description="its first entry on the first axis")
+    count: int | None = Field(default=None, description="how many entries it has there")
+    geometry: ItemGeometry | None = Field(default=None, description="absent under augment")
+
+
+class BatchAnswer(BaseModel):
+    shape: list[int]
+    dtype: str
+    images: list[BatchItem] = Field(description="one for each item, skipped ones too")
+    data: str = Field(description="the tensor's bytes in base64: C-ordered, little-endian")
 
 
 class Selection(BaseModel):

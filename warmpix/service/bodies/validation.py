@@ -9,7 +9,7 @@ from warmpix.transform.spec import Transform
 
 _MOST_SHOWN = 8
 _UNKNOWN_NAME = ("extra_forbidden", "unexpected_keyword_argument")
-_IN_TRANSFORM = 'inside "transform" in the JSON body of /v1/batch'
+_IN_TRANSFORM = 'inside "transform", in the JSON body of /v1/batch or the URL of /v1/decode'
 _IN_DECODING_URL = "in the URL of the POST that decodes"
 _PLACES = {
     name: place

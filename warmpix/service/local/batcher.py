@@ -1,4 +1,4 @@
-"""Decodes concurrent requests together.
+"""Decodes, transforms and fetches the images of concurrent requests together.
 
 No timer collects them. What arrives in one turn of the event loop is handed over as one, and the
 next batch takes all that is waiting. So a lone request starts at once, and batches form under load.
@@ -22,6 +22,7 @@ from warmpix.engine.engine import Engine
 from warmpix.errors import detached
 from warmpix.service.metrics import BATCH_SIZES, STAGES
 from warmpix.sources.kinds import Source
+from warmpix.sources.table import Unchanging
 
 # Batches run one at a time: two would be half the size, and take the GIL from the event loop twice
 # as often. The second worker is there to pass a batch that has become slow.
@@ -148,7 +149,7 @@ class Batcher:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(function, *args)
 
-        sources = [job.sources[index] for job, index in places]
+        sources = Unchanging([job.sources[index] for job, index in places])
         wants = [job.want for job, _ in places]
 
         def given_up() -> bool:

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from prometheus_client import Metric
@@ -12,10 +13,19 @@ from prometheus_client import Metric
 from warmpix.api.interrupts import stopping_when
 from warmpix.api.keys import Key, Options
 from warmpix.api.results import EntryInfo, Result
-from warmpix.api.store import Answer, Backing, BatchRequest, Delivery, HostArray, SharedArray, Store
-from warmpix.api.tensors import UINT8, Lease, Tensor
+from warmpix.api.store import (
+    HEADROOM,
+    Answer,
+    Backing,
+    BatchRequest,
+    Delivery,
+    HostArray,
+    SharedArray,
+    Store,
+)
+from warmpix.api.tensors import Lease, Tensor
 from warmpix.engine import selftest
-from warmpix.engine.answers import HEADROOM, Payload, Want
+from warmpix.engine.answers import Payload, Want
 from warmpix.engine.batching import BatchSpec
 from warmpix.engine.engine import Engine
 from warmpix.errors import (
@@ -30,6 +40,7 @@ from warmpix.service.local.batcher import UNBOUNDED, Batcher
 from warmpix.service.local.sharing import Sharing
 from warmpix.service.metrics import families_of, timed
 from warmpix.sources.kinds import Source
+from warmpix.sources.table import Unchanging
 from warmpix.transform.spec import Transform
 
 T = TypeVar("T")
@@ -44,6 +55,10 @@ def _raise_own_trouble(result: Result) -> None:
         error = own_trouble(error.__cause__) or error
     if isinstance(error, ResourceError):
         raise detached(error)
+
+
+def _with_shape(result: Result, shape: Any) -> Result:
+    return Result(result.key, shape, result.cached, result.decoder, result.stored)
 
 
 class LocalStore(Store):
@@ -66,46 +81,44 @@ class LocalStore(Store):
     async def _call(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
 
-    async def decode(
-        self, data: bytes, options: Options, spec: Transform | None, delivery: Delivery
+    async def image(
+        self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
     ) -> Answer:
         """Hits go through the batcher as well: together they are hashed and fetched faster."""
-        plain = Payload.PIXELS if delivery.pixels else Payload.NOTHING
-        is_plain = spec is None and delivery.session is None
-        want = Want(plain if is_plain else Payload.LEASE, delivery.admit)
-        ((result, payload),) = await self._batcher.submit([data], options, want)
+        if delivery.pixels:
+            payload = Payload.PIXELS if delivery.session is None else Payload.TENSOR
+        else:
+            payload = Payload.TENSOR if spec else Payload.NOTHING
+        want = Want(payload, spec, delivery.admit, delivery.place)
+        ((result, made),) = await self._batcher.submit([source], options, want)
         if result.error is not None:
             _raise_own_trouble(result)
             raise detached(result.error) from result.error.__cause__
-        if isinstance(payload, Lease):
-            return await self._call(self._read, payload, spec, delivery)
-        if payload is None:
-            return Answer([result], None)
-        return Answer([result], HostArray(payload, HEADROOM, result.shape or (), UINT8))
+        if isinstance(made, Tensor):
+            return await self._call(self._finish, result, made, spec, delivery)
+        return Answer([_with_shape(result, made.shape) if spec and made else result], made)
 
-    async def fetch(self, key: Key, spec: Transform | None, delivery: Delivery) -> Answer:
-        def run() -> Answer:
-            with self.engine.get(key) as lease:
-                if spec is None and delivery.pixels:
-                    delivery.admit(lease.nbytes)
-                return self._read(lease, spec, delivery)
-
-        return await self._call(run)
-
-    def _read(self, lease: Lease, spec: Transform | None, delivery: Delivery) -> Answer:
-        with lease, timed("render"):
-            image: Tensor = self.engine._transform(lease, spec, delivery.admit) if spec else lease
-            height, width, _ = image.shape
-            stored = lease.key in self.engine
-            result = Result(lease.key, (height, width, 3), lease.cached, lease.decoder, stored)
-            return Answer([result], self._deliver(image, delivery) if delivery.pixels else None)
+    def _finish(
+        self, result: Result, image: Tensor, spec: Transform | None, delivery: Delivery
+    ) -> Answer:
+        """What the batcher has left undone."""
+        with ExitStack() as scope, timed("render"):
+            if isinstance(image, Lease):
+                scope.enter_context(image)
+                image = self.engine._transform(image, spec, delivery.admit) if spec else image
+            array = self._deliver(image, delivery) if delivery.pixels else None
+            return Answer([_with_shape(result, image.shape)], array)
 
     def _deliver(self, tensor: Tensor, delivery: Delivery) -> HostArray | SharedArray:
         """Blocks until the copy is complete."""
         if self._sharing and delivery.session is not None:
             loan = self._sharing.session(delivery.session).lend(tensor, delivery.returned)
             return SharedArray(loan, tensor.shape, tensor.dtype)
-        array = HostArray.empty(tensor.shape, tensor.dtype, HEADROOM)
+        if delivery.place:
+            memory, _ = delivery.place(HEADROOM + tensor.nbytes)
+            array = HostArray(memory, HEADROOM, tensor.shape, tensor.dtype)
+        else:
+            array = HostArray.empty(tensor.shape, tensor.dtype, HEADROOM)
         tensor.numpy(array.numpy())
         return array
 
@@ -127,7 +140,7 @@ class LocalStore(Store):
             spec = BatchSpec(request.transform, items, admit=delivery.admit, share=request.share)
             with timed("batch"), stopping_when(lambda: given_up.is_set() or self._closing):
                 (batch,) = self.engine._batches(
-                    self.engine._table(sources, options), [spec], request.on_error
+                    self.engine._table(Unchanging(sources), options), [spec], request.on_error
                 )
             with timed("render"):
                 array = self._deliver(batch._as_stored(), delivery)

@@ -17,21 +17,31 @@ from warmpix.service.bodies.parameters import (
     Viewing,
 )
 from warmpix.service.bodies.responses import MEDIA_TYPES, BatchFormat, Format
-from warmpix.service.bodies.schemas import BatchBody, ImageResult, ImageResults, Keys, Selection
+from warmpix.service.bodies.schemas import (
+    BatchAnswer,
+    BatchBody,
+    ImageResult,
+    ImageResults,
+    Keys,
+    Selection,
+)
 from warmpix.service.problems import MEDIA_TYPE, Problem
 from warmpix.service.stats import Stats
 
-_MODELS = (BatchBody, ImageResult, ImageResults, Keys, Problem, Selection, Stats)
+_MODELS = (BatchAnswer, BatchBody, ImageResult, ImageResults, Keys, Problem, Selection, Stats)
 _BINARY = {"type": "string", "format": "binary"}
 _HEADERS = {
     "X-Image-Key": "the key that the image is cached under",
     "X-Cache": "HIT or MISS",
     "X-Decoder": "the decoder that made the pixels",
-    "X-Image-Shape": "height,width,3",
+    "X-Image-Shape": "height,width,3, unless a transform makes it another",
+    "X-Image-Dtype": "of an array: uint8, float16, bfloat16 or float32",
     "X-Reads": "hits since the image was stored",
     "X-Pinned": "true or false",
     "X-Batch-Shape": "the tensor's sides, with commas",
+    "X-Batch-Dtype": "uint8, float16, bfloat16 or float32",
     "X-Skipped": "the places of skipped items, with commas",
+    "X-Skipped-Codes": "why, as code=count with commas",
     "ETag": "for If-None-Match and If-Match",
     "X-Ignored-Fields": "fields and repeated parameters that did nothing, with commas",
     "Retry-After": "seconds to wait",
@@ -83,7 +93,8 @@ def _problem(description: str, *headers: str) -> dict[str, Any]:
     return {"description": description, "content": content, "headers": _headers(*headers)}
 
 
-_IMAGE = ("X-Image-Key", "X-Cache", "X-Decoder", "X-Image-Shape")
+_IMAGE = ("X-Image-Key", "X-Cache", "X-Decoder", "X-Image-Shape", "X-Image-Dtype")
+_BATCH = ("X-Batch-Shape", "X-Batch-Dtype", "X-Skipped", "X-Skipped-Codes")
 _IGNORED = "X-Ignored-Fields"
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     429: _problem("The service is full", "Retry-After"),
@@ -100,9 +111,9 @@ DECODE = _gives(*get_args(Format), headers=(*_IMAGE, _IGNORED)) | _takes(
 ADD = _gives("json", "frame", json=ImageResults, headers=(_IGNORED,)) | _selection(
     Selection, AddQuery
 )
-BATCH = _gives(
-    "npy", "npz", "raw", "frame", headers=("X-Batch-Shape", "X-Skipped", _IGNORED)
-) | _selection(BatchBody, BatchQuery, **Resizing.model_json_schema()["properties"])
+BATCH = _gives(*get_args(BatchFormat), json=BatchAnswer, headers=(*_BATCH, _IGNORED)) | _selection(
+    BatchBody, BatchQuery, **Resizing.model_json_schema()["properties"]
+)
 MISSING = _takes({"application/json": _reference(Keys)})
 STATS = _gives("json", json=Stats)
 METRICS: dict[str, Any] = {"response_class": PlainTextResponse}

@@ -10,16 +10,16 @@ from fastapi.responses import JSONResponse
 
 from warmpix.api import wire
 from warmpix.api.admit import check_bytes
-from warmpix.api.keys import Key
+from warmpix.api.keys import Key, Options
 from warmpix.api.results import Result
 from warmpix.api.store import Delivery, Store
 from warmpix.errors import NotCachedError, PreconditionFailedError
+from warmpix.service.bodies.batch_responses import batch_response
 from warmpix.service.bodies.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
 from warmpix.service.bodies.request_sources import RequestReader
 from warmpix.service.bodies.responses import (
     LARGEST_JPEG_SIDE,
     MEDIA_TYPES,
-    batch_response,
     image_headers,
     image_response,
     results_response,
@@ -50,6 +50,8 @@ from warmpix.transform.spec import Transform
 from warmpix.transform.views import plan
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+_NO_OPTIONS = Options()  # a key names its own
 
 
 def _delivery_for(request: Request, format: str, session: str | None) -> Delivery:
@@ -83,7 +85,7 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
 
     async def fetch(request: Request, key: str, query: Viewing) -> Response:
         delivery = _delivery_for(request, query.format, await prove_session(request))
-        answer = await store.fetch(Key(key), query.transform(), delivery)
+        answer = await store.image(Key(key), _NO_OPTIONS, query.spec, delivery)
         return await image_response(answer, query.format)
 
     def get(path: str, **options: Any) -> Callable[[Endpoint], Endpoint]:
@@ -106,19 +108,18 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
     async def decode(request: Request) -> Response:
         """Decode one image, sent raw or as a multipart file, and return its pixels."""
         in_url = DecodeQuery.of(request)
-        options, session = in_url.options(), await prove_session(request)
-        query, spec, data = await reader.read_one(request, in_url)
-        if query is not in_url:
-            options = query.options()
+        _, session = in_url.options, await prove_session(request)  # both may refuse it early
+        query, spec, file = await reader.read_one(request, in_url)
         delivery = _delivery_for(request, query.format, session)
-        return await image_response(await store.decode(data, options, spec, delivery), query.format)
+        answer = await store.image(file, query.options, spec, delivery)
+        return await image_response(answer, query.format)
 
     @router.post("/v1/images", **openapi.ADD)
     async def add_images(request: Request) -> Response:
         """Decode and cache images. Each has its own result, in order."""
         query, _, sources, names = await reader.read_many(request, AddQuery.of(request), Selection)
         async with while_connected(request):
-            results = await store.add(sources, query.options())
+            results = await store.add(sources, query.options)
         if query.format == "frame":
             return results_response(results)
         images = ImageResults(images=list(map(ImageResult.of, results, names)))
@@ -128,16 +129,16 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
     async def batch(request: Request) -> Response:
         """One tensor from many images."""
         query, session = BatchQuery.of(request), await prove_session(request)
-        query, body, sources, _ = await reader.read_many(request, query, BatchBody)
+        query, body, sources, names = await reader.read_many(request, query, BatchBody)
         delivery = _delivery_for(request, query.format, session)
         async with while_connected(request):
-            answer = await store.batch(sources, query.options(), body.request(), delivery)
+            answer = await store.batch(sources, query.options, body.request(), delivery)
 
         def admit(size: int) -> None:
             check_bytes(size, store.settings.max_output_size)
             delivery.admit(size)
 
-        return await batch_response(answer, body.transform, query.format, admit)
+        return await batch_response(answer, names, body.transform, query.format, admit)
 
     @router.post("/v1/images/missing", **openapi.MISSING)
     async def missing_images(request: Request) -> MissingKeys:
@@ -161,7 +162,7 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
     async def get_image(request: Request, key: str) -> Response:
         """A cached image's pixels. HEAD gives only their headers, and counts no hit or miss."""
         query = Viewing.of(request)
-        key, spec = key.lower(), query.transform()
+        key, spec = key.lower(), query.spec
         etag = etag_of(key, query)
         await check_if_match(request, key, etag)
         unchanged = has_current_copy(request, etag)

@@ -1,0 +1,111 @@
+"""A batch as a response: the tensor alone, or with what became of each item."""
+
+import asyncio
+import base64
+import io
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from fastapi import Response
+
+from warmpix.api.admit import Admit
+from warmpix.api.results import Result
+from warmpix.api.store import Answer, HostArray
+from warmpix.device.base import Ints
+from warmpix.device.dtypes import name_of
+from warmpix.service.bodies.responses import MEDIA_TYPES, BatchFormat, array_response, encoders
+from warmpix.service.bodies.schemas import BatchAnswer, BatchItem, ImageResult
+from warmpix.service.metrics import timed
+from warmpix.transform.arrangement import Arrangement
+from warmpix.transform.geometry import WINDOW, Geometry
+from warmpix.transform.spec import Transform
+
+_BASE64_PIECE = 3 << 20  # encoding holds the GIL
+
+
+class _Described:
+    def __init__(
+        self, results: list[Result], array: HostArray, table: Ints, spec: Transform
+    ) -> None:
+        self._results, self._array = results, array
+        self._arrangement = Arrangement(spec, table[:, WINDOW])
+        # Random steps move the picture about in ways that the table does not hold.
+        self._geometry = None if spec.augment else Geometry(table, self._arrangement.canvases)
+        self._kept = [place for place, result in enumerate(results) if result.error is None]
+
+    def size_as(self, format: BatchFormat) -> int:
+        if format == "json":
+            return 4 * -(-self._array.nbytes // 3)
+        return self._array.nbytes + len(self._kept) * math.prod(self._arrangement.canvas or (0,))
+
+    def archive(self) -> memoryview:
+        errors = {place: r.error for place, r in enumerate(self._results) if r.error}
+        arrays: dict[str, Any] = {
+            "images": self._array.numpy(),
+            "counts": self._arrangement.counts,
+            "indices": np.array(self._kept, np.int64),
+            "keys": np.array([self._results[place].key for place in self._kept], str),
+            "skipped": np.array(list(errors), np.int64),
+            "skipped_codes": np.array([error.code for error in errors.values()], str),
+            "skipped_details": np.array(list(map(str, errors.values())), str),
+        }
+        with timed("render"):
+            if self._geometry is not None:
+                arrays |= self._geometry.arrays()
+                if self._arrangement.canvas:
+                    arrays["mask"] = self._geometry.mask()
+            np.savez(file := io.BytesIO(), **arrays)
+        return file.getbuffer()
+
+    def document(self, names: list[str | None]) -> memoryview:
+        array, arrangement = self._array, self._arrangement
+        items = [dict(item) for item in map(ImageResult.of, self._results, names)]
+        columns = {} if self._geometry is None else self._geometry.arrays()
+        for row, place in enumerate(self._kept):
+            items[place] |= {
+                "start": int(arrangement.starts[row]),
+                "count": int(arrangement.counts[row]),
+                "geometry": {name: values[row].tolist() for name, values in columns.items()}
+                or None,
+            }
+        head = BatchAnswer(
+            shape=list(array.shape),
+            dtype=name_of(array.dtype),
+            images=list(map(BatchItem.model_validate, items)),
+            data="",
+        )
+        file = io.BytesIO()
+        with timed("render"):
+            file.write(head.model_dump_json(exclude_none=True).removesuffix('"}').encode())
+            for start in range(array.headroom, len(array.memory), _BASE64_PIECE):
+                file.write(base64.b64encode(array.memory[start : start + _BASE64_PIECE]))
+            file.write(b'"}')
+        return file.getbuffer()
+
+
+async def batch_response(
+    answer: Answer, names: list[str | None], spec: Transform, format: BatchFormat, admit: Admit
+) -> Response:
+    """`admit` is asked for an archive or JSON, which is a copy."""
+    results, array, table = answer
+    assert array is not None
+    assert table is not None
+    shape = ",".join(map(str, array.shape))
+    headers = {"X-Batch-Shape": shape, "X-Batch-Dtype": name_of(array.dtype)}
+    if len(table) < len(results) and format != "frame":
+        codes = {place: result.error.code for place, result in enumerate(results) if result.error}
+        counts = Counter(codes.values())
+        headers["X-Skipped"] = ",".join(map(str, codes))
+        headers["X-Skipped-Codes"] = ",".join(f"{code}={count}" for code, count in counts.items())
+    if format != "npz" and format != "json":
+        return array_response(answer, format, headers)
+    assert isinstance(array, HostArray)
+    described, loop = _Described(results, array, table, spec), asyncio.get_running_loop()
+    admit(described.size_as(format))
+    if format == "npz":
+        body = await loop.run_in_executor(encoders, described.archive)
+    else:
+        body = await loop.run_in_executor(encoders, described.document, names)
+    return Response(body, headers=headers, media_type=MEDIA_TYPES[format])
