@@ -26,6 +26,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
+WORKERS = ["cpu workers", pytest.param("cuda:0 workers", marks=pytest.mark.gpu)]
 CLUSTERS = ["cpu cluster", pytest.param("cuda:0 cluster", marks=pytest.mark.gpu)]
 
 

@@ -43,12 +43,14 @@ from warmpix.transform.items import RandomBoxes
 from warmpix.transform.spec import Transform
 
 if TYPE_CHECKING:
+    from warmpix.client.asynchronous import AsyncClient
     from warmpix.client.client import Client
     from warmpix.engine.engine import Engine
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncClient",
     "Batch",
     "Client",
     "ClosedError",
@@ -96,7 +98,11 @@ __all__ = [
 sys.modules.update({f"warmpix.{n}": sys.modules[f"warmpix.api.{n}"] for n in ("keys", "results")})
 
 # Loaded on first use: a client needs no decoder, and an engine no HTTP.
-_HOMES = {"Client": "warmpix.client.client", "Engine": "warmpix.engine.engine"}
+_HOMES = {
+    "AsyncClient": "warmpix.client.asynchronous",
+    "Client": "warmpix.client.client",
+    "Engine": "warmpix.engine.engine",
+}
 
 
 def __getattr__(name: str) -> object:

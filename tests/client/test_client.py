@@ -4,6 +4,7 @@ import inspect
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,8 +16,10 @@ from tests.support.images import assert_same, exif_with, jpeg, reference
 from tests.support.pipeline import expected_batch, transformed
 from tests.support.server import ROOT, Cluster, Server
 from warmpix import RandomBoxes, Transform
+from warmpix.api import wire
 from warmpix.transform.spec import IMAGENET_MEAN, IMAGENET_STD
 
+SETTLING_SECONDS = 0.03  # the key of a file that has only just changed is not remembered
 SMALL = Transform(resize=20, crop=16)
 FILES = [jpeg(seed, 60 + seed, 50) for seed in range(6)]
 
@@ -28,9 +31,10 @@ def servers(request):
         tempfile.TemporaryDirectory() as folder,
         Server(*flags) as tcp,
         Server(*flags, "--uds", f"{folder}/http", "--share", f"{folder}/share") as local,
+        Server(*flags, "--workers", 2, "--share", f"{folder}/other") as workers,
     ):
-        yield {"tcp": tcp, "unix": local, "shared": local}
-        assert "Traceback" not in tcp.log + local.log
+        yield {"tcp": tcp, "unix": local, "shared": local, "shared workers": workers}
+        assert "Traceback" not in tcp.log + local.log + workers.log
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +43,10 @@ def cluster(servers):
         yield running
 
 
-@pytest.fixture(params=["tcp", "unix", "shared", "cluster"])
+@pytest.fixture(params=["tcp", "unix", "shared", "shared workers", "cluster"])
 def client(request, servers):
     server = servers.get(request.param) or request.getfixturevalue("cluster")
-    with warmpix.Client(server.url, share=request.param == "shared") as opened:
+    with warmpix.Client(server.url, share="shared" in request.param) as opened:
         opened.clear()
         yield opened
 
@@ -53,7 +57,9 @@ def uploads(client, monkeypatch):
     frame, counts = client._connection.frame, []
 
     def counting(*args, **options):
-        counts.append(len(options.get("files", ())))
+        shared = options["headers"].get(wire.FILES, "").count(",")
+        assert not (client._receiver._share and "files" in options)
+        counts.append(len(options.get("files", ())) + shared)
         return frame(*args, **options)
 
     monkeypatch.setattr(client._connection, "frame", counting)
@@ -79,6 +85,7 @@ def test_it_imports_no_server_code_and_no_cuda(servers):
 
 def test_add_uploads_only_what_is_missing(client, uploads, tmp_path):
     (tmp_path / "a.jpg").write_bytes(FILES[2])
+    time.sleep(SETTLING_SECONDS)
     first = client.add(FILES[:2])
     sources = [*FILES[:2], tmp_path / "a.jpg", b"junk", tmp_path / "absent", warmpix.Key("0" * 64)]
     second = client.add(sources)
@@ -88,7 +95,7 @@ def test_add_uploads_only_what_is_missing(client, uploads, tmp_path):
     kinds = [warmpix.NotAnImageError, warmpix.UnreadablePathError, warmpix.NotCachedError]
     assert [type(r.error) for r in second[3:]] == kinds
     client.add(sources[:3])
-    assert uploads == [2, 3, 0]
+    assert uploads == ([2, 5, 2] if client._receiver._share else [2, 3, 0])  # it hashes no bytes
 
 
 def test_get_and_read(client):
@@ -133,8 +140,12 @@ def test_bad_items(client):
         client.batch(FILES)
 
 
-def test_what_is_evicted_meanwhile_is_sent_again(client, uploads, monkeypatch):
-    keys = [result.key for result in client.add(FILES)]
+def test_what_is_evicted_meanwhile_is_sent_again(client, uploads, monkeypatch, tmp_path):
+    paths = [tmp_path / f"{number}.jpg" for number in range(len(FILES))]
+    for path, data in zip(paths, FILES, strict=True):
+        path.write_bytes(data)
+    time.sleep(SETTLING_SECONDS)
+    keys = [result.key for result in client.add(paths)]
     frame = client._connection.frame
 
     def evicting(*args, **options):
@@ -142,7 +153,7 @@ def test_what_is_evicted_meanwhile_is_sent_again(client, uploads, monkeypatch):
         return frame(*args, **options)
 
     monkeypatch.setattr(client._connection, "frame", evicting)
-    assert_same(client.batch(FILES, SMALL).numpy(), expected_batch(FILES, SMALL))
+    assert_same(client.batch(paths, SMALL).numpy(), expected_batch(FILES, SMALL))
     assert uploads == [6, 0, 1, 6]
 
 

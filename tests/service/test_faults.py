@@ -10,10 +10,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 import warmpix
-from tests.conftest import GPU
+from tests.conftest import GPU, WORKERS
 from tests.support.emulated import EmulatedDevice
 from tests.support.images import any_jpeg, assert_same, jpeg, reference
-from tests.support.server import IDLE, Server, await_stats, pixels, post_head, problem
+from tests.support.server import IDLE, Server, await_stats, pixels, post_head, problem, start_server
 from tests.support.workers import before_each_decode
 from warmpix.api.keys import Options
 from warmpix.engine import selftest
@@ -100,9 +100,9 @@ def test_a_batch_that_is_just_too_large_leaves_the_gpu_to_others(open_engine):
     assert engine.stats()["scratch_peak_bytes"] < 2 << 30
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
-def test_a_fatal_error_fails_waiting_requests_and_the_probes(device):
-    with Server("--device", device, "--cache-size", "8MiB", program=("-c", FAILING)) as server:
+@pytest.mark.parametrize("kind", ["cpu", GPU, *WORKERS])
+def test_a_fatal_error_fails_waiting_requests_and_the_probes(kind):
+    with start_server(kind, "--cache-size", "8MiB", program=("-c", FAILING)) as server:
 
         def post_until_refused(client):
             for turn in range(100_000):
@@ -123,11 +123,11 @@ def test_a_fatal_error_fails_waiting_requests_and_the_probes(device):
         assert server.stop() == 1
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
-def test_sigterm_lets_a_running_request_finish(device):
+@pytest.mark.parametrize("kind", ["cpu", GPU, *WORKERS])
+def test_sigterm_lets_a_running_request_finish(kind):
     data = jpeg(0)
     with (
-        Server("--device", device, "--drain-timeout", 2) as server,
+        start_server(kind, "--drain-timeout", 2) as server,
         server.connect() as finishing,
         server.connect() as stuck,
     ):

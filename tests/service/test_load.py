@@ -14,18 +14,18 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 import warmpix
 from benchmarks.soak import soak
-from tests.conftest import GPU
+from tests.conftest import GPU, WORKERS
 from tests.support.images import assert_same, assert_same_bytes, jpeg, reference, save, unfinished
-from tests.support.server import IDLE, Server, pixels, post_head, problem
+from tests.support.server import IDLE, Server, pixels, post_head, problem, start_server
 
 LARGE = save(Image.new("RGB", (4000, 3000), "teal"))  # its answer outgrows a socket's buffers
 
 
-@pytest.fixture(scope="module", params=["cpu", GPU])
+@pytest.fixture(scope="module", params=["cpu", GPU, *WORKERS])
 def running(request):
     flags = ["--max-requests-in-flight", 4, "--max-bytes-in-flight", "1MiB"]
     flags += ["--max-pixels-in-flight", 12_010_000, "--cache-size", "64MiB"]
-    with Server("--device", request.param, *flags) as server:
+    with start_server(request.param, *flags) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -58,6 +58,7 @@ def test_too_many_requests(server):
 def test_too_many_bytes(server):
     padded = jpeg(1) + bytes(2 << 20)
     assert_same(pixels(server.http.post("/v1/decode", content=padded)), reference(padded))  # alone
+    server.await_stats(**IDLE)
     with server.connect() as holder, server.connect() as other:
         holder.sendall(post_head("/v1/decode", 1 << 20) + bytes(900_000))
         server.await_stats(bytes_in_flight=900_000)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.conftest import CLUSTERS, GPU
 from tests.support.images import assert_same, reference, unfinished
-from tests.support.server import Cluster, Server, pixels
+from tests.support.server import pixels, start_server
 from warmpix import Key
 
 ROUTES = ["/v1/images", "/v1/batch"]
@@ -30,9 +30,8 @@ def add(server, files):
 
 def start(kind, *flags):
     """With one worker in each engine, which is running."""
-    device, _, clustered = kind.partition(" ")
-    flags = ["--device", device, "--cache-size", "32MiB", "--pillow-threads", 1, *flags]
-    server = Cluster(*flags, "--shards", 2, "--replicas", 1) if clustered else Server(*flags)
+    flags = ["--cache-size", "32MiB", "--pillow-threads", 1, *flags]
+    server = start_server(kind, *flags, *["--shards", 2, "--replicas", 1] * ("cluster" in kind))
     add(server, new_files(24))
     return server
 
@@ -67,7 +66,7 @@ def send(server, route, *batches):
     return peers
 
 
-@pytest.fixture(scope="module", params=["cpu", GPU, *CLUSTERS])
+@pytest.fixture(scope="module", params=["cpu", GPU, "cpu workers", *CLUSTERS])
 def server(request):
     with start(request.param) as running:
         yield running
@@ -109,7 +108,7 @@ def test_hits_do_not_wait_for_other_keys_decodes(server):
     server.await_stats(requests_in_flight=0)
 
 
-@pytest.mark.parametrize("kind", ["cpu", GPU, "cpu cluster"])
+@pytest.mark.parametrize("kind", ["cpu", GPU, "cpu workers", "cpu cluster"])
 def test_sigterm_ends_them_after_the_drain_timeout(kind):
     with start(kind, "--drain-timeout", 1) as server, pillow_frozen(server):
         peers = [peer for route in ROUTES for peer in send(server, route, new_files(20))]

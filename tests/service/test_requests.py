@@ -13,7 +13,7 @@ from PIL import Image
 from tests.conftest import CLUSTERS, GPU
 from tests.support.images import assert_same, assert_same_bytes, jpeg, picture, reference, save
 from tests.support.pipeline import expected_batch, transformed
-from tests.support.server import Cluster, Server, pixels, post_head, problem
+from tests.support.server import pixels, post_head, problem, start_server
 from warmpix import Key, Patches, Transform
 
 FILES = [jpeg(seed, 64 + seed, 48) for seed in range(3)]
@@ -25,15 +25,14 @@ CROP = Transform(crop=8)
 SECRET = "hunter2-and-more-of-a-password"
 
 
-@pytest.fixture(scope="module", params=["cpu", GPU, *CLUSTERS])
+@pytest.fixture(scope="module", params=["cpu", GPU, "emulated workers", *CLUSTERS])
 def server(request, tmp_path_factory):
-    device, _, clustered = request.param.partition(" ")
     root = tmp_path_factory.mktemp("root")
     (root / "notes.txt").write_text(SECRET)
     (root / "é.jpg").write_bytes(FILES[0])
-    flags = ["--device", device, "--cache-size", "16MiB", "--root", root, "--max-items", 16]
+    flags = ["--cache-size", "16MiB", "--root", root, "--max-items", 16]
     flags += ["--max-file-size", "1MiB", "--max-json-size", "4MiB", "--max-pixels", 500_000]
-    with (Cluster if clustered else Server)(*flags, "--max-output-size", "2MiB") as running:
+    with start_server(request.param, *flags, "--max-output-size", "2MiB") as running:
         yield running
         assert "Traceback" not in running.log
 

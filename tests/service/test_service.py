@@ -9,7 +9,7 @@ import pytest
 from blake3 import blake3
 from PIL import Image
 
-from tests.conftest import CLUSTERS, GPU
+from tests.conftest import CLUSTERS, GPU, WORKERS
 from tests.engine.test_bad_input import BAD
 from tests.support.images import (
     any_jpeg,
@@ -23,20 +23,19 @@ from tests.support.images import (
     save,
 )
 from tests.support.pipeline import expected_batch, transformed
-from tests.support.server import ROOT, Cluster, Server, pixels, problem
+from tests.support.server import ROOT, Server, pixels, problem, start_server
 from warmpix import Transform
 from warmpix.device.select import why_no_gpu
 
 CACHE_BYTES = 4 << 20
 
 
-@pytest.fixture(scope="module", params=["cpu", GPU, *CLUSTERS])
+@pytest.fixture(scope="module", params=["cpu", GPU, *WORKERS, *CLUSTERS])
 def server(request):
-    device, _, clustered = request.param.partition(" ")
-    kind, size = (Cluster, CACHE_BYTES // 2) if clustered else (Server, CACHE_BYTES)
+    size = CACHE_BYTES // (2 if "cluster" in request.param else 1)
     flags = ["--cache-size", size, "--max-file-size", "3MiB", "--max-items", 64]
-    with kind("--device", device, *flags) as running:
-        running.decoder = "pillow" if device == "cpu" else "cuda"
+    with start_server(request.param, *flags) as running:
+        running.decoder = "pillow" if request.param.startswith("cpu") else "cuda"
         yield running
         assert "Traceback" not in running.log
 

@@ -18,7 +18,7 @@ from tests.conftest import GPU
 from tests.support.images import assert_same, jpeg, unfinished
 from tests.support.pipeline import expected_batch
 from tests.support.rigs import open_rig
-from tests.support.server import ROOT, Server, problem
+from tests.support.server import ROOT, problem, start_server
 
 SPEC = warmpix.Transform(resize=(64, 64))
 FILES = [jpeg(seed) for seed in range(8)]
@@ -35,13 +35,13 @@ client.batch([*FILES, *(SLOW + bytes([n]) for n in range(16))], SPEC)
 """
 
 
-@pytest.fixture(params=["cpu", GPU])
+@pytest.fixture(params=["cpu", GPU, "cpu workers"])
 def start(request):
     """Starts a server, each time on the same sockets."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--uds", f"{folder}/http", "--share", f"{folder}/share", "--pillow-threads", 1]
-        flags += ["--device", request.param, "--cache-size", "8MiB", "--max-shared-size", "16MiB"]
-        yield lambda *more, env=None: Server(*flags, *more, env=env)
+        flags += ["--cache-size", "8MiB", "--max-shared-size", "16MiB"]
+        yield lambda *more, env=None: start_server(request.param, *flags, *more, env=env)
 
 
 def wait_until(server, condition):

@@ -9,15 +9,28 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 
 ROOT = Path(__file__).parents[2]
 IDLE = dict.fromkeys(
     ["requests_in_flight", "bytes_in_flight", "pixels_in_flight", "leased_entries"], 0
 ) | {"staging_slots_in_use": 0, "scratch_used_bytes": 0}
+
+
+# `warmpix`, with the kernels as host C++ in the place of any device.
+EMULATED = """
+import sys
+from tests.support.emulated import EmulatedDevice
+from warmpix.cli import main
+from warmpix.engine import engine
+engine.open_device = lambda *args: EmulatedDevice()
+sys.exit(main())
+"""
 
 
 def pixels(response):
@@ -80,6 +93,14 @@ class Server:
     def port(self):
         return int(self.url.rpartition(":")[2])
 
+    def workers(self):
+        """The processes that serve HTTP under --workers."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] * ("workers.worker" in " ".join(child.cmdline()))
+        return found
+
     def stats(self):
         return self.http.get("/v1/stats").json()
 
@@ -115,3 +136,12 @@ class Cluster(Server):
 
             pytest.skip("Ray is not installed")
         super().__init__("--shards", 3, *flags, command="cluster", env=env)
+
+
+def start_server(kind, *flags, **more):
+    """`kind` is a device or "emulated", and after a space perhaps "workers" or "cluster"."""
+    device, _, form = kind.partition(" ")
+    if device == "emulated":
+        device, more["program"] = "cpu", ("-c", EMULATED)
+    flags = ["--device", device, *["--workers", 2] * (form == "workers"), *flags]
+    return (Cluster if form == "cluster" else Server)(*flags, **more)

@@ -9,8 +9,8 @@ _listener: ContextVar[Callable[[], None] | None] = ContextVar("idle_listener", d
 
 @contextmanager
 def when_idle(listener: Callable[[], None]) -> Iterator[None]:
-    """Calls in this scope run `listener` once all that is left is to wait for progressive files
-    or Pillow, or to draw random steps."""
+    """Calls in this scope run `listener` once all that is left is to wait for progressive files,
+    Pillow or a server, or to draw random steps."""
     token = _listener.set(listener)
     try:
         yield

@@ -4,22 +4,27 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Self, cast
+from typing import Any, Self
+
+import numpy as np
 
 from warmpix.api import wire
 from warmpix.api.gate import Gate
-from warmpix.api.keys import Colour, Key, Options, StoreFilter, looks_like_key, parse_keys
+from warmpix.api.keys import Colour, Key, Options, StoreFilter, keys_of, looks_like_key, parse_keys
 from warmpix.api.outputs import view_of_output
 from warmpix.api.results import EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, MemoryHold, Tensor
 from warmpix.client.connection import Connection
 from warmpix.client.link import Arguments, Links
-from warmpix.client.receiver import Received, Receiver
-from warmpix.client.uploader import File, Uploader
+from warmpix.client.receiver import Received, Receiver, Request
+from warmpix.client.upload import Upload
+from warmpix.client.uploader import Uploader
 from warmpix.device import Stream, switch_stream
 from warmpix.device.base import Ints
 from warmpix.errors import NotCachedError, ServerError, SourceError, TooLargeError
+from warmpix.sources.files import split
 from warmpix.sources.kinds import Source, as_list
+from warmpix.sources.table import SourceTable
 from warmpix.transform.items import Boxes, Flips, Items, Sizes
 from warmpix.transform.seeds import Seeds, seeds_of_views
 from warmpix.transform.spec import OnError, Transform, check_call, check_views
@@ -50,9 +55,9 @@ class Client:
 
     Paths are read here, and only files that the server lacks are uploaded. Every call blocks until
     its result is complete, so that it is valid on any stream. Results are in host memory and need
-    no CUDA. With `share`, they are on the server's device instead, in memory that both map; name
-    the stream that will read them, or take them through DLPack. `share` is True, or the path of
-    the server's --share socket as it is seen from here.
+    no CUDA. With `share`, files go through memory that both map, and so do results, which are then
+    on the server's device; name the stream that will read them, or take them through DLPack.
+    `share` is True, or the path of the server's --share socket as it is seen from here.
 
     A pickled copy, or one in a forked process, makes connections of its own on first use.
     """
@@ -65,9 +70,14 @@ class Client:
         api_key: str | None = None,
         timeout: float | None = 120,
     ) -> None:
-        share = share if isinstance(share, bool) else os.fspath(share)
-        self._links = Links(Arguments(url, share, api_key, timeout))
+        self._links = Links(Arguments.of(url, share, api_key, timeout))
         self._links.current().receiver()  # so that a bad URL or socket fails here
+
+    @classmethod
+    def _unconnected(cls, arguments: Arguments) -> Self:
+        client = object.__new__(cls)
+        client._links = Links(arguments)
+        return client
 
     @property
     def _gate(self) -> Gate:
@@ -110,35 +120,28 @@ class Client:
     ) -> list[Result]:
         options = Options(exif, store_size, allow_truncated, background, store_filter)
 
-        def send(content: dict[str, Any]) -> tuple[None, list[Result]]:
-            return None, self._connection.frame(
-                "POST", "/v1/images", _parameters(options), **content
-            ).results
+        def send(upload: Upload) -> tuple[None, list[Result]]:
+            request = Request("POST", "/v1/images", _parameters(options), upload)
+            return None, self._links.current().results(request)
 
-        def add_part(part: list[Any]) -> list[Result]:
+        def add_part(table: SourceTable, rows: Ints) -> list[Result]:
             try:
-                return self._uploader.exchange(part, {}, send)[1]
+                return self._uploader.exchange(table, rows, {}, send)[1]
             except TooLargeError as error:  # the server's limits are below our request size
-                if len(part) == 1:
+                if len(rows) == 1:
                     return [Result.failure(None, error)]
-            return add_part(part[: len(part) // 2]) + add_part(part[len(part) // 2 :])
+            return [result for half in np.array_split(rows, 2) for result in add_part(table, half)]
 
         with self._gate:
-            return [r for part in self._parts(as_list(sources), options) for r in add_part(part)]
+            return [r for part in self._parts(as_list(sources), options) for r in add_part(*part)]
 
-    def _parts(self, sources: list[Source], options: Options) -> Iterator[list[Any]]:
-        part: list[Any] = []
-        size = 0
+    def _parts(self, sources: list[Source], options: Options) -> Iterator[tuple[SourceTable, Ints]]:
         for first in range(0, len(sources), _FILES_PER_REQUEST):
             some = sources[first : first + _FILES_PER_REQUEST]
-            for source in self._uploader.resolve(some, options, first):
-                part.append(source)
-                size += source.size() if isinstance(source, File) else 0
-                if len(part) == _FILES_PER_REQUEST or size >= _BYTES_PER_REQUEST:
-                    yield part
-                    part, size = [], 0
-        if part:
-            yield part
+            table, sizes = self._uploader.resolve(some, options, first), np.zeros(len(some), int)
+            sizes[table.unnamed] = table.files(table.unnamed).sizes
+            for places in split(sizes.tolist(), _BYTES_PER_REQUEST, _FILES_PER_REQUEST):
+                yield table, np.arange(len(some))[places]
 
     def get(
         self,
@@ -184,17 +187,21 @@ class Client:
     def _fetch(self, index: int, source: Source, stream: object, options: Options) -> Received:
         with self._gate:
             if isinstance(source, Key):
-                return self._receiver.receive(stream, "GET", _image_path(source), {})
-            (item,) = self._uploader.resolve([source], options, index)
-            if not isinstance(item, File):
-                raise cast(SourceError, item)
-            if not self._uploader.missing([item.key]):
+                return self._receiver.receive(stream, Request("GET", _image_path(source), {}))
+            table, rows = self._uploader.resolve([source], options, index), np.arange(1)
+            if table.errors:
+                raise table.errors[0]
+            (key,) = keys_of(table.keys)
+            if table.keys.any() and not self._uploader.missing([key]):
                 with suppress(NotCachedError):
-                    return self._receiver.receive(stream, "GET", _image_path(item.key), {})
-            data = item.read()
-            return self._receiver.receive(
-                stream, "POST", "/v1/decode", _parameters(options), content=data
-            )
+                    return self._receiver.receive(stream, Request("GET", _image_path(key), {}))
+            request = Request("POST", "/v1/decode", _parameters(options), Upload(table, rows, None))
+            try:
+                got = self._receiver.receive(stream, request)
+            except SourceError as error:
+                raise table.errors.get(0, error) from None
+            self._uploader.learn(table, rows, got.results)
+            return got
 
     def batch(
         self,
@@ -218,16 +225,15 @@ class Client:
         spec = check_call(transform, on_error)
         body = {"transform": spec.to_dict(), "on_error": "skip"}
 
-        def send(content: dict[str, Any]) -> tuple[Received, list[Result]]:
-            got = self._receiver.receive(
-                stream, "POST", "/v1/batch", _parameters(options), **content
-            )
+        def send(upload: Upload) -> tuple[Received, list[Result]]:
+            request = Request("POST", "/v1/batch", _parameters(options), upload)
+            got = self._receiver.receive(stream, request)
             return got, got.results
 
         with self._gate:
             resolved = self._uploader.resolve(sources, options)
             body |= Items(len(resolved), boxes, flips, sizes, seeds).as_json()
-            got, results = self._uploader.exchange(resolved, body, send)
+            got, results = self._uploader.exchange(resolved, np.arange(len(resolved)), body, send)
         keys = parse_keys([result.key for result in results])
         table = functools.partial(_geometry_table, got.geometry)
         batch = Batch(*got[:3], spec, lambda: results, keys, table)
@@ -236,8 +242,8 @@ class Client:
                 raise error
             if on_error == "raise":
                 raise error.at(index)
-        if out is not None and batch.nbytes:
-            _copy_into(out, batch, len(resolved))
+        if out is not None:
+            copy_into(out, batch)
         return batch
 
     def views(
@@ -316,8 +322,11 @@ def _geometry_table(packed: str | None) -> Ints:
     return wire.unpack_geometry(packed)
 
 
-def _copy_into(out: object, batch: Batch, count: int) -> None:
-    """Moves the batch there."""
+def copy_into(out: object, batch: Batch) -> None:
+    """Moves the batch there. Does not wait for a GPU."""
+    if not batch.nbytes:
+        return
+    count = len(batch.results)
     producer, stream, spec = batch._live().producer, batch._live().stream, batch._transform
     stored = (count, *batch._stored[1:]) if spec.has_row_for_each else batch._stored
     with producer.device.active():

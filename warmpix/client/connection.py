@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import SecretStr
 
 from warmpix.api import wire
+from warmpix.api.interrupts import checkpoint
 from warmpix.api.results import Result
 from warmpix.device.base import Bytes
 from warmpix.errors import (
@@ -57,6 +58,7 @@ class Connection:
         deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
         try:
             for attempt in itertools.count():
+                checkpoint()
                 with self._http.stream(method, path, **options) as response:
                     if response.is_success:
                         yield response

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from pydantic import SecretStr
 
 from warmpix.api.gate import Gate
+from warmpix.api.results import Result
 from warmpix.client.connection import Connection
-from warmpix.client.receiver import Receiver
+from warmpix.client.receiver import Receiver, Request
 from warmpix.client.uploader import Uploader
 from warmpix.errors import ForkedError
 from warmpix.settings import Credentials
@@ -22,6 +23,12 @@ class Arguments(NamedTuple):
     api_key: str | None
     timeout: float | None
 
+    @classmethod
+    def of(
+        cls, url: str, share: bool | str | os.PathLike[str], key: str | None, timeout: float | None
+    ) -> "Arguments":
+        return cls(url, share if isinstance(share, bool) else os.fspath(share), key, timeout)
+
 
 class Link:
     """One process's sockets, locks and sharing session. None is opened before it is needed."""
@@ -29,14 +36,25 @@ class Link:
     def __init__(self, arguments: Arguments, key: SecretStr | None, forked_from_gpu: bool) -> None:
         self.gate = Gate("client")
         self.connection = Connection(arguments.url, arguments.timeout, key)
-        self.uploader = Uploader(self.connection)
+        self.uploader = Uploader(self.connection, bool(arguments.share))
         self._share, self._forked_from_gpu = arguments.share, forked_from_gpu
         self._lock = threading.Lock()
         self._receiver: Receiver | None = None
 
     @property
+    def is_open(self) -> bool:
+        """Whether `receiver` gives one at once."""
+        return self._receiver is not None
+
+    @property
     def uses_gpu(self) -> bool:
         return self._receiver is not None and self._receiver.device.name != "cpu"
+
+    def results(self, request: Request) -> list[Result]:
+        """For a request that gives no array, and so needs no GPU."""
+        if self._forked_from_gpu:
+            return Receiver(self.connection, self.gate, False).results(request)
+        return self.receiver().results(request)
 
     def receiver(self) -> Receiver:
         """With `share`, the first call opens the session."""

@@ -1,21 +1,38 @@
-"""Gets arrays from the server: in the response, or through shared memory."""
+"""Sends files and gets arrays: over HTTP, or through shared memory."""
 
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from warmpix.api import wire
 from warmpix.api.gate import Gate
+from warmpix.api.idling import note_idle
 from warmpix.api.results import Result
 from warmpix.api.tensors import MemoryHold, Tensor
-from warmpix.client.connection import Connection
+from warmpix.client.connection import Connection, Frame
 from warmpix.client.runtime import ClientRuntime
 from warmpix.client.session import Session
+from warmpix.client.upload import Upload
 from warmpix.device import Device, Scratch
 from warmpix.device.base import address_of
 from warmpix.device.dtypes import dtype_named
 from warmpix.device.host import HostDevice
 from warmpix.errors import OutOfMemoryError, SessionExpiredError, SourceError, UsageError
+
+T = TypeVar("T")
+
+_REFUSALS = SourceError, UsageError, OutOfMemoryError  # after which the server has lent nothing
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    params: dict[str, Any]
+    upload: Upload | None = None
 
 
 class Received(NamedTuple):
@@ -42,38 +59,63 @@ class Receiver:
                 path = self._share
                 if not isinstance(path, str):
                     path = self._connection.request("GET", "/v1/sharing").json()["socket"]
-                self._session = Session(str(path), self._gate, self.device)
+                self._session = Session(self._connection, str(path), self._gate, self.device)
                 self.device = self._session.producer.device
             return self._session
 
-    def receive(self, stream: object, *request: Any, **options: Any) -> Received:
-        if not self._share:
-            results, fields, payload = self._connection.frame(*request, **options)
-            hold = MemoryHold(
-                ClientRuntime(self.device, self._gate, None), self.device.stream(None), payload
-            )
-            return _received(hold, address_of(payload), fields, results)
-        try:
-            return self._receive_shared(stream, *request, **options)
-        except SessionExpiredError:  # the server has restarted
-            return self._receive_shared(stream, *request, **options)
+    def _in_session(self, call: Callable[[Session | None], T]) -> T:
+        def attempt() -> T:
+            session = self._current_session()
+            try:
+                return call(session)
+            except BaseException as error:
+                if not isinstance(error, _REFUSALS) and self._session is session:
+                    self._session = None  # there is no knowing which buffers count as lent
+                raise
 
-    def _receive_shared(self, stream: object, *request: Any, **options: Any) -> Received:
-        session = self._current_session()
+        if not self._share:
+            return call(None)
+        try:
+            return attempt()
+        except SessionExpiredError:  # the server has restarted
+            return attempt()
+
+    def _frame(self, request: Request, session: Session | None, returned: list[int]) -> Frame:
+        method, path, params, upload = request
+        headers, content = session.headers(returned) if session else {}, {}
+        with ExitStack() as scope:
+            if upload and session and (files := upload.by_memory(partial(session.inbox, scope))):
+                headers[wire.FILES] = files
+                content = {"json": upload.document}
+            elif upload:
+                content = upload.by_http()
+            note_idle()
+            return self._connection.frame(method, path, params, headers=headers, **content)
+
+    def results(self, request: Request) -> list[Result]:
+        """For a request that gives no array."""
+        return self._in_session(lambda session: self._frame(request, session, [])).results
+
+    def receive(self, stream: object, request: Request) -> Received:
+        return self._in_session(partial(self._receive, stream, request))
+
+    def _receive(self, stream: object, request: Request, session: Session | None) -> Received:
+        if session is None:
+            results, fields, payload = self._frame(request, None, [])
+            producer = ClientRuntime(self.device, self._gate, None)
+            hold = MemoryHold(producer, self.device.stream(None), payload)
+            return _received(hold, address_of(payload), fields, results)
         device = session.producer.device
         with device.active():
             adopted = device.stream(stream)
         returned = session.take_returnable()
         try:
-            frame = self._connection.frame(*request, headers=session.headers(returned), **options)
-            with device.active():
-                hold, address = session.hold(frame.fields["buffer"], adopted)
-        except BaseException as error:
-            if isinstance(error, SourceError | UsageError | OutOfMemoryError):
-                session.keep_returnable(returned)
-            elif self._session is session:
-                self._session = None  # there is no knowing which buffers the server counts as lent
+            frame = self._frame(request, session, returned)
+        except _REFUSALS:
+            session.keep_returnable(returned)
             raise
+        with device.active():
+            hold, address = session.hold(frame.fields["buffer"], adopted)
         return _received(hold, address, frame.fields, frame.results)
 
     def own(self, got: Received) -> Tensor:

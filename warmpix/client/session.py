@@ -6,14 +6,17 @@ import socket
 import threading
 import weakref
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from warmpix.api import wire
 from warmpix.api.gate import Gate
 from warmpix.api.tensors import MemoryHold
+from warmpix.client.connection import Connection
+from warmpix.client.inboxes import Inboxes
 from warmpix.client.runtime import ClientRuntime
 from warmpix.device import Device, Fence, Stream
+from warmpix.device.base import Bytes
 from warmpix.device.select import open_shared_device
 from warmpix.device.shared import SharedMemory, shared_memory
 from warmpix.errors import DeviceError, ServerError, SessionExpiredError
@@ -51,7 +54,9 @@ def _unmap(device: Device, memory: SharedMemory, readers: list[Fence], pid: int)
 
 
 class Session:
-    def __init__(self, path: str, gate: Gate, device: Device | None) -> None:
+    def __init__(
+        self, connection: Connection, path: str, gate: Gate, device: Device | None
+    ) -> None:
         """`device` is the one that an earlier session used, if any."""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self._socket.close)
@@ -65,7 +70,8 @@ class Session:
                 f"cannot share memory through {path}: {error}. The server must run on this "
                 "machine; if its socket is mounted elsewhere here, pass that path as `share`"
             ) from error
-        self._token = greeting["session"]
+        self._connection, self._token, self._proven = connection, greeting["session"], False
+        self._inboxes = Inboxes() if greeting.get("inboxes") else None  # an old server has none
         if device is None or device.bus_id != greeting["device"]:
             device = open_shared_device(greeting["device"])
         self.producer = ClientRuntime(device, gate, None)
@@ -111,19 +117,38 @@ class Session:
 
         return MemoryHold(self.producer, stream, release=release), mapping.address
 
-    def _map(self, number: int, size: int) -> _Mapping:
+    def _ask(self, *numbers: int) -> int | None:
+        """The descriptor that the server gives, if any. Call it under the lock."""
+        asked = b"".join(number.to_bytes(8) for number in numbers)
         try:
-            self._socket.send(number.to_bytes(8))
-            answer, (descriptor,), _, _ = socket.recv_fds(self._socket, 8, 1)
-        except (OSError, ValueError) as error:
+            self._socket.send(asked)
+            answer, descriptors, _, _ = socket.recv_fds(self._socket, 16, 1)
+        except OSError as error:
             raise SessionExpiredError(
                 f"the server has closed its sharing socket: {error}"
             ) from error
+        if answer == asked:
+            return descriptors[0] if descriptors else None
+        for descriptor in descriptors:  # an interrupted call left its answer unread
+            os.close(descriptor)
+        raise SessionExpiredError("the sharing socket is closed, or out of step")
+
+    def _map(self, number: int, size: int) -> _Mapping:
+        if (descriptor := self._ask(number)) is None:
+            raise SessionExpiredError("a buffer's descriptor did not arrive")
         try:
-            if int.from_bytes(answer) != number:  # an interrupted call left its answer unread
-                raise SessionExpiredError("the sharing socket is out of step")
-            return _Mapping(
-                self.producer.device, shared_memory(self.producer.device, size, descriptor)
-            )
+            device = self.producer.device
+            return _Mapping(device, shared_memory(device, size, descriptor))
         finally:
             os.close(descriptor)
+
+    def inbox(self, scope: ExitStack, size: int) -> tuple[int, Bytes] | None:
+        """Memory for files and its number, until `scope` ends. None if there is none to be had."""
+        return self._inboxes.take(self._new_inbox, scope, size) if self._inboxes else None
+
+    def _new_inbox(self, number: int, size: int) -> int | None:
+        if not self._proven:
+            self._connection.request("GET", "/v1/sharing", headers=self.headers([]))
+            self._proven = True
+        with self._lock:
+            return self._ask(number, size)

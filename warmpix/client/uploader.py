@@ -1,17 +1,17 @@
-"""Names sources by key, and sends the files of only those that the server lacks."""
+"""Names sources by key, and sends the files of only those that the server may lack."""
 
-import json
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from warmpix.api import wire
-from warmpix.api.keys import Key, Options, keys_of, looks_like_key
+from warmpix.api.keys import Key, Options, keys_of, looks_like_key, parse_keys
 from warmpix.api.results import Result
 from warmpix.client.connection import Connection
+from warmpix.client.upload import Upload
 from warmpix.device import Sizing
-from warmpix.errors import NotCachedError, SourceError, TooLargeError
+from warmpix.device.base import Ints
+from warmpix.errors import NotCachedError, TooLargeError
 from warmpix.settings import usable_cores
 from warmpix.sources.paths import Paths
 from warmpix.sources.table import SourceTable
@@ -19,28 +19,14 @@ from warmpix.sources.table import SourceTable
 T = TypeVar("T")
 
 
-class File(NamedTuple):
-    """A source that can be sent if the server lacks it."""
-
-    key: Key
-    table: SourceTable
-    row: int
-
-    def size(self) -> int:
-        return self.table.files(np.array([self.row])).sizes[0]
-
-    def read(self) -> bytes:
-        return self.table.read(self.row)
-
-
-Resolved: TypeAlias = Key | File | SourceError
-
-
 class Uploader:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._paths = Paths(Sizing(1, 1), min(usable_cores(), 4))
+    """With `shares`, passing a file costs less than hashing it, so the server does that."""
+
+    def __init__(self, connection: Connection, shares: bool) -> None:
+        self._connection, self._shares = connection, shares
+        self._paths = Paths(Sizing(1, 1), min(usable_cores(), 8 if shares else 4))
         self._keys_per_probe = 1024  # lowered if the server takes fewer
+        self._lacked = True  # whether the server lacked an image of the last exchange
 
     def missing(self, keys: Sequence[str]) -> list[Key]:
         asked = list(filter(looks_like_key, keys))
@@ -58,67 +44,59 @@ class Uploader:
             del asked[: len(body["keys"])]
         return [Key(key) for key in keys if key not in present]
 
-    def resolve(self, sources: object, options: Options, first_index: int = 0) -> list[Resolved]:
-        """Hashes the files whose keys are not known."""
+    def resolve(self, sources: object, options: Options, first_index: int = 0) -> SourceTable:
+        """A file whose key is not known has zeros in its place."""
         table = SourceTable(sources, options, self._paths, first_index)
-        table.hash_on_host(table.unnamed)
-        resolved: list[Resolved] = [
-            File(k, table, row) for row, k in enumerate(keys_of(table.keys))
-        ]
-        for row in table.named.tolist():
-            key = table.sources[row]
-            resolved[row] = Key(key) if looks_like_key(key) else NotCachedError.of(key)
-        for row, error in table.errors.items():
-            resolved[row] = error
-        return resolved
+        if not self._shares:
+            table.hash_on_host(table.unnamed)
+        elif table.has_paths and len(unknown := table.without_key(table.unnamed)):
+            table.stamp(unknown)
+        for row in table.without_key(table.named).tolist():
+            if not looks_like_key(table.sources[row]):
+                table.errors[row] = NotCachedError.of(table.sources[row])
+        return table
 
     def exchange(
         self,
-        resolved: list[Resolved],
+        table: SourceTable,
+        rows: Ints,
         body: dict[str, Any],
-        send: Callable[[dict[str, Any]], tuple[T, list[Result]]],
+        send: Callable[[Upload], tuple[T, list[Result]]],
     ) -> tuple[T, list[Result]]:
-        """Calls `send` with a request's content until no image is lacking that could be sent.
+        """Calls `send` until none of `rows` is lacking that could be sent.
 
         An image may be evicted between the probe and its use. It then goes along with the next
-        try, and on the third all do, so that one cannot fail for this reason.
+        try, and on the third all do, so that one cannot fail for this reason. While a loader's
+        hints keep proving right, there is no probe.
         """
-        keys = {place: item.key for place, item in enumerate(resolved) if isinstance(item, File)}
-        lacking = set(self.missing(list(keys.values())))
+        keys, is_file = keys_of(table.keys[rows]), np.ones(len(table), bool)
+        is_file[table.named] = False
+        is_file = is_file[rows]
+        sent = is_file & ~table.keys[rows].any(axis=1)
+        if self._lacked or not table.hinted:
+            known = np.flatnonzero(is_file & ~sent).tolist()
+            lacking = set(self.missing([keys[place] for place in known]))
+            sent[[place for place in known if keys[place] in lacking]] = True
         for attempt in range(3):
-            answer, results = send(self._content(resolved, lacking, body))
-            evicted = {
-                k for place, k in keys.items() if isinstance(results[place].error, NotCachedError)
-            }
-            if not evicted:
+            if table.hinted and table.has_paths and sent.any():
+                table.stamp(np.setdiff1d(rows[sent], list(table.errors)))
+            sent |= np.isin(rows, list(table.errors)) if table.errors else False
+            named = [None if goes else key for key, goes in zip(keys, sent.tolist(), strict=True)]
+            answer, results = send(Upload(table, rows[sent], {"keys": named, **body}))
+            absent = [isinstance(result.error, NotCachedError) for result in results]
+            evicted = is_file & np.array(absent, bool)
+            if not evicted.any():
                 break
-            lacking.update(keys.values() if attempt else evicted)
-        return answer, [
-            Result.failure(None, source) if isinstance(source, SourceError) else result
-            for source, result in zip(resolved, results, strict=True)
-        ]
+            sent |= is_file if attempt else evicted
+        self._lacked = bool(sent.any())
+        for place in np.flatnonzero(sent).tolist() if table.errors else ():
+            if error := table.errors.get(int(rows[place])):
+                results[place] = Result.failure(None, error)
+        self.learn(table, rows[sent], [results[place] for place in np.flatnonzero(sent)])
+        return answer, results
 
-    def _content(
-        self, resolved: list[Resolved], lacking: set[Key], body: dict[str, Any]
-    ) -> dict[str, Any]:
-        """A source that failed here goes as an empty file, to keep the others in their places."""
-        keys: list[Key | None] = []
-        files = []
-        for index, source in enumerate(resolved):
-            key = source.key if isinstance(source, File) else source
-            if isinstance(key, Key) and (key is source or key not in lacking):
-                keys.append(key)
-                continue
-            data = b""
-            try:
-                data = source.read() if isinstance(source, File) else b""
-            except SourceError as error:
-                resolved[index] = error
-            keys.append(None)
-            files.append(("files", ("image", data)))
-        described = json.dumps({"keys": keys, **body})
-        return (
-            {"data": {wire.REQUEST_FIELD: described}, "files": files}
-            if files
-            else {"content": described}
-        )
+    def learn(self, table: SourceTable, rows: Ints, results: list[Result]) -> None:
+        """Remembers the keys that the server has found for the files of `rows`."""
+        if self._shares and len(rows):
+            good = [result.error is None for result in results]
+            table.remember(rows[good], parse_keys([r.key for r in results if r.error is None]))

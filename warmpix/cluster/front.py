@@ -17,7 +17,7 @@ from warmpix.service import logs
 from warmpix.service.app import build_app
 from warmpix.service.metrics import collect_own, families_of
 from warmpix.service.middleware.scope import CANCELS_ON_LEAVING
-from warmpix.service.server.run import configure_uvicorn, freeze_gc
+from warmpix.service.server.setup import configure_uvicorn, freeze_gc
 from warmpix.service.server.sockets import bind_port
 
 _REPORT_SECONDS = 3

@@ -4,7 +4,6 @@ It lives until every process has let go, so neither side's death can pull it fro
 other. CUDA's older IPC handles lack that, and also expose the whole allocation around them.
 """
 
-import fcntl
 import mmap
 import os
 from abc import ABC, abstractmethod
@@ -14,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from warmpix.device.base import Device, address_of
-from warmpix.device.memory_files import memory_file
+from warmpix.device.memory_files import sized_memory_file
 from warmpix.errors import DeviceError, OutOfMemoryError
 
 GRANULE = 2 << 20  # sizes are multiples of this, which suits every GPU so far
-_ADD_SEALS, _SEAL_SHRINK = 1033, 2  # which some builds of Python do not name
 
 
 class SharedMemory(ABC):
@@ -38,13 +36,7 @@ class SharedMemory(ABC):
 
 class _HostMemory(SharedMemory):
     def __init__(self, size: int, descriptor: int | None) -> None:
-        if descriptor is None:
-            self._descriptor = memory_file("warmpix")
-            os.ftruncate(self._descriptor, size)
-            # A peer that shrank it would crash this process at its next write.
-            fcntl.fcntl(self._descriptor, _ADD_SEALS, _SEAL_SHRINK)
-        else:
-            self._descriptor = os.dup(descriptor)
+        self._descriptor = sized_memory_file(size) if descriptor is None else os.dup(descriptor)
         self._map = mmap.mmap(self._descriptor, size)
         self.address, self.size = address_of(np.frombuffer(self._map, np.uint8)), size
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
 from fastapi.routing import APIRoute
@@ -10,14 +11,11 @@ from starlette.types import ASGIApp
 import warmpix
 from warmpix.api.store import Store
 from warmpix.decoder.limits import Limits
-from warmpix.engine.engine import Engine
 from warmpix.service import problems
 from warmpix.service.bodies.limits import BodyLimits
 from warmpix.service.bodies.path_sandbox import PathSandbox
 from warmpix.service.bodies.request_sources import RequestReader
 from warmpix.service.load import Load
-from warmpix.service.local.sharing import Sharing
-from warmpix.service.local.store import LocalStore
 from warmpix.service.middleware.admission import Admission
 from warmpix.service.middleware.api_key import RequireKey
 from warmpix.service.middleware.expectations import CloseIfBodyIsUnwanted
@@ -29,31 +27,31 @@ from warmpix.service.routes import openapi
 from warmpix.service.routes.router import build_router
 from warmpix.settings import ServiceSettings
 
+if TYPE_CHECKING:
+    from warmpix.engine.engine import Engine
+
 _PROBES = frozenset({"/healthz", "/readyz"})
 _OPEN_PATHS = _PROBES | page.PATHS  # need no key
 _WATCHING_PATHS = _OPEN_PATHS | {"/metrics", "/v1/stats"}  # answer under any load
 
 
-def create_app(engine: Engine, settings: ServiceSettings | None = None) -> FastAPI:
+def create_app(engine: "Engine", settings: ServiceSettings | None = None) -> FastAPI:
     """The routes over `engine`, which the caller closes after the application has stopped."""
+    from warmpix.service.local.store import LocalStore  # which a worker has no use for
+
     settings = settings or ServiceSettings.load()
-    sharing = Sharing(engine._runtime.device, settings.share, settings) if settings.share else None
-    return build_app(LocalStore(engine, sharing), settings)
+    return build_app(LocalStore.serving(engine, settings), settings)
 
 
-def build_app(store: Store, settings: ServiceSettings) -> FastAPI:
-    """Closes `store` when it stops."""
+def build_app(store: Store, settings: ServiceSettings, load: Load | None = None) -> FastAPI:
+    """Closes `store` when it stops. `load` is for one that other processes share."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
         store.close()
 
-    load = Load(
-        store.settings.max_pixels_in_flight,
-        settings.max_requests_in_flight,
-        settings.max_bytes_in_flight,
-    )
+    load = load or Load.of(store.settings, settings)
     file_limits = Limits.of(store.settings)
     limits = BodyLimits(
         file_limits.file_size,

@@ -61,6 +61,8 @@ class Stats(BaseModel):
     requests_in_flight: int = _level("requests being served")
     bytes_in_flight: int = _level("bytes of their bodies")
     pixels_in_flight: int = _level("pixels of their answers")
+    workers_up: int = _level("processes that serve HTTP")
+    worker_restarts: int = _counter("times that one was replaced")
     sharing_clients: int = _level("clients with a sharing session")
     shared_bytes: int = _level("memory that they have mapped")
     shards_up: int = _level("in a cluster: the shards that answer")

@@ -35,6 +35,15 @@ class Refused(NamedTuple):
     error: SourceError
 
 
+class SharedFile(NamedTuple):
+    """Where a sharing client has put a file. Only a store takes it."""
+
+    session: str
+    inbox: int
+    start: int
+    size: int
+
+
 class Readable(Protocol):
     def read(self) -> bytes: ...
 
@@ -47,7 +56,7 @@ class Exporter(Protocol):
 
 Source: TypeAlias = (
     bytes | bytearray | memoryview | Exporter | Readable | Mapping[str, Any]
-    | str | os.PathLike[str] | Key | Vetted | Refused | float | None
+    | str | os.PathLike[str] | Key | Vetted | Refused | SharedFile | float | None
 )  # fmt: skip
 _LONE = bytes, bytearray, memoryview, str, os.PathLike, Vetted, Refused
 

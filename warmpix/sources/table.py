@@ -159,21 +159,27 @@ class SourceTable:
 
     def name(self, rows: Ints, digests: Ints) -> Ints:
         """Gives rows the keys that go with their files' digests, and returns those."""
-        keys = self.keys[rows] = self.options.keys(digests)
+        self.remember(rows, keys := self.options.keys(digests))
+        return keys
+
+    def remember(self, rows: Ints, keys: Ints) -> None:
+        """Gives rows their keys, also for later calls if they are paths."""
+        self.keys[rows] = keys
         if self._statuses is not None:
             stamps = self._statuses.take(rows, 0)[:, :STAMP_WORDS]
             # A file that has only just changed could change again within the same tick, unseen.
             settled = abs(stamps[:, CTIME] - self._stamped_at) > _CLOCK_TICK_NS
             settled &= stamps[:, 0] != 0  # a buffer has no stamp
             self._paths.remember(stamps[settled], keys[settled])
-        return keys
+
+    def without_key(self, rows: Ints) -> Ints:
+        return rows[~self.keys[rows].any(axis=1)]
 
     def hash_on_host(self, rows: Ints, largest: int | None = None) -> None:
         """Gives a key or an error to each row that has neither, but for files over `largest`."""
-        rows = rows[~self.keys[rows].any(axis=1)]
-        if self.has_paths:
-            rows = self.stamp(rows)
-            rows = rows[~self.keys[rows].any(axis=1)]
+        rows = self.without_key(rows)
+        if self.has_paths and len(rows):
+            rows = self.without_key(self.stamp(rows))
         if largest is not None:
             rows = rows[np.array(self.files(rows).sizes) <= largest]
         files = self.files(rows)

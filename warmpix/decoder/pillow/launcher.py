@@ -3,18 +3,13 @@
 import os
 import socket
 import subprocess
-import sys
 import threading
 import weakref
 from contextlib import ExitStack
 
-# Not multiprocessing's start methods: they fork a process with CUDA, or import its main module.
-_PROGRAM = """
-import sys
-sys.path[:] = sys.argv[2:]
-from warmpix.decoder.pillow.child import launch
-launch(0, int(sys.argv[1]))
-"""
+from warmpix.device.processes import python_command
+
+_PROGRAM = "from warmpix.decoder.pillow.child import launch\nlaunch(0, {parent})"
 # A worker keeps a usual image's memory for the next one. Fresh pages cost a fault each.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(48 << 20)}
 
@@ -40,13 +35,11 @@ class _Launcher:
             socket.send_fds(self._socket, [b"w"], descriptors)
 
     def _start(self) -> None:
-        # Where warmpix was found comes last: an entry of "" may since have come to mean elsewhere.
-        paths = [*map(str, sys.path), __file__.rsplit(os.sep, 4)[0]]
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as undo:
             undo.enter_context(ours)
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(os.getpid()), *paths],
+                python_command(_PROGRAM.format(parent=os.getpid())),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=_ALLOCATOR | os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # it forks

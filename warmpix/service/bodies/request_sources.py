@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import re
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -30,7 +31,7 @@ from warmpix.service.bodies.schemas import BatchBody, Selection
 from warmpix.service.middleware.admission import ticket_of
 from warmpix.service.middleware.ignored import note_ignored
 from warmpix.sources import inline
-from warmpix.sources.kinds import Refused, Source
+from warmpix.sources.kinds import Refused, SharedFile, Source
 from warmpix.transform.spec import Transform
 
 Body = TypeVar("Body", bound=Selection)
@@ -39,6 +40,7 @@ Query = TypeVar("Query", bound=Parameters)
 _QUICK_JSON = 512 << 10  # parsing more would hold the event loop up
 _REMEMBERED_JSON = 8 << 10
 _JSON_COPIES = 2  # besides the body: its text and its strings, or those and their files
+_NUMBERS = re.compile(r"[0-9]{1,18}(,[0-9]{1,18})+")
 _URLENCODED = re.compile(r"[\w.%+\[\]-]{1,64}=")
 
 
@@ -91,6 +93,27 @@ class RequestReader:
             return Refused(detached(error))
         refusal = self._file_limits.refusal_of_size(len(data))
         return Refused(refusal) if refusal else data
+
+    def _shared_files(self, request: Request) -> list[Source] | None:
+        """Those that a sharing client has put into an inbox. They count as a body."""
+        if (described := request.headers.get(wire.FILES)) is None:
+            return None
+        session = request.headers.get(wire.SESSION)
+        if session is None or not _NUMBERS.fullmatch(described):
+            raise InvalidArgumentError(
+                f"{wire.FILES} takes an inbox and its files' sizes, and needs {wire.SESSION}"
+            )
+        inbox, *sizes = map(int, described.split(","))
+        self.limits.check_items(len(sizes))
+        if sum(sizes) > (limit := self.limits.request_size):
+            raise TooLargeError(f"the files are larger than max_request_size, {limit:,} bytes")
+        ticket_of(request).take_body(sum(sizes))
+        return [
+            Refused(refusal)
+            if (refusal := self._file_limits.refusal_of_size(size))
+            else SharedFile(session, inbox, start, size)
+            for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+        ]
 
     def _check_file(self, part: BodyPart) -> None:
         if part.size > (limit := self.limits.file_size):
@@ -162,11 +185,12 @@ class RequestReader:
             query = self._with_fields(query, form)
             spec, files = self._transform_of(query), form.likeliest()
             note_ignored(request.scope, form.ignored(files))
-        if len(files) != 1:
+        sent = self._shared_files(request) or files
+        if len(sent) != 1:
             raise InvalidArgumentError(
-                f"expected one image, got {len(files)}; /v1/images takes several"
+                f"expected one image, got {len(sent)}; /v1/images takes several"
             )
-        source = self._source_of(files[0])
+        source = self._source_of(sent[0]) if isinstance(sent[0], BodyPart) else sent[0]
         if isinstance(source, Refused):
             raise detached(source.error)
         return query, spec, source
@@ -197,6 +221,7 @@ class RequestReader:
     ) -> Requested[Query, Body]:
         """All but the paths' sources."""
         body, images = self._describe(form, model)
+        images = self._shared_files(request) or images
         wants_files = images is None and body.paths is None and None in (body.keys or [None])
         files = form.rows() if wants_files else form.files()
         note_ignored(request.scope, form.ignored(files))

@@ -2,7 +2,8 @@
 
 A client connects to a Unix socket and is given a session. Its HTTP requests name the session, and
 their results are copied into buffers of that session's own. The socket carries only the buffers'
-descriptors, and by closing tells that the client is gone.
+descriptors, and those of the inboxes that the client's files come by. By closing it tells that the
+client is gone.
 
 The first request that names a session proves it, by having passed the service's guards. Until then
 the connection may be anyone's: it ends after `stall_timeout`, or when its place is needed. A client
@@ -26,10 +27,12 @@ from warmpix.api.tensors import Tensor
 from warmpix.device import Device
 from warmpix.device.shared import GRANULE, SharedMemory, shared_memory
 from warmpix.errors import OutOfMemoryError, SessionExpiredError, WarmpixError
+from warmpix.service.local.inboxes import Inboxes
 from warmpix.service.server.sockets import listen_on_path
 from warmpix.settings import ServiceSettings
 
 _MAX_SESSIONS = 256
+_LONGEST_MESSAGE = 16
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid, gid
 
 log = logging.getLogger("warmpix")
@@ -45,8 +48,9 @@ class Session:
     Loans have numbers of their own, so that returning one twice does no harm.
     """
 
-    def __init__(self, device: Device, limit: int) -> None:
-        self._device, self._limit = device, limit
+    def __init__(self, device: Device, settings: ServiceSettings) -> None:
+        self._device, self._limit = device, settings.max_shared_size
+        self.inboxes = Inboxes(settings.max_request_size, settings.max_shared_size)
         self._lock = threading.Lock()
         self._buffers: dict[int, SharedMemory] = {}
         self._loans: dict[int, int] = {}
@@ -120,6 +124,14 @@ class _Peer:
         )
         _, self.user, _ = _CREDENTIALS.unpack(credentials)
 
+    def descriptor_for(self, asked: bytes) -> int | None:
+        """Eight bytes name a buffer. Sixteen ask for a new inbox, by its number and size."""
+        number = int.from_bytes(asked[:8])
+        if len(asked) <= 8:
+            return self.session.export(number)
+        size = int.from_bytes(asked[8:])
+        return self.session.inboxes.replace(number, size) if self.proven else None
+
     def disconnect(self) -> None:
         """Blocks until its thread has ended."""
         with contextlib.suppress(OSError):
@@ -180,7 +192,7 @@ class Sharing:
         return True
 
     def _admit(self, connection: socket.socket) -> None:
-        peer = _Peer(connection, Session(self._device, self._settings.max_shared_size))
+        peer = _Peer(connection, Session(self._device, self._settings))
         peer.thread = threading.Thread(target=self._serve, args=[peer], daemon=True)
         with self._lock:
             self._peers[peer.token] = peer
@@ -194,7 +206,7 @@ class Sharing:
         """Empty if the peer has left, or has not been proven in time."""
         peer.connection.settimeout(self._settings.stall_timeout)
         try:
-            return peer.connection.recv(8)
+            return peer.connection.recv(_LONGEST_MESSAGE)
         except TimeoutError:
             with self._lock:
                 if not peer.proven:
@@ -202,22 +214,22 @@ class Sharing:
                     return b""
         finally:
             peer.connection.settimeout(None)
-        return peer.connection.recv(8)
+        return peer.connection.recv(_LONGEST_MESSAGE)
 
     def _serve(self, peer: _Peer) -> None:
         connection = peer.connection
         try:
-            connection.send(
-                json.dumps({"session": peer.token, "device": self._device.bus_id}).encode()
-            )
+            greeting = {"session": peer.token, "device": self._device.bus_id, "inboxes": True}
+            connection.send(json.dumps(greeting).encode())
             asked = self._first_message(peer)
             while asked:
-                descriptor = peer.session.export(int.from_bytes(asked))
+                descriptors = [] if (found := peer.descriptor_for(asked)) is None else [found]
                 try:
-                    socket.send_fds(connection, [asked], [descriptor])
+                    socket.send_fds(connection, [asked], descriptors)
                 finally:
-                    os.close(descriptor)
-                asked = connection.recv(8)
+                    for descriptor in descriptors:
+                        os.close(descriptor)
+                asked = connection.recv(_LONGEST_MESSAGE)
         except (OSError, KeyError, WarmpixError) as error:
             level = logging.INFO if peer.proven else logging.DEBUG
             log.log(level, "a sharing client was dropped: %r", error)

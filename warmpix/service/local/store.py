@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from prometheus_client import Metric
 
@@ -39,7 +39,8 @@ from warmpix.errors import (
 from warmpix.service.local.batcher import UNBOUNDED, Batcher
 from warmpix.service.local.sharing import Sharing
 from warmpix.service.metrics import families_of, timed
-from warmpix.sources.kinds import Source
+from warmpix.settings import ServiceSettings
+from warmpix.sources.kinds import SharedFile, Source
 from warmpix.sources.table import Unchanging
 from warmpix.transform.spec import Transform
 
@@ -78,8 +79,25 @@ class LocalStore(Store):
         self._batch_threads = ThreadPoolExecutor(UNBOUNDED, "batch")
         self._closing = False
 
+    @classmethod
+    def serving(cls, engine: Engine, settings: ServiceSettings) -> Self:
+        path = settings.share
+        return cls(engine, Sharing(engine._runtime.device, path, settings) if path else None)
+
     async def _call(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+
+    def _copied(self, sources: Sequence[Source]) -> Unchanging:
+        """With a copy of each SharedFile in its place. All are in one inbox. Blocks."""
+        shared = [source for source in sources if isinstance(source, SharedFile)]
+        if not (shared and self._sharing):
+            return Unchanging(sources)
+        session, inbox, start, size = shared[-1]
+        inboxes = self._sharing.session(session).inboxes
+        copy = inboxes.copy(inbox, start + size, self.settings.copy_threads)
+        return Unchanging(
+            copy[s.start : s.start + s.size] if isinstance(s, SharedFile) else s for s in sources
+        )
 
     async def image(
         self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
@@ -89,6 +107,8 @@ class LocalStore(Store):
             payload = Payload.PIXELS if delivery.session is None else Payload.TENSOR
         else:
             payload = Payload.TENSOR if spec else Payload.NOTHING
+        if isinstance(source, SharedFile):
+            (source,) = await self._call(self._copied, [source])
         want = Want(payload, spec, delivery.admit, delivery.place)
         ((result, made),) = await self._batcher.submit([source], options, want)
         if result.error is not None:
@@ -123,6 +143,8 @@ class LocalStore(Store):
         return array
 
     async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
+        if SharedFile in map(type, sources):
+            sources = await self._call(self._copied, sources)
         outcomes = await self._batcher.submit(sources, options, Want(Payload.NOTHING))
         if self.engine.fault:  # no fault of the images'
             raise detached(self.engine.fault)
@@ -140,7 +162,7 @@ class LocalStore(Store):
             spec = BatchSpec(request.transform, items, admit=delivery.admit, share=request.share)
             with timed("batch"), stopping_when(lambda: given_up.is_set() or self._closing):
                 (batch,) = self.engine._batches(
-                    self.engine._table(Unchanging(sources), options), [spec], request.on_error
+                    self.engine._table(self._copied(sources), options), [spec], request.on_error
                 )
             with timed("render"):
                 array = self._deliver(batch._as_stored(), delivery)

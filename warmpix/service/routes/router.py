@@ -117,7 +117,9 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
     @router.post("/v1/images", **openapi.ADD)
     async def add_images(request: Request) -> Response:
         """Decode and cache images. Each has its own result, in order."""
-        query, _, sources, names = await reader.read_many(request, AddQuery.of(request), Selection)
+        query = AddQuery.of(request)
+        await prove_session(request)
+        query, _, sources, names = await reader.read_many(request, query, Selection)
         async with while_connected(request):
             results = await store.add(sources, query.options)
         if query.format == "frame":
@@ -197,8 +199,9 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
         await store.set_pinned(await key_to_change(request, key), False)
 
     @get("/v1/sharing")
-    async def sharing_info() -> SharingInfo:
+    async def sharing_info(request: Request) -> SharingInfo:
         """Where a client on this machine connects to get device tensors."""
+        await prove_session(request)
         return SharingInfo(socket=await store.sharing_socket())
 
     @get("/v1/stats", **openapi.STATS)

@@ -1,20 +1,17 @@
-"""Runs the application on uvicorn."""
+"""`warmpix serve`."""
 
-import gc
 import logging
 import os
-import signal
 from typing import Any
-
-import uvicorn
-from fastapi import FastAPI
 
 from warmpix.engine.engine import Engine
 from warmpix.service import logs
-from warmpix.service.app import create_app
+from warmpix.service.app import build_app
+from warmpix.service.local.store import LocalStore
 from warmpix.service.middleware.origins import is_loopback
-from warmpix.service.server.connections import watched_connections
+from warmpix.service.server.setup import freeze_gc, server_for
 from warmpix.service.server.sockets import BACKLOG, bind_port, listen_on_path
+from warmpix.service.workers.supervisor import supervise
 from warmpix.settings import EngineSettings, ServiceSettings, likely_mistakes
 
 log = logging.getLogger("warmpix")
@@ -31,26 +28,6 @@ def announce(settings: ServiceSettings, address: str | tuple[Any, ...]) -> None:
     log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
 
-def configure_uvicorn(app: FastAPI, settings: ServiceSettings) -> uvicorn.Config:
-    return uvicorn.Config(
-        app.state.with_shortcut,
-        http=watched_connections(settings.stall_timeout),
-        ws="none",
-        proxy_headers=False,
-        server_header=False,
-        log_config=None,
-        access_log=False,
-        timeout_graceful_shutdown=settings.drain_timeout,
-        timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
-    )
-
-
-def freeze_gc() -> None:
-    """For a process that has finished starting: a collection need not walk its modules."""
-    gc.freeze()
-    gc.set_threshold(20_000)
-
-
 def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
     """Returns after SIGINT or SIGTERM, once requests have drained and the engine has closed."""
     logs.configure(settings.log_format, settings.log_level)
@@ -60,15 +37,19 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
         listen_on_path(settings.uds) if settings.uds else bind_port(settings.host, settings.port)
     )
     with bound as listener, Engine(**dict(engine_settings)) as engine:
-        server = uvicorn.Server(configure_uvicorn(create_app(engine, settings), settings))
-        # uvicorn raises the signal again once it has stopped, which would skip the engine's close.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, server.handle_exit)
+
+        def on_ready() -> None:
+            log.info("%s", engine.description)
+            size, policy = engine_settings.cache_size, engine_settings.cache_policy
+            log.info("cache of %d MiB, %s", size >> 20, policy)
+            announce(settings, listener.getsockname())
+            freeze_gc()
+
+        store = LocalStore.serving(engine, settings)
         listener.listen(BACKLOG)
-        log.info("%s", engine.description)
-        log.info(
-            "cache of %d MiB, %s", engine_settings.cache_size >> 20, engine_settings.cache_policy
-        )
-        announce(settings, listener.getsockname())
-        freeze_gc()
-        server.run([listener])
+        if settings.workers:
+            supervise(store, settings, listener, on_ready)
+        else:
+            server = server_for(build_app(store, settings), settings)
+            on_ready()
+            server.run([listener])

@@ -28,21 +28,28 @@ def bind_port(host: str, port: int, shared: bool = False) -> socket.socket:
     return listener
 
 
+def remove_if_dead(path: str, kind: int) -> bool:
+    """Removes a socket that nobody listens on. Tells whether a live one is there instead."""
+    if not Path(path).is_socket():
+        return False
+    with socket.socket(socket.AF_UNIX, kind) as probe:
+        try:
+            probe.connect(path)
+        except (ConnectionRefusedError, FileNotFoundError):
+            Path(path).unlink(missing_ok=True)
+            return False
+    return True
+
+
 @contextlib.contextmanager
 def listen_on_path(
     path: str, kind: int = socket.SOCK_STREAM, mode: int | None = None
 ) -> Iterator[socket.socket]:
     """Replaces a socket that a killed server left, but neither a live one nor any other file."""
-    with (
-        socket.socket(socket.AF_UNIX, kind) as probe,
-        socket.socket(socket.AF_UNIX, kind) as listener,
-    ):
+    with socket.socket(socket.AF_UNIX, kind) as listener:
         try:
-            if Path(path).is_socket():
-                with contextlib.suppress(ConnectionRefusedError):
-                    probe.connect(path)
-                    raise OSError("another server is listening there")
-                os.unlink(path)
+            if remove_if_dead(path, kind):
+                raise OSError("another server is listening there")
             listener.bind(path)
         except OSError as error:
             raise InvalidArgumentError(

@@ -1,0 +1,96 @@
+"""A sharing client's files, which go by memory that it can still write to."""
+
+import os
+import socket
+import tempfile
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import warmpix
+from tests.service.test_sharing import EXPECTED, FILES, SPEC, connect
+from tests.support.images import assert_same, jpeg, reference
+from tests.support.server import IDLE, pixels, problem, start_server
+from warmpix.api import wire
+from warmpix.device.memory_files import mapped
+from warmpix.service.local.inboxes import Inboxes
+
+
+@pytest.fixture(scope="module")
+def server():
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--uds", f"{folder}/http", "--share", f"{folder}/share", "--max-items", 16]
+        flags += ["--max-file-size", "100KB", "--max-request-size", "1MB"]
+        with start_server("emulated workers", *flags) as running:
+            yield running
+            running.await_stats(**IDLE)
+            assert "Traceback" not in running.log
+
+
+def ask_for_inbox(peer, number, size):
+    peer.send(number.to_bytes(8) + size.to_bytes(8))
+    descriptors = socket.recv_fds(peer, 16, 1)[1]
+    inboxes = list(map(mapped, descriptors))
+    for descriptor in descriptors:
+        os.close(descriptor)
+    return inboxes[0] if inboxes else None
+
+
+def test_only_a_proven_session_gets_one_and_within_the_limits(server):
+    with ExitStack() as peers:
+        peer, session = connect(server, peers)
+
+        def post(described, session=session):
+            headers = {wire.FILES: described} | ({wire.SESSION: session} if session else {})
+            return server.http.post("/v1/decode", headers=headers)
+
+        assert ask_for_inbox(peer, 0, 50_000) is None
+        assert "no inbox 0" in problem(post("0,10"), 400, "invalid_argument")
+        for number, size in ((wire.INBOXES, 10), (0, 0), (0, 1_000_001), (0, (1 << 64) - 1)):
+            assert ask_for_inbox(peer, number, size) is None
+        data = jpeg(0)
+        ask_for_inbox(peer, 3, 50_000)[: len(data)] = np.frombuffer(data, np.uint8)
+        assert_same(pixels(post(f"3,{len(data)}")), reference(data))
+        assert "no inbox 3" in problem(post("3,50001"), 400, "invalid_argument")
+        assert "max_file_size" in problem(post("3,100001"), 413, "too_large")
+        assert "max_request_size" in problem(post("3,1000001"), 413, "too_large")
+        assert "max_items" in problem(post("3" + ",1" * 17), 413, "too_large")
+        for refused in (post("3"), post("3,-1"), post("3,10", None), post("3,5,5")):
+            problem(refused, 400, "invalid_argument")
+
+
+def test_the_server_works_on_a_copy_that_is_not_reused_while_it_is_held():
+    inboxes = Inboxes(1000, 1500)
+    descriptor = inboxes.replace(0, 1000)
+    theirs, copies = mapped(descriptor), []
+    os.close(descriptor)
+    for value in range(1, 6):
+        theirs[:] = value
+        copies.append(inboxes.copy(0, 900, 1)[:3])
+    assert list(map(bytes, copies)) == [bytes([value] * 3) for value in range(1, 6)]
+    assert inboxes.replace(1, 501) is None
+
+
+def test_a_file_that_fails_while_it_is_read_does_not_show_an_earlier_one(
+    server, tmp_path, monkeypatch
+):
+    paths = [tmp_path / f"{number}.jpg" for number in range(len(FILES))]
+    for path, data in zip(paths, FILES, strict=True):
+        path.write_bytes(data)
+    with warmpix.Client(server.url, share=True) as client:
+        assert_same(client.batch(FILES, SPEC).numpy(), EXPECTED)
+        resolve = client._uploader.resolve
+        monkeypatch.setattr(
+            client._uploader, "resolve", lambda *args: (resolve(*args), paths[2].unlink())[0]
+        )
+        batch = client.batch(paths, SPEC, on_error="skip")
+    assert {place: error.code for place, error in batch.errors.items()} == {2: "unreadable_path"}
+    assert_same(batch.numpy(), np.delete(EXPECTED, 2, 0))
+
+
+def test_files_past_the_limits_fail_as_they_do_over_http(server):
+    with warmpix.Client(server.url, share=True) as client:
+        results = client.add([FILES[0], bytes(200_000), bytes(2_000_000), b"", FILES[1]])
+    codes = [result.error and result.error.code for result in results]
+    assert codes == [None, "too_large", "too_large", "empty", None]

@@ -1,0 +1,185 @@
+"""What `--workers` adds: one cache behind many processes, any of which may be killed."""
+
+import http.client
+import io
+import os
+import random
+import signal
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from tests.conftest import GPU
+from tests.service.test_observing import scrape
+from tests.support.images import assert_same, jpeg, reference, save
+from tests.support.pipeline import transformed
+from tests.support.server import IDLE, Server, post_head, start_server
+from warmpix import Transform
+from warmpix.device.memory_files import sized_memory_file
+from warmpix.service.workers.arena import OWN_FILE, Arena
+
+LARGE = save(Image.new("RGB", (4000, 3000), "teal"))  # its answer outgrows a socket's buffers
+
+# The service, whose workers cannot start.
+BROKEN = """
+import sys
+from warmpix.cli import main
+from warmpix.service.workers import supervisor
+supervisor._PROGRAM = "sys.exit(3)"
+sys.exit(main())
+"""
+
+
+@contextmanager
+def frozen(processes):
+    for process in processes:
+        process.suspend()
+    try:
+        while any(process.status() != psutil.STATUS_STOPPED for process in processes):
+            time.sleep(0.01)
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def ask(connection, method, path, body=None):
+    connection.request(method, path, body)
+    response = connection.getresponse()
+    return response, response.read()
+
+
+def connect_to(server, worker, scope):
+    """A connection that this worker has accepted."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
+    scope.callback(connection.close)
+    with frozen([other for other in server.workers() if other != worker]):
+        assert ask(connection, "GET", "/healthz")[0].status == 200
+    return connection
+
+
+@pytest.fixture(params=["emulated", GPU])
+def server(request):
+    flags = ["--cache-size", "64MiB", "--pinned-budget", "8MiB", "--max-requests-in-flight", 40]
+    with start_server(f"{request.param} workers", *flags) as running:
+        running.http.headers["connection"] = "close"  # or it would stay with one worker
+        yield running
+        assert "Traceback" not in running.log
+
+
+@pytest.fixture
+def scope():
+    with ExitStack() as stack:
+        yield stack
+
+
+def test_they_have_one_cache_and_one_set_of_metrics_but_no_cuda(server, scope):
+    workers, spec = server.workers(), Transform(resize=256, crop=224)
+    connections = [connect_to(server, worker, scope) for worker in workers for _ in range(8)]
+    files = [jpeg(seed, 300, 200) for seed in range(6)]
+
+    def visit(connection):
+        outcomes = []
+        for data in files:  # together, the answers are more than their shared memory
+            response, body = ask(connection, "POST", "/v1/decode?resize=256&crop=224", data)
+            assert_same(np.load(io.BytesIO(body)), transformed(data, spec))
+            outcomes.append(response.headers["x-cache"])
+        return outcomes.count("MISS")
+
+    with ThreadPoolExecutor(len(connections)) as threads:
+        assert sum(threads.map(visit, connections)) == server.stats()["decodes"] == len(files)
+    metrics, count = scrape(server.http), len(files) * len(connections)
+    assert metrics["requests_total", "POST", "/v1/decode", "200"] == count
+    assert (
+        metrics["stage_seconds_count", "upload"] == metrics["stage_seconds_count", "queue"] == count
+    )
+    assert (metrics["hits_total",], metrics["workers_up",]) == (count - len(files), 2)
+    for worker in workers:
+        libraries = " ".join(mapping.path for mapping in worker.memory_maps())
+        assert ("numpy" in libraries, "cupy" in libraries, "libcuda" in libraries) == (1, 0, 0)
+        assert "/dev/shm" not in libraries
+
+
+def test_they_have_one_set_of_limits(server, scope):
+    first, second = server.workers()
+    holders = [connect_to(server, first, scope) for _ in range(40)]
+    other = connect_to(server, second, scope)
+    for holder in holders:
+        holder.send(post_head("/v1/decode", 10))
+    server.await_stats(requests_in_flight=40)
+    assert ask(other, "POST", "/v1/decode", jpeg(0))[0].status == 429
+
+
+def test_a_killed_one_costs_only_its_requests_and_is_replaced(server, scope):
+    victim, survivor = server.workers()
+    uploading, deaf = (connect_to(server, victim, scope) for _ in range(2))
+    staying, data = connect_to(server, survivor, scope), jpeg(0)
+    assert ask(uploading, "POST", "/v1/decode", data)[0].status == 200
+    uploading.send(post_head("/v1/decode", 1000) + b"abc")
+    deaf.request("POST", "/v1/decode", LARGE)
+    staying.putrequest("POST", "/v1/decode?format=raw")
+    staying.putheader("content-length", len(data))
+    staying.endheaders(data[:100])
+    server.await_stats(requests_in_flight=3, pixels_in_flight=12_000_000)
+    series = "requests_total", "POST", "/v1/decode", "200"
+    assert scrape(server.http)[series] == 1
+    victim.kill()
+    server.await_stats(requests_in_flight=1, pixels_in_flight=0, bytes_in_flight=100)
+    staying.send(data[100:])
+    assert staying.getresponse().read() == reference(data).tobytes()
+    server.await_stats(workers_up=2, worker_restarts=1, **IDLE)
+    (new,) = set(server.workers()) - {survivor}
+    response, _ = ask(connect_to(server, new, scope), "POST", "/v1/decode", data)
+    assert (response.headers["x-cache"], scrape(server.http)[series]) == ("HIT", 3)
+    assert f"(pid {victim.pid}) ended with signal 9" in server.log
+
+
+def test_a_frozen_one_holds_up_neither_scrapes_nor_the_end():
+    with start_server("cpu workers", "--drain-timeout", 0) as server:
+        workers = server.workers()
+        with frozen(workers[:1]):
+            assert scrape(server.http)["workers_up",] == 2
+        workers[0].suspend()
+        assert server.stop() == 0
+    assert not any(worker.is_running() for worker in workers)
+
+
+def test_when_the_engine_is_killed_nothing_is_left():
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "--uds", f"{folder}/http", "--share", f"{folder}/share"
+        with start_server("cpu workers", *flags) as server:
+            assert server.http.post("/v1/decode", content=jpeg(0)).is_success
+            family = psutil.Process(server.process.pid).children(recursive=True)
+            assert (len(family) > 2, sorted(os.listdir(folder))) == (True, ["http", "share"])
+            server.process.kill()
+            assert server.process.wait() == -signal.SIGKILL
+            _, alive = psutil.wait_procs(family, 10)
+            assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+            assert (os.listdir(folder), "Traceback" in server.log) == ([], False)
+
+
+def test_workers_that_cannot_start_end_the_command():
+    with pytest.raises(RuntimeError, match=r"warmpix: worker \d \(pid \d+\) ended with status 3"):
+        Server("--device", "cpu", "--workers", 2, program=("-c", BROKEN))
+
+
+def test_an_arenas_blocks_never_overlap_and_all_come_back():
+    rng, arena, held = random.Random(0), Arena(sized_memory_file(4 << 20)), []
+    for turn in range(2000):
+        block = arena.take(rng.choice([1, 16 << 10, (16 << 10) + 1, 150_000, 600_000]))
+        np.frombuffer(block.memory, np.uint8)[:] = turn % 256
+        held.append((block, turn % 256))
+        if len(held) > 80:
+            block, value = held.pop(rng.randrange(len(held)))
+            assert (np.frombuffer(block.memory, np.uint8) == value).all()
+    assert {block.start == OWN_FILE for block, _ in held} == {True, False}
+    held, block = [], None
+    whole = [arena.take(512 << 10) for _ in range(8)]
+    assert [block.start >> 19 for block in whole] == list(range(8))
+    os.close(arena.descriptor)

@@ -1,0 +1,60 @@
+"""What one request sends: over HTTP, or through a sharing session's memory."""
+
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warmpix.api import wire
+from warmpix.device.base import Bytes, Ints
+from warmpix.device.packing import Packing, threads_for
+from warmpix.errors import SourceError
+from warmpix.sources.table import SourceTable
+
+
+class Upload(NamedTuple):
+    """A file that cannot be read joins the table's errors. A row among those goes as a file that is
+    no image, to keep the others in their places."""
+
+    table: SourceTable
+    rows: Ints  # whose files go along; they are stamped
+    document: dict[str, Any] | None  # without one, the body is the only file
+
+    def _read(self, row: int) -> bytes:
+        try:
+            return b"" if row in self.table.errors else self.table.read(row)
+        except SourceError as error:
+            self.table.errors[row] = error
+            return b""
+
+    def by_http(self) -> dict[str, Any]:
+        """As httpx takes it."""
+        files = list(map(self._read, self.rows.tolist()))
+        if self.document is None:
+            return {"content": files[0]}
+        described = json.dumps(self.document)
+        if not files:
+            return {"content": described}
+        parts = [("files", ("image", data)) for data in files]
+        return {"data": {wire.REQUEST_FIELD: described}, "files": parts}
+
+    def by_memory(self, inbox_for: Callable[[int], tuple[int, Bytes] | None]) -> str | None:
+        """Reads the files into an inbox, and returns the header that tells of them. None if they
+        must go by HTTP."""
+        if not 0 < len(self.rows) <= wire.MOST_SHARED_FILES:
+            return None
+        table, sizes = self.table, np.zeros(len(self.rows), np.int64)
+        sound = ~np.isin(self.rows, list(table.errors))
+        files = table.files(self.rows[sound])
+        sizes[sound], bounds = files.sizes, list(itertools.accumulate(files.sizes, initial=0))
+        if (taken := inbox_for(max(bounds[-1], 1))) is None:
+            return None
+        number, inbox = taken
+        threads = threads_for(bounds[-1], files.statuses, files.paths.threads)
+        memory = inbox.data[: bounds[-1]]
+        Packing(memory, 0, bounds[:-1], files.parts, threads, False, files.statuses).synchronize()
+        for place in table.note_failures(self.rows[sound], files.statuses).tolist():
+            inbox[bounds[place] : bounds[place + 1]] = 0
+        return ",".join(map(str, [number, *sizes.tolist()]))

@@ -1,0 +1,38 @@
+"""How any process that serves HTTP is set up."""
+
+import gc
+import signal
+
+import uvicorn
+from fastapi import FastAPI
+
+from warmpix.service.server.connections import watched_connections
+from warmpix.settings import ServiceSettings
+
+
+def configure_uvicorn(app: FastAPI, settings: ServiceSettings) -> uvicorn.Config:
+    return uvicorn.Config(
+        app.state.with_shortcut,
+        http=watched_connections(settings.stall_timeout),
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=settings.drain_timeout,
+        timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
+    )
+
+
+def freeze_gc() -> None:
+    """For a process that has finished starting: a collection need not walk its modules."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def server_for(app: FastAPI, settings: ServiceSettings) -> uvicorn.Server:
+    """It stops on SIGINT or SIGTERM, and then returns."""
+    server = uvicorn.Server(configure_uvicorn(app, settings))
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has stopped
+        signal.signal(number, server.handle_exit)
+    return server

@@ -1,0 +1,1 @@
+"""`--workers`: processes that serve HTTP, and the engine's process behind them."""

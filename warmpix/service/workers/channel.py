@@ -1,0 +1,98 @@
+"""What the two ends of the line between a worker and the engine's process have in common.
+
+A message is a method's name and its arguments. Those of one turn of the event loop travel as one
+pickle. Files and pixels stay in the sender's arena: it lends the block, and hears in a later pickle
+that the receiver's last view of it is gone.
+"""
+
+import asyncio
+import errno
+import os
+import pickle
+import socket
+import weakref
+from collections import deque
+from typing import Any, TypeAlias, cast
+
+from warmpix.device.base import Bytes
+from warmpix.device.memory_files import mapped
+from warmpix.errors import OverloadedError
+from warmpix.service.workers.arena import OWN_FILE, Block
+
+_LENGTH_BYTES = 8
+
+Loan: TypeAlias = tuple[int, int]  # a block's start and size
+
+
+class Channel(asyncio.Protocol):
+    """Only its event loop uses it. `theirs` is the other end's arena.
+
+    The descriptors of blocks that have their own file go by `side`, ahead of their messages.
+    """
+
+    def __init__(self, side: socket.socket, theirs: Bytes) -> None:
+        self._side, self._theirs, self._loop = side, theirs, asyncio.get_running_loop()
+        side.setblocking(False)
+        self._outgoing: list[tuple[Any, ...]] = []
+        self._received = bytearray()
+        self._lent: dict[int, Block] = {}
+        self._returned: deque[int] = deque()  # finalizers append to it, on any thread
+        self.lost = asyncio.Event()
+
+    async def open(self, line: socket.socket) -> None:
+        await self._loop.create_unix_connection(lambda: self, sock=line)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lent.clear()
+        self._side.close()
+        self.lost.set()
+
+    def send(self, *message: Any) -> None:
+        if not self._outgoing:
+            self._loop.call_soon(self.flush)
+        self._outgoing.append(message)
+
+    def flush(self) -> None:
+        messages, self._outgoing = self._outgoing, []
+        if messages and not self._transport.is_closing():
+            returned = [self._returned.popleft() for _ in range(len(self._returned))]
+            packed = pickle.dumps((returned, messages), pickle.HIGHEST_PROTOCOL)
+            self._transport.write(len(packed).to_bytes(_LENGTH_BYTES) + packed)
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= (end := _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES])):
+            returned, messages = pickle.loads(received[_LENGTH_BYTES:end])
+            del received[:end]
+            for start in returned:
+                del self._lent[start]
+            for name, *arguments in messages:
+                getattr(self, name)(*arguments)
+
+    def lend(self, block: Block) -> Loan:
+        """The loan must go with the next message, whose receiver must borrow it."""
+        if block.start != OWN_FILE:
+            self._lent[block.start] = block
+        else:
+            try:
+                socket.send_fds(self._side, [b"f"], [block.descriptor])
+            except BlockingIOError:
+                raise OverloadedError("the service's processes have fallen behind") from None
+        return block.start, len(block.memory)
+
+    def borrow(self, start: int, size: int) -> memoryview:
+        if start != OWN_FILE:
+            array = self._theirs[start : start + size]
+            weakref.finalize(array, self._returned.append, start).atexit = False
+            return array.data
+        _, descriptors, _, _ = socket.recv_fds(self._side, 1, 1)
+        if not descriptors:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        try:
+            return mapped(descriptors[0]).data
+        finally:
+            os.close(descriptors[0])

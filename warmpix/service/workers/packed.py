@@ -1,0 +1,71 @@
+"""The store's arguments and answers as they cross a channel.
+
+Plain tuples and strings pickle ten times as fast as objects, and the engine's process handles every
+request.
+"""
+
+import functools
+import logging
+import pickle
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from warmpix.api.keys import Key, Options
+from warmpix.api.results import Result
+from warmpix.errors import WarmpixError, own_trouble
+from warmpix.service.workers.arena import Arena, Block
+from warmpix.sources.kinds import Source
+from warmpix.transform.spec import Transform
+
+log = logging.getLogger("warmpix")
+
+
+def pack_sources(sources: Sequence[Source], arena: Arena) -> tuple[list[Any], Block | None]:
+    """Files go into one block, and leave their sizes in their places."""
+    files = [source for source in sources if isinstance(source, bytes)]
+    block, end = arena.take(max(sum(map(len, files)), 1)) if files else None, 0
+    for file in files:
+        assert block is not None
+        block.memory[end : (end := end + len(file))] = file
+    return [
+        len(s) if isinstance(s, bytes) else str(s) if isinstance(s, Key) else s for s in sources
+    ], block
+
+
+def unpack_sources(packed: list[Any], memory: memoryview) -> list[Source]:
+    end = 0
+    return [
+        memory[end : (end := end + s)] if type(s) is int else Key(s) if type(s) is str else s
+        for s in packed
+    ]
+
+
+@functools.lru_cache(256)
+def pack_steps(options: Options, spec: Transform | None) -> bytes:
+    return pickle.dumps((options, spec))
+
+
+@functools.lru_cache(256)
+def unpack_steps(packed: bytes) -> tuple[Options, Transform | None]:
+    """So equal transforms from all workers are one object."""
+    options, spec = pickle.loads(packed)
+    return options, spec
+
+
+def pack_results(results: list[Result]) -> list[tuple[Any, ...]]:
+    return [(result.key and str(result.key), *result[1:]) for result in results]
+
+
+def unpack_results(packed: list[tuple[Any, ...]]) -> list[Result]:
+    return [Result(key and Key(key), *rest) for key, *rest in packed]
+
+
+def pack_error(error: Exception) -> Exception:
+    """A pickle has neither cause nor traceback, which the log needs for a bug."""
+    error = own_trouble(error) or error
+    if isinstance(error, WarmpixError):
+        if error.__cause__ is not None and error.status >= 500:
+            log.error("the cause of %r", str(error), exc_info=error.__cause__)
+        return error
+    return RuntimeError("in the engine's process:\n" + "".join(traceback.format_exception(error)))

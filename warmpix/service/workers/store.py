@@ -1,0 +1,150 @@
+"""A worker's stand-in for the store. calls.py has the other end."""
+
+import asyncio
+import itertools
+import pickle
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from prometheus_client import Metric
+
+from warmpix.api.keys import Key, Options
+from warmpix.api.results import EntryInfo, Result
+from warmpix.api.store import HEADROOM, Answer, Backing, BatchRequest, Delivery, HostArray, Store
+from warmpix.device.base import Bytes
+from warmpix.device.dtypes import dtype_named
+from warmpix.errors import ServerError, detached
+from warmpix.service.metrics import collect_own
+from warmpix.service.workers import packed
+from warmpix.service.workers.arena import Arena
+from warmpix.service.workers.channel import Channel, Loan
+from warmpix.settings import EngineSettings
+from warmpix.sources.kinds import Source
+from warmpix.transform.spec import Transform
+
+
+def _engine_is_gone() -> ServerError:
+    return ServerError("the engine's process has ended")
+
+
+class Caller(Channel):
+    def __init__(self, side: socket.socket, answers: Bytes, uploads: Arena) -> None:
+        super().__init__(side, answers)
+        self._uploads, self._numbers = uploads, itertools.count()
+        self._waiting: dict[int, asyncio.Future[tuple[Any, memoryview | None]]] = {}
+
+    async def call(
+        self, method: str, sources: Sequence[Source] | None, *arguments: Any
+    ) -> tuple[Any, memoryview | None]:
+        """The answer, and the memory that came with it."""
+        if self._transport.is_closing():
+            raise _engine_is_gone()
+        number, answered = next(self._numbers), self._loop.create_future()
+        files, block = (
+            (None, None) if sources is None else packed.pack_sources(sources, self._uploads)
+        )
+        self.send("on_call", number, method, files, block and self.lend(block), arguments)
+        self._waiting[number], block = answered, None
+        try:
+            answer, memory = await answered
+        except asyncio.CancelledError:
+            self.send("on_cancel", number)
+            raise
+        finally:
+            del self._waiting[number]
+        if isinstance(answer, Exception):
+            raise detached(answer)
+        return answer, memory
+
+    def on_answer(self, number: int, answer: Any, loan: Loan | None) -> None:
+        try:
+            memory = loan and self.borrow(*loan)
+        except OSError as error:
+            answer, memory = packed.pack_error(error), None
+        if (answered := self._waiting.get(number)) and not answered.done():
+            answered.set_result((answer, memory))
+
+    def report(self) -> None:
+        """It stays a pickle until there is a scrape."""
+        self.send("on_report", pickle.dumps(collect_own()))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        for number in self._waiting:
+            self.on_answer(number, _engine_is_gone(), None)
+
+
+class RemoteStore(Store):
+    def __init__(self, caller: Caller, settings: EngineSettings) -> None:
+        self._caller, self.settings = caller, settings
+
+    async def _ask(self, method: str, *arguments: Any) -> Any:
+        return (await self._caller.call(method, None, *arguments))[0]
+
+    async def _deliver(
+        self, method: str, sources: Sequence[Source], delivery: Delivery, *arguments: Any
+    ) -> Answer:
+        """The engine's process has admitted the pixels only until it answered."""
+        wanted = delivery.pixels, delivery.session, delivery.returned
+        (results, array, geometry), memory = await self._caller.call(
+            method, sources, wanted, *arguments
+        )
+        if memory is not None:
+            array = HostArray(memory, HEADROOM, array[0], dtype_named(array[1]))
+            delivery.admit(array.nbytes)
+        return Answer(packed.unpack_results(results), array, geometry)
+
+    async def image(
+        self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
+    ) -> Answer:
+        return await self._deliver("image", [source], delivery, packed.pack_steps(options, spec))
+
+    async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
+        return packed.unpack_results((await self._caller.call("add", sources, options))[0])
+
+    async def batch(
+        self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
+    ) -> Answer:
+        steps = packed.pack_steps(options, request.transform)
+        return await self._deliver("batch", sources, delivery, steps, request[1:])
+
+    async def missing(self, keys: Sequence[Key]) -> list[Key]:
+        return list(map(Key, await self._ask("missing", list(map(str, keys)))))
+
+    async def info(self, key: Key) -> EntryInfo:
+        return EntryInfo(*await self._ask("info", key))
+
+    async def keys(self) -> list[Key]:
+        return list(map(Key, await self._ask("keys")))
+
+    async def set_pinned(self, key: Key, pinned: bool) -> None:
+        await self._ask("set_pinned", key, pinned)
+
+    async def remove(self, key: Key) -> bool:
+        return bool(await self._ask("remove", key))
+
+    async def clear(self) -> None:
+        await self._ask("clear")
+
+    async def sharing_socket(self) -> str:
+        return str(await self._ask("sharing_socket"))
+
+    async def prove_session(self, session: str) -> None:
+        await self._ask("prove_session", session)
+
+    async def stats(self) -> dict[str, Any]:
+        return dict(await self._ask("stats"))
+
+    async def metrics(self, own: list[Metric]) -> list[Metric]:
+        """In place of `own`, the engine's process adds up those of all workers."""
+        return list(await self._ask("metrics"))
+
+    async def health(self) -> Backing:
+        return Backing(*await self._ask("health"))
+
+    async def readiness(self) -> Backing:
+        return Backing(*await self._ask("readiness"))
+
+    def close(self) -> None:
+        """Its calls end with this process."""

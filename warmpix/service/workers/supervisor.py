@@ -1,0 +1,189 @@
+"""The engine's process under `--workers`: it starts, replaces and stops them."""
+
+import asyncio
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import uvloop
+from prometheus_client import Metric
+
+from warmpix.device.memory_files import mapped, sized_memory_file
+from warmpix.device.processes import python_command
+from warmpix.errors import NotReadyError
+from warmpix.service.load import Load
+from warmpix.service.local.store import LocalStore
+from warmpix.service.metrics import collect_own, families_of
+from warmpix.service.workers.arena import Arena
+from warmpix.service.workers.calls import Backend, Calls
+from warmpix.service.workers.reports import families_in, summed
+from warmpix.service.workers.worker import Descriptors, Orders
+from warmpix.settings import ServiceSettings
+
+_PROGRAM = "from warmpix.service.workers.worker import main\nmain()"
+_UPLOAD_BYTES = 32 << 20  # each worker's arena
+_RETRY_SECONDS = 1  # after a worker that never got ready
+_REPORT_PATIENCE = 1  # seconds that a scrape waits for a worker
+_EXIT_SECONDS = 1.5  # that a worker has after the drain
+
+log = logging.getLogger("warmpix")
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        store: LocalStore,
+        settings: ServiceSettings,
+        listener: socket.socket,
+        answers: Arena,
+        load_file: int,
+    ) -> None:
+        self._store, self._settings, self._listener = store, settings, listener
+        self._load_file, self._answers = load_file, answers
+        self._load = Load.of(store.settings, settings, mapped(load_file).data, settings.workers)
+        overrides = {"stats": self._stats, "metrics": self._metrics}
+        self._backend = Backend(store, self._load, answers, overrides)
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}  # by seat
+        self._ready: dict[int, Calls] = {}
+        self._retired: list[Metric] = []  # of workers that have ended, so that no counter falls
+        self._restarts = 0
+        self._stopping, self._changed = asyncio.Event(), asyncio.Event()
+        self._failure = ""  # of the last worker that never got ready
+
+    def _counts(self) -> dict[str, int]:
+        return {"workers_up": len(self._ready), "worker_restarts": self._restarts}
+
+    async def _stats(self) -> dict[str, Any]:
+        return await self._store.stats() | self._counts()
+
+    async def _metrics(self) -> list[Metric]:
+        asked = list(self._ready.values())
+        for calls in asked:
+            calls.reported.clear()
+            calls.send("report")
+        with suppress(TimeoutError):  # a frozen worker's last report will do
+            async with asyncio.timeout(_REPORT_PATIENCE):
+                for calls in asked:
+                    await calls.reported.wait()
+        theirs = [family for calls in self._ready.values() for family in families_in(calls.report)]
+        own = summed([*collect_own(), *self._retired, *theirs])
+        return await self._store.metrics(own + families_of(self._load.stats() | self._counts()))
+
+    async def _start(self, seat: int) -> Calls:
+        """In a session of its own, so that a terminal's Ctrl-C reaches it only through us."""
+        with ExitStack() as theirs, ExitStack() as ours:
+            line, their_line = socket.socketpair()
+            ours.enter_context(line)
+            theirs.enter_context(their_line)
+            side, their_side = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            ours.enter_context(side)
+            theirs.enter_context(their_side)
+            uploads = sized_memory_file(_UPLOAD_BYTES)
+            theirs.callback(os.close, uploads)
+            calls = Calls(side, mapped(uploads), self._backend)
+            sockets = self._listener.fileno(), their_line.fileno(), their_side.fileno()
+            given = Descriptors(*sockets, self._load_file, self._answers.descriptor, uploads)
+            process = self._processes[seat] = subprocess.Popen(
+                python_command(_PROGRAM),
+                stdin=subprocess.PIPE,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                pass_fds=given,
+                start_new_session=True,
+            )
+            assert process.stdin is not None
+            with suppress(BrokenPipeError), process.stdin:
+                pickle.dump(
+                    Orders(self._store.settings, self._settings, seat, given), process.stdin
+                )
+            await calls.open(line)
+            ours.pop_all()
+        return calls
+
+    async def _run_one(self, seat: int) -> bool:
+        """Until the worker has ended, and all that it held is free. Tells if it got ready."""
+        calls = await self._start(seat)
+        await calls.reported.wait()
+        if calls.report:
+            self._ready[seat] = calls
+            self._changed.set()
+        await calls.lost.wait()
+        self._ready.pop(seat, None)
+        self._retired = summed([*self._retired, *families_in(calls.report)])
+        process = self._processes[seat]
+        while process.poll() is None:  # a thread to wait on might not be had
+            await asyncio.sleep(0.01)
+        self._load.vacate(seat)
+        if not self._stopping.is_set():
+            code = process.returncode
+            cause = f"signal {-code}" if code < 0 else f"status {code}"
+            self._failure = f"worker {seat} (pid {process.pid}) ended with {cause}"
+        return bool(calls.report)
+
+    async def _keep_filled(self, seat: int, started: asyncio.Event) -> None:
+        while not self._stopping.is_set():
+            try:
+                was_ready = await self._run_one(seat)
+            except OSError as error:
+                was_ready, self._failure = False, f"worker {seat} could not be started: {error}"
+            if not started.is_set():
+                self._stop(signal.SIGTERM)
+            elif not self._stopping.is_set():
+                log.warning("%s; starting another", self._failure)
+                self._restarts += 1
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(
+                        self._stopping.wait(), 0 if was_ready else _RETRY_SECONDS
+                    )
+
+    def _signal_all(self, number: int) -> None:
+        for process in self._processes.values():
+            process.send_signal(number)
+
+    def _stop(self, number: int) -> None:
+        """As for uvicorn itself, a second SIGINT ends the drain."""
+        self._signal_all(number if self._stopping.is_set() else signal.SIGTERM)
+        self._stopping.set()
+        self._changed.set()
+        self._listener.close()
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        loop, started, seats = asyncio.get_running_loop(), asyncio.Event(), self._settings.workers
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, self._stop, number)
+        keepers = [asyncio.create_task(self._keep_filled(seat, started)) for seat in range(seats)]
+        while len(self._ready) < seats and not self._stopping.is_set():
+            await self._changed.wait()
+            self._changed.clear()
+        if not self._stopping.is_set():
+            started.set()
+            on_ready()
+        await self._stopping.wait()
+        await asyncio.wait(keepers, timeout=self._settings.drain_timeout + _EXIT_SECONDS)
+        self._signal_all(signal.SIGKILL)
+        await asyncio.gather(*keepers)
+        if self._failure and not started.is_set():
+            raise NotReadyError(self._failure)
+
+
+def supervise(
+    store: LocalStore,
+    settings: ServiceSettings,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
+) -> None:
+    """Returns after SIGINT or SIGTERM, once the workers have drained. Closes `store`."""
+    with ExitStack() as scope, ExitStack() as first:
+        first.callback(store.close)  # which may still be writing answers
+        answers_file = sized_memory_file(store.settings.pinned_budget // 4)
+        scope.callback(os.close, answers_file)
+        answers = Arena(answers_file)
+        scope.enter_context(store.engine._runtime.device.page_locked(answers.array))
+        load_file = sized_memory_file(Load.table_bytes(settings.workers + 1))
+        scope.callback(os.close, load_file)
+        uvloop.run(_Supervisor(store, settings, listener, answers, load_file).run(on_ready))

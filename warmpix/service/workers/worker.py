@@ -1,0 +1,75 @@
+"""A worker's process: the application on uvicorn, with no engine and no CUDA."""
+
+import asyncio
+import contextlib
+import pickle
+import socket
+import sys
+from typing import NamedTuple
+
+import uvicorn
+import uvloop
+
+from warmpix.device.memory_files import mapped
+from warmpix.service import logs
+from warmpix.service.app import build_app
+from warmpix.service.load import Load
+from warmpix.service.server.setup import freeze_gc, server_for
+from warmpix.service.server.sockets import remove_if_dead
+from warmpix.service.workers.arena import Arena
+from warmpix.service.workers.store import Caller, RemoteStore
+from warmpix.settings import EngineSettings, ServiceSettings
+
+_REPORT_SECONDS = 2  # a killed worker takes the counts of this long with it
+
+
+class Descriptors(NamedTuple):
+    """What a worker inherits."""
+
+    listener: int
+    line: int
+    side: int
+    load: int
+    answers: int
+    uploads: int
+
+
+class Orders(NamedTuple):
+    engine_settings: EngineSettings
+    settings: ServiceSettings
+    seat: int
+    descriptors: Descriptors
+
+
+async def _attend(caller: Caller, server: uvicorn.Server) -> None:
+    while not caller.lost.is_set():
+        caller.report()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(caller.lost.wait(), _REPORT_SECONDS)
+    server.config.timeout_graceful_shutdown = 1  # no request can succeed any more
+    server.should_exit = True
+
+
+async def _serve(orders: Orders) -> None:
+    engine_settings, settings, seat, given = orders
+    caller = Caller(socket.socket(fileno=given.side), mapped(given.answers), Arena(given.uploads))
+    await caller.open(socket.socket(fileno=given.line))
+    load = Load.of(engine_settings, settings, mapped(given.load).data, seat)
+    app = build_app(RemoteStore(caller, engine_settings), settings, load)
+    server = server_for(app, settings)
+    attending = asyncio.create_task(_attend(caller, server))
+    freeze_gc()
+    with socket.socket(fileno=given.listener) as listener:
+        await server.serve([listener])
+    if attending.done():  # the engine's process was killed, and could not remove them
+        if settings.uds:
+            remove_if_dead(settings.uds, socket.SOCK_STREAM)
+        if settings.share:
+            remove_if_dead(settings.share, socket.SOCK_SEQPACKET)
+
+
+def main() -> None:
+    """The orders come on standard input, as a process's arguments are public."""
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    logs.configure(orders.settings.log_format, orders.settings.log_level)
+    uvloop.run(_serve(orders))
