@@ -3,14 +3,18 @@
 python -m benchmarks.cluster FOLDER [DEVICE [REPLICAS,...]]
 """
 
+import io
+import math
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+from PIL import Image
 
 from benchmarks import service
-from benchmarks.common import fresh_batch, median_seconds, typical_of
+from benchmarks.common import fresh_batch
+from benchmarks.http_load import Load
 from tests.support.server import Cluster, Server
 
 SHARDS, SHARD_BYTES, WORKING_SET = 4, 256 << 20, 3
@@ -18,8 +22,9 @@ SHARDS, SHARD_BYTES, WORKING_SET = 4, 256 << 20, 3
 
 def hit_rate(server, files):
     """Over two reshuffled passes, after one that fills the cache."""
-    count = round(len(files) * WORKING_SET * SHARD_BYTES / sum(size for _, size in files))
-    images, rng = fresh_batch([data for data, _ in files], count), random.Random(0)
+    decoded = sum(3 * math.prod(Image.open(io.BytesIO(data)).size) for data in files)
+    count = round(len(files) * WORKING_SET * SHARD_BYTES / decoded)
+    images, rng = fresh_batch(files, count), random.Random(0)
 
     def hits(data):
         return server.http.post("/v1/decode?format=json", content=data).json()["cached"]
@@ -35,27 +40,26 @@ def cpu_seconds(server):
     return sum(sum(p.cpu_times()[:2]) for p in (parent, *parent.children(recursive=True)))
 
 
-def measure(name, server, files):
+def measure(name, server, load):
     server.http.delete("/v1/images")
-    service.warm(server, files)
-    typical = typical_of([data for data, _ in files])
-    alone = median_seconds(lambda: server.http.post("/v1/decode", content=typical))
+    alone = service.measure(server, load, False, Load.alone)
     hits, seconds = server.stats()["hits"], cpu_seconds(server)
-    rates = [service.rate(server.port, files, fresh=False, warm_up=1, seconds=2)]
+    rates = [service.measure(server, load, False, Load.rate)]
     cost = (cpu_seconds(server) - seconds) / (server.stats()["hits"] - hits)
-    rates.append(service.rate(server.port, files, fresh=True, warm_up=1, seconds=2))
+    rates.append(service.measure(server, load, True, Load.rate))
     print(
         f"{name}: {rates[0]:,.0f} hits/s, {rates[1]:,.0f} misses/s; "
-        f"a hit takes {cost * 1e3:.2f} ms of CPU, and {alone * 1e3:.1f} ms alone"
+        f"a hit takes {cost * 1e3:.2f} ms of CPU, and {alone:.1f} ms alone"
     )
 
 
 def main(folder, device="cuda:0", replicas="1,2,4"):
-    files = service.with_reply_sizes(folder)
+    load = service.load_for(folder, warm_up=1, seconds=2)
+    files = [data for data, _ in load.files]
     flags = ["--device", device, "--cache-size", SHARD_BYTES]
     with Server(*flags) as server:
         print("one process: {:.1%} hits on {} images".format(*hit_rate(server, files)))
-        measure("one process", server, files)
+        measure("one process", server, load)
     counts = replicas.split(",")
     for count, ingress in [*((count, "direct") for count in counts), (counts[-1], "proxy")]:
         with Cluster(
@@ -65,7 +69,7 @@ def main(folder, device="cuda:0", replicas="1,2,4"):
                 print(
                     "{} shards: {:.1%} hits on {} images".format(SHARDS, *hit_rate(server, files))
                 )
-            measure(f"{count} replicas, {ingress}", server, files)
+            measure(f"{count} replicas, {ingress}", server, load)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Mixed requests against a real server, with every pixel checked and memory watched.
 
-    python -m benchmarks.soak [DEVICE [REQUESTS]]
+    python -m benchmarks.soak [DEVICE [REQUESTS [WORKERS]]]
 
-Fails on a wrong pixel, a 5xx, anything still held at the end, or memory that grows after warm-up.
+A worker is killed at a random moment of each stage. It fails on a wrong pixel, a 5xx, more lost
+requests than the kills explain, anything still held at the end, or memory that grows after warm-up.
 """
 
 import functools
@@ -18,6 +19,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from urllib.parse import urlencode
 
 import numpy as np
 import psutil
@@ -32,6 +34,7 @@ from warmpix import Key, Transform
 STAGES = 10  # memory is read after each; the first two are the warm-up
 CONNECTIONS_EACH = 8
 TRANSFORM = {"resize": 32, "crop": 24}
+QUERY = urlencode(TRANSFORM)
 MOST_GROWTH = 16 << 20  # between medians of three stages, as the allocator comes and goes
 
 
@@ -66,8 +69,9 @@ class Visitor:
         return data, *rest
 
     def decode(self, fresh=False):
-        data, pixels, _ = self._pick(fresh)
-        response, body = self._ask("POST", "/v1/decode?format=raw", data)
+        data, *answers = self._pick(fresh)
+        query, pixels = self._random.choice([*zip(("", QUERY), answers, strict=True)])
+        response, body = self._ask("POST", f"/v1/decode?format=raw&{query}", data)
         assert body == pixels, f"wrong pixels, status {response.status}"
         return response.headers["x-cache"]
 
@@ -102,6 +106,13 @@ class Visitor:
             peer.sendall((request + data)[: self._random.choice([len(data) // 2, None])])
         return "left"
 
+    def _attempt(self, way):
+        try:
+            return way()
+        except (ConnectionError, http.client.IncompleteRead):
+            self._http.close()
+            return "lost"
+
     def visit(self, count):
         miss = functools.partial(self.decode, True)
         ways = {
@@ -112,9 +123,8 @@ class Visitor:
             self.bad: 10,
             self.leave: 5,
         }
-        outcomes = Counter(
-            way() for way in self._random.choices([*ways], [*ways.values()], k=count)
-        )
+        chosen = self._random.choices([*ways], [*ways.values()], k=count)
+        outcomes = Counter(map(self._attempt, chosen))
         self._http.close()
         return outcomes
 
@@ -128,7 +138,7 @@ def crowd(port, seed, count):
 
 
 def memory_of(server, device):
-    """The server's bytes on the host, and on the card."""
+    """The bytes on the host of the server and its workers, and those on the card."""
     on_card = 0
     if device != "cpu":
         query = [
@@ -141,31 +151,51 @@ def memory_of(server, device):
         on_card = (
             sum(map(int, own or [size for _, size in rows])) << 20
         )  # a container's pids differ
-    return psutil.Process(server.process.pid).memory_info().rss, on_card
+    family = psutil.Process(server.process.pid), *server.workers()
+    return sum(process.memory_info().rss for process in family), on_card
 
 
-def soak(device, requests, processes):
-    outcomes, memory = Counter(), []
+def kill_one(server, crowds, rng, requests):
+    """Once a random part of so many more requests has been served."""
+
+    def served():
+        stats = server.stats()
+        return stats["hits"] + stats["misses"]
+
+    moment = served() + rng.uniform(0, requests / 2)
+    while served() < moment and not all(crowd.done() for crowd in crowds):
+        time.sleep(0.05)
+    rng.choice(server.workers()).kill()
+
+
+def soak(device, requests, processes, workers):
+    outcomes, memory, rng = Counter(), [], random.Random(0)
     with (
-        Server("--device", device, "--cache-size", "64MiB") as server,
+        Server("--device", device, "--cache-size", "64MiB", "--workers", workers) as server,
         ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool,
     ):
+        server.http.headers["connection"] = "close"  # its worker may be the one to be killed
         port, share = server.port, -(-requests // (STAGES * processes))
         for stage in range(STAGES):
             crowds = [pool.submit(crowd, port, f"{stage} {n}", share) for n in range(processes)]
+            if workers:
+                kill_one(server, crowds, rng, share * processes)
             outcomes += sum((future.result() for future in crowds), Counter())
-            server.await_stats(**IDLE)
+            replaced = {"workers_up": workers, "worker_restarts": stage + 1} if workers else {}
+            server.await_stats(**IDLE, **replaced)
             memory.append(memory_of(server, device))
             host, card = (size >> 20 for size in memory[-1])
             print(f"{outcomes.total():,} requests: {host} MiB on the host, {card} on the card")
+        # A kill breaks each visitor's own connection at most, and one that it meant to leave.
+        assert outcomes["lost"] <= bool(workers) * STAGES * 2 * processes * CONNECTIONS_EACH
         assert not re.search(r'"status": 5|"level": "error"', server.log)
         outcomes["evictions"] = server.stats()["evictions"]
     return outcomes, memory
 
 
-def main(device="cuda:0", requests=200_000):
+def main(device="cuda:0", requests=200_000, workers=4):
     start = time.monotonic()
-    outcomes, memory = soak(device, int(requests), processes=8)
+    outcomes, memory = soak(device, int(requests), 8, int(workers))
     print(f"{time.monotonic() - start:.0f} s, no wrong pixel and no 5xx: {dict(outcomes)}")
     early, late = (np.median(stages, axis=0) for stages in (memory[2:5], memory[-3:]))
     if (late - early > MOST_GROWTH).any():

@@ -114,7 +114,7 @@ def test_every_row_is_measured(whole_run):
     with warmpix.Engine("cpu", 0) as engine:
         unmeasured = set() if "host_index_bytes" in engine.stats() else {"memory-stats"}
     if not find_spec("torch"):
-        unmeasured |= {"loader-files", "loader-cached", "loop"}
+        unmeasured |= {"loader-files", "loader-cached", "loop", "client-files", "client-cached"}
     if not all(map(find_spec, ["timm", "webdataset"])):
         unmeasured |= {name for name in ROWS if name.startswith("train-")}
     found = by_name(whole_run / "speed.json")
@@ -232,6 +232,15 @@ def test_training_with_timms_recipe(corpus):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("of preloaded") == 2
     assert "the spread of torch's seeds" in done.stdout
+
+
+def test_service(corpus, tmp_path):
+    flags = ["--device", "cpu", "--workers", 1, "--rounds", 1, "--seconds", 1.5]
+    done = run("benchmarks.service", corpus / "photos", *flags, "--baseline", build(tmp_path))
+    assert done.returncode == 0, done.stderr
+    lines = done.stdout.splitlines()
+    assert [line.split(":")[0][11:] for line in lines] == ["plain", "hits", "misses"]
+    assert ["x the baseline" in line for line in lines] == [False, True, True]
 
 
 def test_processors(corpus):

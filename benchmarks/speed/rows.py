@@ -93,6 +93,20 @@ def _loaders():
     yield [_headline("loop", title, *sides, 1, figure="speed left", unit="share", least=0.85)]
 
 
+def _clients():
+    cold, dali = _loader_sides("Loader", "photos")
+    warm, _ = _loader_sides("Loader", "photos", True)
+
+    def row(name, title, ours, least_ratio):
+        sides = replace(ours, kind="ClientLoader"), dali, "DALI's own loader"
+        return Row(f"client-{name}", title, *sides, least_ratio=least_ratio, with_baseline=False)
+
+    yield [
+        row("files", "Loader on a sharing `Client`, from files", cold, 1),
+        row("cached", "The same, all cached", warm, 4),
+    ]
+
+
 def _training():
     def sides(kind, **options):
         given = kind, "photos", _LOADER_FILES, kind != "Shards"
@@ -209,6 +223,7 @@ def groups(batch, files, entries):
     """Lists of rows. Those in one list share their rounds, and the sides they have in common."""
     return [
         *_loaders(),
+        *_clients(),
         *_training(),
         *_cold(),
         *_web(),

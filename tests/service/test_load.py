@@ -150,8 +150,9 @@ def test_a_flood_gets_right_pixels_or_429(server):
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
-def test_a_short_soak(device):
-    outcomes, _ = soak(device, 1500, processes=1)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_short_soak(device, workers):
+    outcomes, _ = soak(device, 1500, 1, workers)
     assert min(outcomes[kind] for kind in ("HIT", "MISS", "refused", "left", "batch")) > 20
 
 

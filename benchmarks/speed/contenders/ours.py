@@ -81,9 +81,12 @@ def _room_for(images, batches, cache=None):
 class _Work:
     def __init__(self, images, device, cleanup, cache_size):
         self._images, self._device = images, device
-        self._engine = cleanup.enter_context(warmpix.Engine(device, cache_size, "lru"))
+        self._engine = self._open_engine(cleanup, cache_size)
         self._counters = dict.fromkeys(_COUNTERS, 0)
         self.notes = {"cache bytes": cache_size}
+
+    def _open_engine(self, cleanup, cache_size):
+        return cleanup.enter_context(warmpix.Engine(self._device, cache_size, "lru"))
 
     def _wait(self):
         if self._device == "cuda":
@@ -263,6 +266,17 @@ class Loader(_Work):
         share = rise["hits"] / (rise["hits"] + rise["misses"])
         check(share == 1 if self._cached else share <= 0.1, f"{share:.1%} were hits")
         return figures | {"share of hits": share}
+
+
+class ClientLoader(Loader):
+    """On a server with its default settings, but for the cache."""
+
+    def _open_engine(self, cleanup, cache_size):
+        from tests.support.server import Server
+
+        flags = "--device", self._device, "--cache-size", cache_size, "--share", "on"
+        server = cleanup.enter_context(Server(*flags))
+        return cleanup.enter_context(warmpix.Client(server.url, share=True))
 
 
 class Loop(Loader):

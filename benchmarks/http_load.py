@@ -1,0 +1,86 @@
+"""Clients that post files over bare loopback sockets. An HTTP library would be too slow."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import re
+import socket
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from benchmarks.common import commented
+
+PROCESSES, CONNECTIONS_EACH = 8, 8
+_HEAD = re.compile(rb"HTTP/1.1 200 .*?\r\n\r\n", re.DOTALL)
+
+
+class Load(NamedTuple):
+    port: int
+    files: list  # each with the size of its reply
+    query: str = ""
+    fresh: bool = False  # every upload has a new key
+    warm_up: float = 0.4
+    seconds: float = 1
+
+    def _converse(self, number, start, pace):
+        """The seconds that each request took, of those that ended in the timed span.
+
+        With a `pace`, requests are due at random times, and their seconds count from then.
+        """
+        reply, times = memoryview(bytearray(max(size for _, size in self.files) + 4096)), []
+        with socket.create_connection(("127.0.0.1", self.port), 30) as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            due, rng = time.monotonic(), random.Random(number)
+            for turn in itertools.count():
+                pick = (number + turn) % len(self.files)
+                data, size = self.files[pick]
+                head = f"POST /v1/decode?{self.query} HTTP/1.1\r\nHost: localhost\r\n"
+                head += f"X-File: {pick}\r\nContent-Length: {len(data) + 12}\r\n\r\n"
+                request = commented(data, os.urandom(8) if self.fresh else bytes(8), head.encode())
+                due = due + rng.expovariate(pace) if pace else time.monotonic()
+                if pace:
+                    time.sleep(max(min(due, start + self.seconds) - time.monotonic(), 0))
+                connection.sendall(request)
+                got = connection.recv_into(reply)
+                header = _HEAD.match(reply[: min(got, 1024)])
+                if not header or b"content-length: %d\r" % size not in header[0]:
+                    raise RuntimeError(f"unexpected reply: {bytes(reply[:400])}")
+                while got < header.end() + size:
+                    got += connection.recv_into(reply[got:]) or sys.exit("the server hung up")
+                if (now := time.monotonic()) > start + self.seconds:
+                    return times
+                if now > start:
+                    times.append(now - due)
+
+    def _crowd(self, pace=None):
+        context, connections = multiprocessing.get_context("fork"), PROCESSES * CONNECTIONS_EACH
+        results, start = context.Queue(), time.monotonic() + self.warm_up
+
+        def run(first):
+            with ThreadPoolExecutor(CONNECTIONS_EACH) as threads:
+                each = threads.map(
+                    lambda number: self._converse(number, start, pace and pace / connections),
+                    range(first, first + CONNECTIONS_EACH),
+                )
+                results.put(list(itertools.chain(*each)))
+
+        for first in range(0, connections, CONNECTIONS_EACH):
+            context.Process(target=run, args=[first]).start()
+        return [time for _ in range(PROCESSES) for time in results.get(timeout=60)]
+
+    def rate(self):
+        """Requests a second, when each connection sends its next as soon as it can."""
+        return len(self._crowd()) / self.seconds
+
+    def alone(self):
+        """The median milliseconds on one connection."""
+        return 1e3 * statistics.median(self._converse(0, time.monotonic() + self.warm_up, None))
+
+    def tail(self, pace):
+        """The 99th percentile in milliseconds, at so many requests a second."""
+        times = sorted(self._crowd(pace))
+        return 1e3 * times[len(times) * 99 // 100]
