@@ -17,15 +17,16 @@ from PIL import Image
 
 from tests.conftest import GPU
 from tests.service.test_observing import scrape
-from tests.support.images import assert_same, jpeg, reference, save
+from tests.support.images import assert_same, jpeg, reference, save, unfinished
 from tests.support.pipeline import transformed
-from tests.support.server import IDLE, Server, post_head, start_server
+from tests.support.server import EMULATED, IDLE, Server, post_head, start_server
 from warmpix import Transform
 from warmpix.device.memory_files import sized_memory_file
 from warmpix.service.workers.arena import OWN_FILE, Arena
 
 LARGE = save(Image.new("RGB", (4000, 3000), "teal"))  # its answer outgrows a socket's buffers
 
+ON_CPU = "from warmpix.cli import main; main()"
 # The service, whose workers cannot start.
 BROKEN = """
 import sys
@@ -33,6 +34,20 @@ from warmpix.cli import main
 from warmpix.service.workers import supervisor
 supervisor._PROGRAM = "sys.exit(3)"
 sys.exit(main())
+"""
+
+
+# The service with no garbage collector, which ends if a block finds no room in an arena.
+TIGHT = """
+from warmpix.service.workers import supervisor
+steps = '''
+import gc, os
+from warmpix.service.workers import arena
+gc.disable()
+arena.sized_memory_file = lambda size: os._exit(1)
+'''
+exec(steps)
+supervisor._PROGRAM, supervisor._UPLOAD_BYTES = steps + supervisor._PROGRAM, 256 << 10
 """
 
 
@@ -104,6 +119,18 @@ def test_they_have_one_cache_and_one_set_of_metrics_but_no_cuda(server, scope):
         libraries = " ".join(mapping.path for mapping in worker.memory_maps())
         assert ("numpy" in libraries, "cupy" in libraries, "libcuda" in libraries) == (1, 0, 0)
         assert "/dev/shm" not in libraries
+
+
+@pytest.mark.parametrize("program", [ON_CPU, EMULATED], ids=["cpu", "emulated"])
+def test_shared_memory_comes_back_however_a_request_ends(program):
+    flags = "--device", "cpu", "--workers", 1, "--pinned-budget", "1MiB"  # sixteen pages each way
+    with Server(*flags, program=("-c", TIGHT + program)) as server:
+        for path in ("decode", "decode?crop=9", "decode?format=png", "batch", "images"):
+            for seed in range(20):
+                files = jpeg(seed), jpeg(seed, progressive=True), unfinished(seed), b"junk"
+                answers = [server.http.post(f"/v1/{path}", content=data) for data in files]
+                assert [answer.status_code < 500 for answer in answers] == [True] * 4
+        assert server.stats()["worker_restarts"] == 0
 
 
 def test_they_have_one_set_of_limits(server, scope):

@@ -9,14 +9,14 @@ import numpy as np
 
 from warmpix.device.base import Bytes
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
 _ADD_SEALS, _SEAL_SHRINK = 1033, 2  # which some builds of Python do not name
 
 
 def memory_file(name: str) -> int:
     """A new descriptor. Some builds of Python, such as conda's, lack `os.memfd_create`."""
-    create = ctypes.CDLL(None, use_errno=True).memfd_create
-    if (descriptor := int(create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING))) < 0:
+    if (descriptor := int(_LIBC.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
 

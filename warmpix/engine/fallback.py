@@ -109,8 +109,8 @@ class Fallback:
                 if not self._cache.fail_unwanted(slots):
                     self._decode_into_cache(job.table, row, slots)
         except Exception as error:
-            failure = ClosedError("the engine is closed") if self._closing else error
-            self._cache.fail(slots, detached(own_trouble(failure) or failure), release=True)
+            failure = ClosedError("the engine is closed") if self._closing else detached(error)
+            self._cache.fail(slots, own_trouble(failure) or failure, release=True)
         return True
 
     def _decode_into_cache(self, table: SourceTable, row: int, slots: Ints) -> None:

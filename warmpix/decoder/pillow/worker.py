@@ -16,7 +16,14 @@ from warmpix.api.keys import Options
 from warmpix.decoder.limits import Limits
 from warmpix.decoder.pillow.launcher import request_worker
 from warmpix.device.memory_files import memory_file
-from warmpix.errors import ClosedError, CorruptImageError, ResourceError, TooLargeError, own_trouble
+from warmpix.errors import (
+    ClosedError,
+    CorruptImageError,
+    ResourceError,
+    TooLargeError,
+    detached,
+    own_trouble,
+)
 
 LONGEST_MESSAGE = 1 << 16
 
@@ -88,7 +95,7 @@ class Worker:
             self.close()
             raise
         if isinstance(answer, Exception):
-            raise answer
+            raise detached(answer)  # or a cycle through this frame would keep the file
         return tuple(answer)
 
     def _send(self, job: Job | None, tray: Tray) -> None:

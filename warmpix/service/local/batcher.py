@@ -45,6 +45,11 @@ class _Job:
         self.started = self.arrived = time.perf_counter()
 
 
+def _on_loop(jobs: list[_Job], function: Callable[..., None], *args: object) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        jobs[0].future.get_loop().call_soon_threadsafe(function, *args)
+
+
 def _settle(places: list[tuple[_Job, int]], outcomes: dict[int, Outcome]) -> None:
     while outcomes:
         place, outcome = outcomes.popitem()
@@ -137,7 +142,7 @@ class Batcher:
         return None not in turns
 
     def _run(self, jobs: list[_Job], options: Options) -> None:
-        loop, now = jobs[0].future.get_loop(), time.perf_counter()
+        now = time.perf_counter()
         places = [(job, index) for job in jobs for index in range(len(job.sources))]
         for job in jobs:
             job.started = now
@@ -145,29 +150,24 @@ class Batcher:
         with self._lock:
             self._counts.update(batches=1, batched_images=len(places))
 
-        def on_loop(function: Callable[..., None], *args: object) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(function, *args)
-
         sources = Unchanging([job.sources[index] for job, index in places])
         wants = [job.want for job, _ in places]
+        report = functools.partial(_on_loop, jobs, _settle, places)
+        self._attempt(
+            jobs, functools.partial(self._engine._submit, sources, options, wants, report)
+        )
 
-        def given_up() -> bool:
-            return self._closing or all(job.future.done() for job in jobs)
-
-        def attempt(step: Callable[[], Callable[[], None] | None]) -> None:
-            try:
-                with stopping_when(given_up):
-                    rest = step()
-            except Exception as error:
-                on_loop(_fail, jobs, error)
-                return
-            if rest is not None:
-                with contextlib.suppress(RuntimeError):  # it is queued, though no thread started
-                    self._waiters.submit(attempt, rest)
-
-        report = functools.partial(on_loop, _settle, places)
-        attempt(lambda: self._engine._submit(sources, options, wants, report))
+    def _attempt(self, jobs: list[_Job], step: Callable[[], Callable[[], None] | None]) -> None:
+        """No cycle may refer to the jobs, or their memory would wait for the garbage collector."""
+        try:
+            with stopping_when(lambda: self._closing or all(job.future.done() for job in jobs)):
+                rest = step()
+        except Exception as error:
+            _on_loop(jobs, _fail, jobs, detached(error))
+            return
+        if rest is not None:
+            with contextlib.suppress(RuntimeError):  # it is queued, though no thread started
+                self._waiters.submit(self._attempt, jobs, rest)
 
     def close(self) -> None:
         """Gives up what is still running."""

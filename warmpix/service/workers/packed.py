@@ -13,7 +13,7 @@ from typing import Any
 
 from warmpix.api.keys import Key, Options
 from warmpix.api.results import Result
-from warmpix.errors import WarmpixError, own_trouble
+from warmpix.errors import WarmpixError, detached, own_trouble
 from warmpix.service.workers.arena import Arena, Block
 from warmpix.sources.kinds import Source
 from warmpix.transform.spec import Transform
@@ -67,5 +67,5 @@ def pack_error(error: Exception) -> Exception:
     if isinstance(error, WarmpixError):
         if error.__cause__ is not None and error.status >= 500:
             log.error("the cause of %r", str(error), exc_info=error.__cause__)
-        return error
+        return detached(error)
     return RuntimeError("in the engine's process:\n" + "".join(traceback.format_exception(error)))
