@@ -53,6 +53,11 @@ def looks_like_key(text: object) -> TypeGuard[str]:
     return isinstance(text, str) and _KEY.fullmatch(text) is not None
 
 
+def checked_keys(texts: Sequence[str]) -> list[Key]:
+    """`Key.parse` for each, but quicker."""
+    return list(map(Key if parse_keys(texts).any(axis=1).all() else Key.parse, texts))
+
+
 def _as_rows(packed: bytes) -> Ints:
     return np.ndarray((len(packed) // _KEY_BYTES, _KEY_BYTES // 8), np.int64, packed)
 

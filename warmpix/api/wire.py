@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from warmpix.api.keys import Key
+from warmpix.api.result_table import FACTS, ResultTable
 from warmpix.api.results import Result
+from warmpix.cache.columns import KEY_WORDS
 from warmpix.device.base import Ints
 from warmpix.errors import WarmpixError, error_from
 from warmpix.transform.geometry import PAIRS
 
 LINE_LENGTH = "X-Frame-Line"
+COLUMNS = "X-Frame-Columns"  # asks for a batch's results in that form; 0.1.0 knows only a list
 SESSION = "X-Share-Session"
 RETURNED = "X-Share-Returned"  # loans that the client has finished with, as 1,2,3
 FILES = "X-Share-Files"  # the number of an inbox, and the sizes of the files in it, with commas
@@ -30,30 +33,40 @@ def _describe(error: WarmpixError) -> tuple[str, str]:
     return error.code, str(error)
 
 
-def pack_geometry(table: Ints) -> str:
+def _pack(table: Ints, dtype: str) -> str:
     """A list of its numbers would take ten times as long to write and to read."""
-    return base64.b64encode(table.astype("<i4").tobytes()).decode()
+    return base64.b64encode(table.astype(dtype).tobytes()).decode()
+
+
+def _unpack(text: str, dtype: str, *shape: int) -> Ints:
+    return np.frombuffer(base64.b64decode(text), dtype).astype(np.int64).reshape(-1, *shape)
+
+
+def pack_geometry(table: Ints) -> str:
+    return _pack(table, "<i4")
 
 
 def unpack_geometry(text: str) -> Ints:
-    return np.frombuffer(base64.b64decode(text), "<i4").astype(np.int64).reshape(-1, len(PAIRS), 2)
+    return _unpack(text, "<i4", len(PAIRS), 2)
 
 
-def pack_line(results: Sequence[Result], **fields: Any) -> bytes:
+def pack_line(results: Sequence[Result], as_columns: bool = False, **fields: Any) -> bytes:
+    if as_columns:
+        keys, facts, decoders, failures = ResultTable.of(results)
+        fields["columns"] = _pack(keys, "<i8"), _pack(facts, "<i4"), decoders, list(failures)
+        results = list(failures.values())
     line = json.dumps({"results": results, **fields}, default=_describe).encode()
     return line + b" " * (-(len(line) + 1) % 64) + b"\n"
 
 
-def unpack_line(line: bytes) -> tuple[list[Result], dict[str, Any]]:
+def unpack_line(line: bytes) -> tuple[ResultTable, dict[str, Any]]:
     fields = json.loads(line)
-    return [
-        Result(
-            key and Key(key),
-            shape and tuple(shape),
-            cached,
-            decoder,
-            stored,
-            error and error_from(*error),
-        )
+    results = [
+        Result(key and Key(key), shape, cached, decoder, stored, error and error_from(*error))
         for key, shape, cached, decoder, stored, error in fields.pop("results")
-    ], fields
+    ]
+    if "columns" not in fields:
+        return ResultTable.of(results), fields
+    keys, facts, decoders, failed = fields.pop("columns")
+    tables = _unpack(keys, "<i8", KEY_WORDS), _unpack(facts, "<i4", len(FACTS))
+    return ResultTable(*tables, decoders, dict(zip(failed, results, strict=True))), fields

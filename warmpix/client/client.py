@@ -10,8 +10,9 @@ import numpy as np
 
 from warmpix.api import wire
 from warmpix.api.gate import Gate
-from warmpix.api.keys import Colour, Key, Options, StoreFilter, keys_of, looks_like_key, parse_keys
+from warmpix.api.keys import Colour, Key, Options, StoreFilter, keys_of, looks_like_key
 from warmpix.api.outputs import view_of_output
+from warmpix.api.result_table import ResultTable
 from warmpix.api.results import EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, MemoryHold, Tensor
 from warmpix.client.connection import Connection
@@ -120,13 +121,13 @@ class Client:
     ) -> list[Result]:
         options = Options(exif, store_size, allow_truncated, background, store_filter)
 
-        def send(upload: Upload) -> tuple[None, list[Result]]:
+        def send(upload: Upload) -> tuple[None, ResultTable]:
             request = Request("POST", "/v1/images", _parameters(options), upload)
             return None, self._links.current().results(request)
 
         def add_part(table: SourceTable, rows: Ints) -> list[Result]:
             try:
-                return self._uploader.exchange(table, rows, {}, send)[1]
+                return self._uploader.exchange(table, rows, {}, send)[1].listed()
             except TooLargeError as error:  # the server's limits are below our request size
                 if len(rows) == 1:
                     return [Result.failure(None, error)]
@@ -161,7 +162,7 @@ class Client:
             stream,
             Options(exif, store_size, allow_truncated, background, store_filter),
         )
-        (result,) = got.results
+        (result,) = got.results.listed()
         return Lease(*got[:3], Key(result.key), str(result.decoder), result.cached)
 
     def read(
@@ -200,7 +201,7 @@ class Client:
                 got = self._receiver.receive(stream, request)
             except SourceError as error:
                 raise table.errors.get(0, error) from None
-            self._uploader.learn(table, rows, got.results)
+            self._uploader.learn(table, rows, got.results.keys)
             return got
 
     def batch(
@@ -225,7 +226,7 @@ class Client:
         spec = check_call(transform, on_error)
         body = {"transform": spec.to_dict(), "on_error": "skip"}
 
-        def send(upload: Upload) -> tuple[Received, list[Result]]:
+        def send(upload: Upload) -> tuple[Received, ResultTable]:
             request = Request("POST", "/v1/batch", _parameters(options), upload)
             got = self._receiver.receive(stream, request)
             return got, got.results
@@ -234,10 +235,9 @@ class Client:
             resolved = self._uploader.resolve(sources, options)
             body |= Items(len(resolved), boxes, flips, sizes, seeds).as_json()
             got, results = self._uploader.exchange(resolved, np.arange(len(resolved)), body, send)
-        keys = parse_keys([result.key for result in results])
         table = functools.partial(_geometry_table, got.geometry)
-        batch = Batch(*got[:3], spec, lambda: results, keys, table)
-        for index, error in batch.errors.items():
+        batch = Batch(*got[:3], spec, results.listed, results.keys, table)
+        for index, error in (batch.errors if results.failures else {}).items():
             if not isinstance(error, SourceError):
                 raise error
             if on_error == "raise":
@@ -326,7 +326,7 @@ def copy_into(out: object, batch: Batch) -> None:
     """Moves the batch there. Does not wait for a GPU."""
     if not batch.nbytes:
         return
-    count = len(batch.results)
+    count = len(batch._keys)
     producer, stream, spec = batch._live().producer, batch._live().stream, batch._transform
     stored = (count, *batch._stored[1:]) if spec.has_row_for_each else batch._stored
     with producer.device.active():

@@ -15,7 +15,7 @@ from pydantic import SecretStr
 
 from warmpix.api import wire
 from warmpix.api.interrupts import checkpoint
-from warmpix.api.results import Result
+from warmpix.api.result_table import ResultTable
 from warmpix.device.base import Bytes
 from warmpix.errors import (
     InvalidArgumentError,
@@ -27,7 +27,7 @@ from warmpix.errors import (
 
 
 class Frame(NamedTuple):
-    results: list[Result]
+    results: ResultTable
     fields: dict[str, Any]
     payload: Bytes
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import SecretStr
 
 from warmpix.api.gate import Gate
-from warmpix.api.results import Result
+from warmpix.api.result_table import ResultTable
 from warmpix.client.connection import Connection
 from warmpix.client.receiver import Receiver, Request
 from warmpix.client.uploader import Uploader
@@ -50,7 +50,7 @@ class Link:
     def uses_gpu(self) -> bool:
         return self._receiver is not None and self._receiver.device.name != "cpu"
 
-    def results(self, request: Request) -> list[Result]:
+    def results(self, request: Request) -> ResultTable:
         """For a request that gives no array, and so needs no GPU."""
         if self._forked_from_gpu:
             return Receiver(self.connection, self.gate, False).results(request)

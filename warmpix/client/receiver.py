@@ -11,7 +11,7 @@ import numpy as np
 from warmpix.api import wire
 from warmpix.api.gate import Gate
 from warmpix.api.idling import note_idle
-from warmpix.api.results import Result
+from warmpix.api.result_table import ResultTable
 from warmpix.api.tensors import MemoryHold, Tensor
 from warmpix.client.connection import Connection, Frame
 from warmpix.client.runtime import ClientRuntime
@@ -40,7 +40,7 @@ class Received(NamedTuple):
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    results: list[Result]
+    results: ResultTable
     geometry: str | None  # of a batch, packed
 
 
@@ -82,7 +82,7 @@ class Receiver:
 
     def _frame(self, request: Request, session: Session | None, returned: list[int]) -> Frame:
         method, path, params, upload = request
-        headers, content = session.headers(returned) if session else {}, {}
+        headers, content = {wire.COLUMNS: "1"} | (session.headers(returned) if session else {}), {}
         with ExitStack() as scope:
             if upload and session and (files := upload.by_memory(partial(session.inbox, scope))):
                 headers[wire.FILES] = files
@@ -92,7 +92,7 @@ class Receiver:
             note_idle()
             return self._connection.frame(method, path, params, headers=headers, **content)
 
-    def results(self, request: Request) -> list[Result]:
+    def results(self, request: Request) -> ResultTable:
         """For a request that gives no array."""
         return self._in_session(lambda session: self._frame(request, session, [])).results
 
@@ -136,7 +136,7 @@ class Receiver:
 
 
 def _received(
-    hold: MemoryHold, address: int, fields: dict[str, Any], results: list[Result]
+    hold: MemoryHold, address: int, fields: dict[str, Any], results: ResultTable
 ) -> Received:
     shape, dtype = tuple(fields["shape"]), dtype_named(fields["dtype"])
     return Received(hold, address, shape, dtype, results, fields.get("geometry"))

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from warmpix.api.keys import Key, Options, keys_of, looks_like_key, parse_keys
+from warmpix.api.keys import Key, Options, keys_of, looks_like_key
+from warmpix.api.result_table import ResultTable
 from warmpix.api.results import Result
 from warmpix.client.connection import Connection
 from warmpix.client.upload import Upload
@@ -61,8 +62,8 @@ class Uploader:
         table: SourceTable,
         rows: Ints,
         body: dict[str, Any],
-        send: Callable[[Upload], tuple[T, list[Result]]],
-    ) -> tuple[T, list[Result]]:
+        send: Callable[[Upload], tuple[T, ResultTable]],
+    ) -> tuple[T, ResultTable]:
         """Calls `send` until none of `rows` is lacking that could be sent.
 
         An image may be evicted between the probe and its use. It then goes along with the next
@@ -83,20 +84,23 @@ class Uploader:
             sent |= np.isin(rows, list(table.errors)) if table.errors else False
             named = [None if goes else key for key, goes in zip(keys, sent.tolist(), strict=True)]
             answer, results = send(Upload(table, rows[sent], {"keys": named, **body}))
-            absent = [isinstance(result.error, NotCachedError) for result in results]
-            evicted = is_file & np.array(absent, bool)
-            if not evicted.any():
+            evicted = [
+                place
+                for place, failure in results.failures.items()
+                if is_file[place] and isinstance(failure.error, NotCachedError)
+            ]
+            if not evicted:
                 break
-            sent |= is_file if attempt else evicted
+            sent[is_file if attempt else evicted] = True
         self._lacked = bool(sent.any())
-        for place in np.flatnonzero(sent).tolist() if table.errors else ():
+        for place in list(results.failures):
             if error := table.errors.get(int(rows[place])):
-                results[place] = Result.failure(None, error)
-        self.learn(table, rows[sent], [results[place] for place in np.flatnonzero(sent)])
+                results.failures[place] = Result.failure(None, error)
+        sent[list(results.failures)] = False
+        self.learn(table, rows[sent], results.keys[sent])
         return answer, results
 
-    def learn(self, table: SourceTable, rows: Ints, results: list[Result]) -> None:
+    def learn(self, table: SourceTable, rows: Ints, keys: Ints) -> None:
         """Remembers the keys that the server has found for the files of `rows`."""
         if self._shares and len(rows):
-            good = [result.error is None for result in results]
-            table.remember(rows[good], parse_keys([r.key for r in results if r.error is None]))
+            table.remember(rows, keys)

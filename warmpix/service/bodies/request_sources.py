@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from fastapi import Request
 
 from warmpix.api import wire
-from warmpix.api.keys import Key
+from warmpix.api.keys import checked_keys
 from warmpix.decoder.limits import Limits
 from warmpix.errors import (
     EmptyImageError,
@@ -261,8 +261,8 @@ class RequestReader:
         self.limits.check_items(len(keys))
         if keys.count(None) != len(sent):
             raise InvalidArgumentError(f"keys has {keys.count(None)} nulls for {len(sent)} files")
-        remaining = iter(sent)
-        picked = [next(remaining) if key is None else Key.parse(key) for key in keys]
+        remaining, named = iter(sent), iter(checked_keys([key for key in keys if key is not None]))
+        picked = [next(remaining) if key is None else next(named) for key in keys]
         sources = [self._source_of(p) if isinstance(p, BodyPart) else p for p in picked]
         return sources, [p.name if isinstance(p, BodyPart) else None for p in picked]
 

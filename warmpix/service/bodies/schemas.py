@@ -81,7 +81,7 @@ def _has_boolean(value: Any) -> bool:
     if isinstance(value, dict):
         value = [member for name, member in value.items() if name not in _WITH_FLAGS]
     if isinstance(value, list):
-        return any(map(_has_boolean, value))
+        return not set(map(type, value)) <= {int, float} and any(map(_has_boolean, value))
     return isinstance(value, bool)
 
 

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from warmpix.api import wire
 from warmpix.api.admit import check_bytes
-from warmpix.api.keys import Key, Options
+from warmpix.api.keys import Key, Options, checked_keys
 from warmpix.api.results import Result
 from warmpix.api.store import Delivery, Store
 from warmpix.errors import NotCachedError, PreconditionFailedError
@@ -140,14 +140,15 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
             check_bytes(size, store.settings.max_output_size)
             delivery.admit(size)
 
-        return await batch_response(answer, names, body.transform, query.format, admit)
+        as_columns = wire.COLUMNS in request.headers
+        return await batch_response(answer, names, body.transform, query.format, admit, as_columns)
 
     @router.post("/v1/images/missing", **openapi.MISSING)
     async def missing_images(request: Request) -> MissingKeys:
         """Which of these keys need uploading."""
         keys = (await reader.read_json(request, Keys)).keys
         reader.limits.check_items(len(keys))
-        return MissingKeys(missing=list(await store.missing(list(map(Key.parse, keys)))))
+        return MissingKeys(missing=list(await store.missing(checked_keys(keys))))
 
     @get("/v1/images")
     async def list_images() -> Keys:
