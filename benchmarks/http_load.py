@@ -9,7 +9,7 @@ import socket
 import statistics
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import NamedTuple
 
 from benchmarks.common import commented
@@ -27,7 +27,7 @@ class Load(NamedTuple):
     seconds: float = 1
 
     def _converse(self, number, start, pace):
-        """The seconds that each request took, of those that ended in the timed span.
+        """The seconds that each request took, of those that were due in the timed span.
 
         With a `pace`, requests are due at random times, and their seconds count from then.
         """
@@ -42,8 +42,10 @@ class Load(NamedTuple):
                 head += f"X-File: {pick}\r\nContent-Length: {len(data) + 12}\r\n\r\n"
                 request = commented(data, os.urandom(8) if self.fresh else bytes(8), head.encode())
                 due = due + rng.expovariate(pace) if pace else time.monotonic()
+                if due > start + self.seconds:
+                    return times
                 if pace:
-                    time.sleep(max(min(due, start + self.seconds) - time.monotonic(), 0))
+                    time.sleep(max(due - time.monotonic(), 0))
                 connection.sendall(request)
                 got = connection.recv_into(reply)
                 header = _HEAD.match(reply[: min(got, 1024)])
@@ -51,26 +53,22 @@ class Load(NamedTuple):
                     raise RuntimeError(f"unexpected reply: {bytes(reply[:400])}")
                 while got < header.end() + size:
                     got += connection.recv_into(reply[got:]) or sys.exit("the server hung up")
-                if (now := time.monotonic()) > start + self.seconds:
-                    return times
-                if now > start:
-                    times.append(now - due)
+                if due > start:
+                    times.append(time.monotonic() - due)
+
+    def _group(self, first, start, pace):
+        with ThreadPoolExecutor(CONNECTIONS_EACH) as threads:
+            numbers = range(first, first + CONNECTIONS_EACH)
+            each = threads.map(lambda number: self._converse(number, start, pace), numbers)
+            return list(itertools.chain(*each))
 
     def _crowd(self, pace=None):
         context, connections = multiprocessing.get_context("fork"), PROCESSES * CONNECTIONS_EACH
-        results, start = context.Queue(), time.monotonic() + self.warm_up
-
-        def run(first):
-            with ThreadPoolExecutor(CONNECTIONS_EACH) as threads:
-                each = threads.map(
-                    lambda number: self._converse(number, start, pace and pace / connections),
-                    range(first, first + CONNECTIONS_EACH),
-                )
-                results.put(list(itertools.chain(*each)))
-
-        for first in range(0, connections, CONNECTIONS_EACH):
-            context.Process(target=run, args=[first]).start()
-        return [time for _ in range(PROCESSES) for time in results.get(timeout=60)]
+        given = time.monotonic() + self.warm_up, pace and pace / connections
+        with ProcessPoolExecutor(PROCESSES, context, _inherit, [self]) as processes:
+            firsts = range(0, connections, CONNECTIONS_EACH)
+            groups = [processes.submit(_run_group, first, *given) for first in firsts]
+            return [seconds for group in groups for seconds in group.result()]
 
     def rate(self):
         """Requests a second, when each connection sends its next as soon as it can."""
@@ -84,3 +82,11 @@ class Load(NamedTuple):
         """The 99th percentile in milliseconds, at so many requests a second."""
         times = sorted(self._crowd(pace))
         return 1e3 * times[len(times) * 99 // 100]
+
+
+_inherited = []  # pickling the files for each process would outlast the warm-up
+_inherit = _inherited.append
+
+
+def _run_group(*arguments):
+    return _inherited[0]._group(*arguments)

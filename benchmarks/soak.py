@@ -83,7 +83,8 @@ class Visitor:
 
     def batch(self):
         picks = [self._pick() for _ in range(4)]
-        body = {"keys": [Key.of(p[0]) for p in picks], "transform": TRANSFORM, "on_error": "skip"}
+        body = {"keys": [*(Key.of(p[0]) for p in picks), None], "images": [None]}
+        body |= {"transform": TRANSFORM, "on_error": "skip"}
         response, rows = self._ask("POST", "/v1/batch?format=raw", json.dumps(body))
         skipped = response.headers.get("x-skipped", "").split(",")
         assert rows == b"".join(p[2] for i, p in enumerate(picks) if str(i) not in skipped)
@@ -137,8 +138,8 @@ def crowd(port, seed, count):
         return sum(threads.map(visit, range(CONNECTIONS_EACH)), Counter())
 
 
-def memory_of(server, device):
-    """The bytes on the host of the server and its workers, and those on the card."""
+def memory_of(server, spared, device):
+    """The bytes on the host of the server and of its `spared` workers, and those on the card."""
     on_card = 0
     if device != "cpu":
         query = [
@@ -151,11 +152,11 @@ def memory_of(server, device):
         on_card = (
             sum(map(int, own or [size for _, size in rows])) << 20
         )  # a container's pids differ
-    family = psutil.Process(server.process.pid), *server.workers()
-    return sum(process.memory_info().rss for process in family), on_card
+    family = psutil.Process(server.process.pid), *spared
+    return *(process.memory_info().rss for process in family), on_card
 
 
-def kill_one(server, crowds, rng, requests):
+def kill_one(server, spared, crowds, rng, requests):
     """Once a random part of so many more requests has been served."""
 
     def served():
@@ -165,7 +166,7 @@ def kill_one(server, crowds, rng, requests):
     moment = served() + rng.uniform(0, requests / 2)
     while served() < moment and not all(crowd.done() for crowd in crowds):
         time.sleep(0.05)
-    rng.choice(server.workers()).kill()
+    rng.choice([worker for worker in server.workers() if worker not in spared]).kill()
 
 
 def soak(device, requests, processes, workers):
@@ -175,16 +176,17 @@ def soak(device, requests, processes, workers):
         ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool,
     ):
         server.http.headers["connection"] = "close"  # its worker may be the one to be killed
+        spared = server.workers()[: workers // 4]  # or the kills would hide a leak
         port, share = server.port, -(-requests // (STAGES * processes))
         for stage in range(STAGES):
             crowds = [pool.submit(crowd, port, f"{stage} {n}", share) for n in range(processes)]
             if workers:
-                kill_one(server, crowds, rng, share * processes)
+                kill_one(server, spared, crowds, rng, share * processes)
             outcomes += sum((future.result() for future in crowds), Counter())
             replaced = {"workers_up": workers, "worker_restarts": stage + 1} if workers else {}
             server.await_stats(**IDLE, **replaced)
-            memory.append(memory_of(server, device))
-            host, card = (size >> 20 for size in memory[-1])
+            memory.append(memory_of(server, spared, device))
+            *host, card = (size >> 20 for size in memory[-1])
             print(f"{outcomes.total():,} requests: {host} MiB on the host, {card} on the card")
         # A kill breaks each visitor's own connection at most, and one that it meant to leave.
         assert outcomes["lost"] <= bool(workers) * STAGES * 2 * processes * CONNECTIONS_EACH

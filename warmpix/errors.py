@@ -144,7 +144,7 @@ class ClosedError(UsageError, RuntimeError):
 
     @classmethod
     def of_service(cls) -> "ClosedError":
-        return cls("the service is stopping, and drain_timeout has passed")
+        return cls("the service is stopping, and its drain has ended")
 
 
 class ForkedError(UsageError, RuntimeError):

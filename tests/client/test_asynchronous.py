@@ -1,11 +1,13 @@
 import asyncio
 import inspect
+import io
 import pickle
 import socket
 import tempfile
 
 import numpy as np
 import pytest
+from fastapi import UploadFile
 
 import warmpix
 from tests.conftest import GPU
@@ -73,3 +75,15 @@ def test_a_silent_server_holds_up_neither_the_loop_nor_a_cancellation():
         await client.close()
 
     asyncio.run(scenario())
+
+
+def test_what_cannot_be_awaited_for_the_caller_is_refused_by_name(server):
+    client, upload = warmpix.AsyncClient(server.url), UploadFile(io.BytesIO(FILES[0]))
+    with pytest.raises(warmpix.InvalidArgumentError, match=r"source 0 .* `await file.read"):
+        asyncio.run(client.batch([upload], SMALL))
+    asyncio.run(client.close())
+    pytest.importorskip("torch")
+    from warmpix.torch import DataLoader
+
+    with pytest.raises(warmpix.InvalidArgumentError, match="an Engine or a Client"):
+        DataLoader([0], engine=client)

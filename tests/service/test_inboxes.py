@@ -1,6 +1,7 @@
 """A sharing client's files, which go by memory that it can still write to."""
 
 import os
+import pickle
 import socket
 import tempfile
 from contextlib import ExitStack
@@ -94,3 +95,20 @@ def test_files_past_the_limits_fail_as_they_do_over_http(server):
         results = client.add([FILES[0], bytes(200_000), bytes(2_000_000), b"", FILES[1]])
     codes = [result.error and result.error.code for result in results]
     assert codes == [None, "too_large", "too_large", "empty", None]
+
+
+def test_cached_files_need_not_fit_a_request(server):
+    files = [data + bytes(90_000) for data in FILES]
+    with warmpix.Client(server.url, share=True) as client:
+        client.add(files)
+        assert_same(client.batch(files * 2, SPEC).numpy(), np.concatenate([EXPECTED] * 2))
+
+
+def test_a_copy_that_only_adds_opens_no_session(server):
+    server.await_stats(sharing_clients=0)
+    with (
+        warmpix.Client(server.url, share=True) as client,
+        pickle.loads(pickle.dumps(client)) as copy,
+    ):
+        assert copy.add(FILES[0])[0].stored
+        assert server.stats()["sharing_clients"] == 1

@@ -38,9 +38,9 @@ def test_metrics_follow_the_work(open_engine, kernel_device):
         ("used_bytes",): 2 * 64 * 48 * 3,
         ("fallbacks_total", "progressive"): 1,
         ("decodes_by_decoder_total", "cuda"): 2,
-        ("batch_size_count",): 5,
+        ("batch_size_count",): 8,
         ("stage_seconds_count", "upload"): 5,
-        ("stage_seconds_count", "decode"): 5,
+        ("stage_seconds_count", "decode"): 8,
         ("requests_total", "POST", "/v1/decode", "200"): 4,
         ("requests_total", "POST", "/v1/decode", "415"): 1,
         ("requests_total", "GET", "/v1/images/{key}", "404"): 3,
@@ -70,7 +70,8 @@ def test_each_request_has_an_id_and_one_line(form):
         ]
         http.get("/healthz")
         server.stop()
-        lines = server.log[start:].splitlines()
+        *lines, last = server.log[start:].splitlines()
+    assert "stopped" in last
     ids = [answer.headers["x-request-id"] for answer in answers]
     assert ids[0] == "mine-1"
     assert len({*ids, 'not "plain"'}) == 4

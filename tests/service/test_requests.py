@@ -185,6 +185,7 @@ def test_a_transform_goes_with_the_other_parameters_or_says_why_not(post):
         (send('{"crop": 9}', crop=8), "crop has one value"),
         (send("{crop: 9}"), "'transform' is not valid JSON"),
         (send("[]"), "transform"),
+        (send('{"antialias": true}'), "transform.antialias"),
         (send('{"layout": "NCHW"}', format="png"), "needs npy or raw"),
         (send('{"dtype": "float32"}', format="jpeg"), "needs npy or raw"),
     ):
@@ -227,6 +228,13 @@ def test_a_batch_tells_what_became_of_each_item(post):
         "padding": [0, 0, 0, 1],
         "flip": False,
     }
+
+
+def test_one_long_reason_does_not_swell_an_archive(post):
+    paths = ["../" + "x/" * 1500, *["../a"] * 15]
+    answer = post("/v1/batch?format=npz", json={"paths": paths, "on_error": "skip"})
+    assert np.load(io.BytesIO(answer.content))["skipped_codes"].tolist() == ["forbidden_path"] * 16
+    assert len(answer.content) < 30_000
 
 
 def test_a_repeated_parameter_is_named(server, post):

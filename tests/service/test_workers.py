@@ -48,6 +48,7 @@ arena.sized_memory_file = lambda size: os._exit(1)
 '''
 exec(steps)
 supervisor._PROGRAM, supervisor._UPLOAD_BYTES = steps + supervisor._PROGRAM, 256 << 10
+supervisor._LARGE_ANSWER_BYTES = 0
 """
 
 
@@ -127,10 +128,15 @@ def test_shared_memory_comes_back_however_a_request_ends(program):
     with Server(*flags, program=("-c", TIGHT + program)) as server:
         for path in ("decode", "decode?crop=9", "decode?format=png", "batch", "images"):
             for seed in range(20):
-                files = jpeg(seed), jpeg(seed, progressive=True), unfinished(seed), b"junk"
+                files = jpeg(seed), jpeg(seed, progressive=True), unfinished(seed), b"junk", b""
                 answers = [server.http.post(f"/v1/{path}", content=data) for data in files]
-                assert [answer.status_code < 500 for answer in answers] == [True] * 4
-        assert server.stats()["worker_restarts"] == 0
+                assert [answer.status_code < 500 for answer in answers] == [True] * 5
+        for seed in range(20):
+            files = [("f", ("a", data)) for data in (jpeg(seed), b"", jpeg(seed)[:-300])]
+            for on_error, status in (("skip", 200), ("raise", 400)):
+                answer = server.http.post("/v1/batch", files=files, data={"on_error": on_error})
+                assert answer.status_code == status
+        server.await_stats(worker_restarts=0, **IDLE)
 
 
 def test_they_have_one_set_of_limits(server, scope):
@@ -191,13 +197,32 @@ def test_when_the_engine_is_killed_nothing_is_left():
             assert (os.listdir(folder), "Traceback" in server.log) == ([], False)
 
 
+@pytest.mark.parametrize("kind", ["cpu", "cpu workers"])
+def test_a_second_interrupt_ends_the_drain_cleanly(kind):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        start_server(kind, "--drain-timeout", 100, "--share", f"{folder}/share") as server,
+        server.connect() as stuck,
+    ):
+        stuck.sendall(post_head("/v1/decode", 1000))
+        server.await_stats(requests_in_flight=1)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(ConnectionError):  # noqa: PT012
+            while True:
+                server.connect().close()
+                time.sleep(0.01)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0
+        assert (os.listdir(folder), "Traceback" in server.log) == ([], False)
+
+
 def test_workers_that_cannot_start_end_the_command():
     with pytest.raises(RuntimeError, match=r"warmpix: worker \d \(pid \d+\) ended with status 3"):
         Server("--device", "cpu", "--workers", 2, program=("-c", BROKEN))
 
 
 def test_an_arenas_blocks_never_overlap_and_all_come_back():
-    rng, arena, held = random.Random(0), Arena(sized_memory_file(4 << 20)), []
+    rng, arena, held = random.Random(0), Arena(sized_memory_file(6 << 20), 4 << 20), []
     for turn in range(2000):
         block = arena.take(rng.choice([1, 16 << 10, (16 << 10) + 1, 150_000, 600_000]))
         np.frombuffer(block.memory, np.uint8)[:] = turn % 256
@@ -207,6 +232,7 @@ def test_an_arenas_blocks_never_overlap_and_all_come_back():
             assert (np.frombuffer(block.memory, np.uint8) == value).all()
     assert {block.start == OWN_FILE for block, _ in held} == {True, False}
     held, block = [], None
-    whole = [arena.take(512 << 10) for _ in range(8)]
-    assert [block.start >> 19 for block in whole] == list(range(8))
+    assert arena.take(2 << 20).start == 4 << 20
+    whole = [arena.take(512 << 10) for _ in range(12)]
+    assert [block.start >> 19 for block in whole] == list(range(12))
     os.close(arena.descriptor)

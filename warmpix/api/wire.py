@@ -20,7 +20,7 @@ from warmpix.errors import WarmpixError, error_from
 from warmpix.transform.geometry import PAIRS
 
 LINE_LENGTH = "X-Frame-Line"
-COLUMNS = "X-Frame-Columns"  # asks for a batch's results in that form; 0.1.0 knows only a list
+COLUMNS = "X-Frame-Columns"  # asks for a batch's results in that form; an old client needs a list
 SESSION = "X-Share-Session"
 RETURNED = "X-Share-Returned"  # loans that the client has finished with, as 1,2,3
 FILES = "X-Share-Files"  # the number of an inbox, and the sizes of the files in it, with commas

@@ -22,7 +22,7 @@ from warmpix.client.upload import Upload
 from warmpix.client.uploader import Uploader
 from warmpix.device import Stream, switch_stream
 from warmpix.device.base import Ints
-from warmpix.errors import NotCachedError, ServerError, SourceError, TooLargeError
+from warmpix.errors import NotCachedError, ServerError, SourceError, TooLargeError, detached
 from warmpix.sources.files import split
 from warmpix.sources.kinds import Source, as_list
 from warmpix.sources.table import SourceTable
@@ -130,7 +130,7 @@ class Client:
                 return self._uploader.exchange(table, rows, {}, send)[1].listed()
             except TooLargeError as error:  # the server's limits are below our request size
                 if len(rows) == 1:
-                    return [Result.failure(None, error)]
+                    return [Result.failure(None, detached(error))]
             return [result for half in np.array_split(rows, 2) for result in add_part(table, half)]
 
         with self._gate:
@@ -191,7 +191,7 @@ class Client:
                 return self._receiver.receive(stream, Request("GET", _image_path(source), {}))
             table, rows = self._uploader.resolve([source], options, index), np.arange(1)
             if table.errors:
-                raise table.errors[0]
+                raise table.errors.pop(0)
             (key,) = keys_of(table.keys)
             if table.keys.any() and not self._uploader.missing([key]):
                 with suppress(NotCachedError):
@@ -200,7 +200,7 @@ class Client:
             try:
                 got = self._receiver.receive(stream, request)
             except SourceError as error:
-                raise table.errors.get(0, error) from None
+                raise detached(table.errors.get(0, error)) from None
             self._uploader.learn(table, rows, got.results.keys)
             return got
 
@@ -239,7 +239,7 @@ class Client:
         batch = Batch(*got[:3], spec, results.listed, results.keys, table)
         for index, error in (batch.errors if results.failures else {}).items():
             if not isinstance(error, SourceError):
-                raise error
+                raise detached(error)
             if on_error == "raise":
                 raise error.at(index)
         if out is not None:

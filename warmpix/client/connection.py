@@ -22,6 +22,7 @@ from warmpix.errors import (
     NotCachedError,
     ServerError,
     UnauthorizedError,
+    detached,
     error_from,
 )
 
@@ -71,7 +72,7 @@ class Connection:
                     int(asked) if asked.isdecimal() else 2**attempt
                 ) * random.SystemRandom().uniform(1, 1.5)
                 if response.status_code != 429 or time.monotonic() + pause > deadline:
-                    raise refusal
+                    raise detached(refusal)
                 time.sleep(pause)
         except httpx.HTTPError as error:
             raise ServerError(f"no answer from {self.url}: {error!r}") from error

@@ -1,7 +1,9 @@
 """A client's ties to its server, of which each process has its own."""
 
+import functools
 import os
 import threading
+import weakref
 from typing import Any, NamedTuple
 
 from pydantic import SecretStr
@@ -36,7 +38,9 @@ class Link:
     def __init__(self, arguments: Arguments, key: SecretStr | None, forked_from_gpu: bool) -> None:
         self.gate = Gate("client")
         self.connection = Connection(arguments.url, arguments.timeout, key)
-        self.uploader = Uploader(self.connection, bool(arguments.share))
+        self.uploader = Uploader(
+            self.connection, functools.partial(_has_inboxes, weakref.ref(self))
+        )
         self._share, self._forked_from_gpu = arguments.share, forked_from_gpu
         self._lock = threading.Lock()
         self._receiver: Receiver | None = None
@@ -51,10 +55,8 @@ class Link:
         return self._receiver is not None and self._receiver.device.name != "cpu"
 
     def results(self, request: Request) -> ResultTable:
-        """For a request that gives no array, and so needs no GPU."""
-        if self._forked_from_gpu:
-            return Receiver(self.connection, self.gate, False).results(request)
-        return self.receiver().results(request)
+        """For a request that gives no array. It opens no session, which would need the GPU."""
+        return (self._receiver or Receiver(self.connection, self.gate, False)).results(request)
 
     def receiver(self) -> Receiver:
         """With `share`, the first call opens the session."""
@@ -75,6 +77,12 @@ class Link:
         if self._receiver is not None:
             self._receiver.close()
         self.connection.close()
+
+
+def _has_inboxes(reference: weakref.ref[Link]) -> bool:
+    """Weakly, so that a dropped client ends its session at once."""
+    link = reference()
+    return bool(link and link._receiver and link._receiver.has_inboxes)
 
 
 class Links:

@@ -50,6 +50,7 @@ class Receiver:
         self._lock = threading.Lock()
         self._session: Session | None = None
         self.device: Device = HostDevice()
+        self.has_inboxes = False
         if share:
             self._current_session()
 
@@ -61,6 +62,7 @@ class Receiver:
                     path = self._connection.request("GET", "/v1/sharing").json()["socket"]
                 self._session = Session(self._connection, str(path), self._gate, self.device)
                 self.device = self._session.producer.device
+                self.has_inboxes = self._session.inboxes is not None
             return self._session
 
     def _in_session(self, call: Callable[[Session | None], T]) -> T:

@@ -71,7 +71,7 @@ class Session:
                 "machine; if its socket is mounted elsewhere here, pass that path as `share`"
             ) from error
         self._connection, self._token, self._proven = connection, greeting["session"], False
-        self._inboxes = Inboxes() if greeting.get("inboxes") else None  # an old server has none
+        self.inboxes = Inboxes() if greeting.get("inboxes") else None  # an old server has none
         if device is None or device.bus_id != greeting["device"]:
             device = open_shared_device(greeting["device"])
         self.producer = ClientRuntime(device, gate, None)
@@ -144,7 +144,7 @@ class Session:
 
     def inbox(self, scope: ExitStack, size: int) -> tuple[int, Bytes] | None:
         """Memory for files and its number, until `scope` ends. None if there is none to be had."""
-        return self._inboxes.take(self._new_inbox, scope, size) if self._inboxes else None
+        return self.inboxes.take(self._new_inbox, scope, size) if self.inboxes else None
 
     def _new_inbox(self, number: int, size: int) -> int | None:
         if not self._proven:

@@ -10,7 +10,7 @@ import numpy as np
 from warmpix.api import wire
 from warmpix.device.base import Bytes, Ints
 from warmpix.device.packing import Packing, threads_for
-from warmpix.errors import SourceError
+from warmpix.errors import SourceError, detached
 from warmpix.sources.table import SourceTable
 
 
@@ -26,7 +26,7 @@ class Upload(NamedTuple):
         try:
             return b"" if row in self.table.errors else self.table.read(row)
         except SourceError as error:
-            self.table.errors[row] = error
+            self.table.errors[row] = detached(error)
             return b""
 
     def by_http(self) -> dict[str, Any]:

@@ -21,11 +21,11 @@ T = TypeVar("T")
 
 
 class Uploader:
-    """With `shares`, passing a file costs less than hashing it, so the server does that."""
+    """While `shares()`, passing a file costs less than hashing it, so the server does that."""
 
-    def __init__(self, connection: Connection, shares: bool) -> None:
+    def __init__(self, connection: Connection, shares: Callable[[], bool]) -> None:
         self._connection, self._shares = connection, shares
-        self._paths = Paths(Sizing(1, 1), min(usable_cores(), 8 if shares else 4))
+        self._paths = Paths(Sizing(1, 1), min(usable_cores(), 8))
         self._keys_per_probe = 1024  # lowered if the server takes fewer
         self._lacked = True  # whether the server lacked an image of the last exchange
 
@@ -48,7 +48,7 @@ class Uploader:
     def resolve(self, sources: object, options: Options, first_index: int = 0) -> SourceTable:
         """A file whose key is not known has zeros in its place."""
         table = SourceTable(sources, options, self._paths, first_index)
-        if not self._shares:
+        if not self._shares():
             table.hash_on_host(table.unnamed)
         elif table.has_paths and len(unknown := table.without_key(table.unnamed)):
             table.stamp(unknown)
@@ -64,10 +64,26 @@ class Uploader:
         body: dict[str, Any],
         send: Callable[[Upload], tuple[T, ResultTable]],
     ) -> tuple[T, ResultTable]:
-        """Calls `send` until none of `rows` is lacking that could be sent.
+        """Calls `send` until none of `rows` is lacking that could be sent."""
+        try:
+            return self._exchange(table, rows, body, send)
+        except TooLargeError:  # perhaps only for files that the server has already
+            unknown = np.setdiff1d(table.without_key(rows), [*table.errors, *table.named])
+            if not len(unknown):
+                raise
+        table.hash_on_host(unknown)
+        self._lacked = True
+        return self._exchange(table, rows, body, send)
 
-        An image may be evicted between the probe and its use. It then goes along with the next
-        try, and on the third all do, so that one cannot fail for this reason. While a loader's
+    def _exchange(
+        self,
+        table: SourceTable,
+        rows: Ints,
+        body: dict[str, Any],
+        send: Callable[[Upload], tuple[T, ResultTable]],
+    ) -> tuple[T, ResultTable]:
+        """An image may be evicted between the probe and its use. It then goes along with the
+        next try, and on the third all do, so that one cannot fail for this reason. While a loader's
         hints keep proving right, there is no probe.
         """
         keys, is_file = keys_of(table.keys[rows]), np.ones(len(table), bool)
@@ -102,5 +118,5 @@ class Uploader:
 
     def learn(self, table: SourceTable, rows: Ints, keys: Ints) -> None:
         """Remembers the keys that the server has found for the files of `rows`."""
-        if self._shares and len(rows):
+        if self._shares() and len(rows):
             table.remember(rows, keys)

@@ -54,9 +54,7 @@ class Front:
         self._reporting = asyncio.create_task(self._report())
         self._listening: asyncio.Task[None] | None = None
         if config.cluster.ingress == "direct":
-            options = configure_uvicorn(self._app, config.service)
-            options.lifespan = "off"  # Serve sees to that
-            self._listener = _Listener(options)
+            self._listener = _Listener(configure_uvicorn(self._app, config.service))
             bound = bind_port(config.service.host, config.service.port, shared=True)
             bound.listen()
             self._listening = asyncio.create_task(self._listener.serve([bound]))

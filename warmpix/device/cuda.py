@@ -2,6 +2,7 @@
 
 import math
 import threading
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -207,8 +208,13 @@ class CudaDevice(Device):
     @contextmanager
     def page_locked(self, memory: Bytes) -> Iterator[None]:
         with ExitStack() as undo:
-            with suppress(DeviceError), self.active():  # copies to it are then only slower
-                runtime.hostRegister(address_of(memory), memory.nbytes, _REGISTER_PORTABLE)
+            try:
+                with self.active():
+                    runtime.hostRegister(address_of(memory), memory.nbytes, _REGISTER_PORTABLE)
+            except DeviceError as error:
+                slower = f"shared memory cannot be page-locked, so copies are slower: {error}"
+                warnings.warn(slower, RuntimeWarning, stacklevel=1)
+            else:
                 self._pinned_bytes += memory.nbytes
                 undo.callback(self._unlock, memory)
             yield

@@ -1,5 +1,6 @@
 """All that may stand for an image, and how each becomes bytes or a path."""
 
+import inspect
 import io
 import math
 import numbers
@@ -16,6 +17,7 @@ from warmpix.errors import (
     NoSourceError,
     SourceError,
     UnreadablePathError,
+    detached,
     own_trouble,
 )
 from warmpix.sources import inline
@@ -82,6 +84,8 @@ def as_list(sources: Any) -> list[Source]:
 
 def _read_whole(file: Any, index: int) -> bytes:
     """From its start where it can seek, as Pillow does."""
+    if inspect.iscoroutinefunction(file.read):
+        raise InvalidArgumentError(f"source {index} is an async file; pass `await file.read()`")
     try:
         with suppress(AttributeError, io.UnsupportedOperation):
             if file.seekable():
@@ -124,7 +128,7 @@ def plain(source: Any, index: int) -> bytes | str | os.PathLike[str] | Vetted:
     if isinstance(source, str):
         return inline.bytes_of(source) if inline.is_data_url(source) else source
     if isinstance(source, Refused):
-        raise source.error
+        raise detached(source.error)
     if hasattr(source, "as_py"):  # an Arrow scalar
         return plain(source.as_py(), index)
     if _is_record(source):

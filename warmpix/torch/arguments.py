@@ -1,5 +1,6 @@
 """Checks and defaults that the loaders and the processor share."""
 
+import inspect
 import operator
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,7 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 def check_engine(engine: Any) -> None:
-    if not hasattr(engine, "batch"):
+    if not hasattr(engine, "batch") or inspect.iscoroutinefunction(engine.batch):
         raise InvalidArgumentError(f"engine must be an Engine or a Client, not {engine!r:.80}")
 
 

@@ -39,7 +39,7 @@ class _Launcher:
         with theirs, ExitStack() as undo:
             undo.enter_context(ours)
             self._process = subprocess.Popen(
-                python_command(_PROGRAM.format(parent=os.getpid())),
+                python_command("pillow", _PROGRAM.format(parent=os.getpid())),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=_ALLOCATOR | os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # it forks

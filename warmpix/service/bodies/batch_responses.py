@@ -23,6 +23,8 @@ from warmpix.transform.geometry import WINDOW, Geometry
 from warmpix.transform.spec import Transform
 
 _BASE64_PIECE = 3 << 20  # encoding holds the GIL
+_LONGEST_DETAIL = 256
+_ITEM_BYTES = 400  # of a key and a geometry
 
 
 class _Described:
@@ -35,21 +37,30 @@ class _Described:
         self._geometry = None if spec.augment else Geometry(table, self._arrangement.canvases)
         self._kept = [place for place, result in enumerate(results) if result.error is None]
 
+    def _details(self) -> dict[int, tuple[str, str]]:
+        """Of the skipped items. In an array, each text takes the room of the longest."""
+        errors = ((place, result.error) for place, result in enumerate(self._results))
+        return {at: (error.code, str(error)[:_LONGEST_DETAIL]) for at, error in errors if error}
+
     def size_as(self, format: BatchFormat) -> int:
+        """About."""
+        described = _ITEM_BYTES * len(self._results)
         if format == "json":
-            return 4 * -(-self._array.nbytes // 3)
-        return self._array.nbytes + len(self._kept) * math.prod(self._arrangement.canvas or (0,))
+            return described + 4 * -(-self._array.nbytes // 3)
+        described += 4 * _LONGEST_DETAIL * (len(self._results) - len(self._kept))
+        mask = len(self._kept) * math.prod(self._arrangement.canvas or (0,))
+        return described + mask + self._array.nbytes
 
     def archive(self) -> memoryview:
-        errors = {place: r.error for place, r in enumerate(self._results) if r.error}
+        details = self._details()
         arrays: dict[str, Any] = {
             "images": self._array.numpy(),
             "counts": self._arrangement.counts,
             "indices": np.array(self._kept, np.int64),
             "keys": np.array([self._results[place].key for place in self._kept], str),
-            "skipped": np.array(list(errors), np.int64),
-            "skipped_codes": np.array([error.code for error in errors.values()], str),
-            "skipped_details": np.array(list(map(str, errors.values())), str),
+            "skipped": np.array(list(details), np.int64),
+            "skipped_codes": np.array([code for code, _ in details.values()], str),
+            "skipped_details": np.array([detail for _, detail in details.values()], str),
         }
         with timed("render"):
             if self._geometry is not None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from warmpix.api.results import Result
 from warmpix.api.store import BatchRequest
@@ -101,9 +101,12 @@ class BatchBody(Selection):
 
     @field_validator("transform", "boxes", "sizes", "seeds", mode="before")
     @classmethod
-    def _refuse_booleans(cls, value: Any) -> Any:
-        """pydantic would read true as 1."""
-        if _has_boolean(value):
+    def _refuse_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic would read true as 1. An unknown member gets an error of its own."""
+        known = value
+        if info.field_name == "transform" and isinstance(value, dict):
+            known = {name: member for name, member in value.items() if hasattr(Transform, name)}
+        if _has_boolean(known):
             raise ValueError("true and false are not numbers")
         return value
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import closing
 from typing import Any
 
 from warmpix.engine.engine import Engine
@@ -42,6 +43,8 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
             log.info("%s", engine.description)
             size, policy = engine_settings.cache_size, engine_settings.cache_policy
             log.info("cache of %d MiB, %s", size >> 20, policy)
+            if settings.share:
+                log.info("sharing through %s", os.path.abspath(settings.share))
             announce(settings, listener.getsockname())
             freeze_gc()
 
@@ -50,6 +53,8 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
         if settings.workers:
             supervise(store, settings, listener, on_ready)
         else:
-            server = server_for(build_app(store, settings), settings)
-            on_ready()
-            server.run([listener])
+            with closing(store):
+                server = server_for(build_app(store, settings), settings)
+                on_ready()
+                server.run([listener])
+    log.info("stopped")

@@ -15,6 +15,7 @@ def configure_uvicorn(app: FastAPI, settings: ServiceSettings) -> uvicorn.Config
         app.state.with_shortcut,
         http=watched_connections(settings.stall_timeout),
         ws="none",
+        lifespan="off",  # a second Ctrl-C would cut it short
         proxy_headers=False,
         server_header=False,
         log_config=None,
@@ -31,7 +32,7 @@ def freeze_gc() -> None:
 
 
 def server_for(app: FastAPI, settings: ServiceSettings) -> uvicorn.Server:
-    """It stops on SIGINT or SIGTERM, and then returns."""
+    """It stops on SIGINT or SIGTERM, and then returns. The caller closes the store."""
     server = uvicorn.Server(configure_uvicorn(app, settings))
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has stopped
         signal.signal(number, server.handle_exit)

@@ -101,6 +101,7 @@ class Calls(Channel):
             else:
                 answer = await getattr(call, method)(sources, *arguments)
                 loan = call.block and self.lend(call.block)
+                call.block = None  # a slow file in its batch keeps the call
         except Exception as error:
             answer = packed.pack_error(error)
         finally:

@@ -27,7 +27,9 @@ from warmpix.service.workers.worker import Descriptors, Orders
 from warmpix.settings import ServiceSettings
 
 _PROGRAM = "from warmpix.service.workers.worker import main\nmain()"
-_UPLOAD_BYTES = 32 << 20  # each worker's arena
+# These take memory only as far as they have been used, and then keep it: fresh pages are slow.
+_UPLOAD_BYTES = 64 << 20  # each worker's arena
+_LARGE_ANSWER_BYTES = 512 << 20  # behind the page-locked front of the answers' arena
 _RETRY_SECONDS = 1  # after a worker that never got ready
 _REPORT_PATIENCE = 1  # seconds that a scrape waits for a worker
 _EXIT_SECONDS = 1.5  # that a worker has after the drain
@@ -90,7 +92,7 @@ class _Supervisor:
             sockets = self._listener.fileno(), their_line.fileno(), their_side.fileno()
             given = Descriptors(*sockets, self._load_file, self._answers.descriptor, uploads)
             process = self._processes[seat] = subprocess.Popen(
-                python_command(_PROGRAM),
+                python_command("worker", _PROGRAM),
                 stdin=subprocess.PIPE,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 pass_fds=given,
@@ -162,6 +164,8 @@ class _Supervisor:
             self._changed.clear()
         if not self._stopping.is_set():
             started.set()
+            pids = ", ".join(str(process.pid) for process in self._processes.values())
+            log.info("%d workers, with the pids %s", seats, pids)
             on_ready()
         await self._stopping.wait()
         await asyncio.wait(keepers, timeout=self._settings.drain_timeout + _EXIT_SECONDS)
@@ -180,10 +184,11 @@ def supervise(
     """Returns after SIGINT or SIGTERM, once the workers have drained. Closes `store`."""
     with ExitStack() as scope, ExitStack() as first:
         first.callback(store.close)  # which may still be writing answers
-        answers_file = sized_memory_file(store.settings.pinned_budget // 4)
+        front = store.settings.pinned_budget // 4
+        answers_file = sized_memory_file(front + _LARGE_ANSWER_BYTES)
         scope.callback(os.close, answers_file)
-        answers = Arena(answers_file)
-        scope.enter_context(store.engine._runtime.device.page_locked(answers.array))
+        answers = Arena(answers_file, front)
+        scope.enter_context(store.engine._runtime.device.page_locked(answers.front))
         load_file = sized_memory_file(Load.table_bytes(settings.workers + 1))
         scope.callback(os.close, load_file)
         uvloop.run(_Supervisor(store, settings, listener, answers, load_file).run(on_ready))

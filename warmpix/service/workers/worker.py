@@ -52,7 +52,9 @@ async def _attend(caller: Caller, server: uvicorn.Server) -> None:
 
 async def _serve(orders: Orders) -> None:
     engine_settings, settings, seat, given = orders
-    caller = Caller(socket.socket(fileno=given.side), mapped(given.answers), Arena(given.uploads))
+    caller = Caller(
+        socket.socket(fileno=given.side), mapped(given.answers), Arena(given.uploads, 0)
+    )
     await caller.open(socket.socket(fileno=given.line))
     load = Load.of(engine_settings, settings, mapped(given.load).data, seat)
     app = build_app(RemoteStore(caller, engine_settings), settings, load)

@@ -15,7 +15,8 @@ _STEPS = torchvision.STEPS | torchvision_random.STEPS | timm.STEPS | timm_random
 _OTHERWISE = (
     "To run it on the finished batch, leave it and the steps after it out of the pipeline, and "
     "call those on each row: torch.stack([rest(row) for row in batch]). If it makes several "
-    "views, hand it warmpix.torch.defer(pipeline) in place of each of its pipelines"
+    "views, hand it warmpix.torch.defer(pipeline) in place of each of its pipelines. If it only "
+    "converts to RGB, leave it out: decoded images are RGB"
 )
 
 
