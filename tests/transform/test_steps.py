@@ -373,7 +373,11 @@ def test_over_rest(server, open_engine):
         if not (spec.tiles or spec.patches or spec.ragged):
             expected["mask"] = batch.geometry.mask()
         arrays = np.load(io.BytesIO(archive.content))
-        assert set(arrays) == set(expected)
+        keys = [result.key for result in batch.results]
+        listed = {"indices": list(range(len(FILES))), "keys": keys}
+        listed |= {"skipped": [], "skipped_codes": [], "skipped_details": []}
+        assert set(arrays) == set(expected) | set(listed)
+        assert {name: arrays[name].tolist() for name in listed} == listed
         for name, array in expected.items():
             assert_same(arrays[name], array, name)
     for body, words in [
