@@ -16,7 +16,7 @@ from tests.support.server import ROOT
 from warmpix.cache.index import Index
 from warmpix.device import files
 from warmpix.device.native import REFERENCES, helper
-from warmpix.transform import views
+from warmpix.transform import seeds, views
 
 WITHOUT_HELPER = """
 import sys
@@ -105,7 +105,14 @@ def test_the_views_leaves(compared, monkeypatch, pass_rule):
             views.plan(sides, given, spec)
         views.plan(sides, boxes, spec, sides[::-1].copy())
         views.plan_reduction(sides, warmpix.Transform(resize=side))
-    assert compared == {"plan_views", "draw_boxes"}
+    assert compared == {"plan_views", "draw_boxes", "fill_uniform"}
+
+
+@pytest.mark.parametrize(("count", "items"), [(0, 5), (5, 0), (1, 1), (40, 300)])
+def test_uniform_numbers(compared, count, items):
+    words = np.random.default_rng(0).integers(1 << 64, size=(items, 2), dtype=np.uint64)
+    assert seeds.uniform(words[:, 0], count).shape == (count, items)
+    assert compared == {"fill_uniform"}
 
 
 def test_results(compared, open_engine):

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from warmpix.device.native import leaf
 from warmpix.errors import InvalidArgumentError
 
 Words: TypeAlias = NDArray[np.uint64]
@@ -23,9 +24,16 @@ def words_from(seeds: Words, count: int) -> Words:
     return np.asarray(x ^ x >> np.uint64(31))
 
 
+@leaf
+def fill_uniform(numbers: NDArray[np.float64], seeds: Words) -> None:
+    numbers[:] = (words_from(seeds, len(numbers)) >> np.uint64(11)).view(np.int64) * 2.0**-53
+
+
 def uniform(seeds: Words, count: int) -> NDArray[np.float64]:
-    """The same, as numbers in [0, 1)."""
-    return np.asarray((words_from(seeds, count) >> np.uint64(11)).view(np.int64) * 2.0**-53)
+    """As `words_from`, but numbers in [0, 1)."""
+    numbers = np.empty((count, len(seeds)))
+    fill_uniform(numbers, np.ascontiguousarray(seeds, np.uint64))
+    return numbers
 
 
 def check_seeds(given: Any, count: int) -> Words:

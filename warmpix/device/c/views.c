@@ -1,5 +1,5 @@
-/* The rows of a view table, and random boxes. transform/views.py and items.py have the references,
- * which these follow operation by operation. */
+/* The rows of a view table, and random draws. transform/views.py, items.py and seeds.py have the
+ * references, which these follow operation by operation. */
 
 #include "native.h"
 
@@ -80,7 +80,7 @@ static double uniform(u64 seed, u64 n) {
   u64 x = seed + (n + 1) * 0x9E3779B97F4A7C15;
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
   x = (x ^ x >> 27) * 0x94D049BB133111EB;
-  return ((x ^ x >> 31) >> 11) * 0x1p-53;
+  return (i64)((x ^ x >> 31) >> 11) * 0x1p-53;
 }
 
 /* `bounds` are the least and the most of the scale, and then of the ratio. */
@@ -111,6 +111,17 @@ LEAF(draw_boxes) {
   return finish_call(&a, 0);
 }
 
-static PyMethodDef functions[] = {ENTRY(plan_views), ENTRY(draw_boxes), {0}};
+LEAF(fill_uniform) {
+  Arguments a;
+  (void)module;
+  if (!read_arguments(&a, "aa", args, count)) return NULL;
+  double *numbers = a.arrays[0].buf, *const end = numbers + a.arrays[0].len / 8;
+  const u64 *seeds = a.arrays[1].buf;
+  for (u64 n = 0; numbers < end; ++n)
+    for (i64 i = 0; i < a.arrays[1].len / 8; ++i) *numbers++ = uniform(seeds[i], n);
+  return finish_call(&a, 0);
+}
+
+static PyMethodDef functions[] = {ENTRY(plan_views), ENTRY(draw_boxes), ENTRY(fill_uniform), {0}};
 
 int add_views(PyObject *module) { return PyModule_AddFunctions(module, functions); }
