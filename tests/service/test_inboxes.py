@@ -14,8 +14,11 @@ from tests.service.test_sharing import EXPECTED, FILES, SPEC, connect
 from tests.support.images import assert_same, jpeg, reference
 from tests.support.server import IDLE, pixels, problem, start_server
 from warmpix.api import wire
+from warmpix.api.keys import parse_keys
+from warmpix.client.upload import Upload
 from warmpix.device.memory_files import mapped
 from warmpix.service.local.inboxes import Inboxes
+from warmpix.sources.table import Hinted
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +105,37 @@ def test_cached_files_need_not_fit_a_request(server):
     with warmpix.Client(server.url, share=True) as client:
         client.add(files)
         assert_same(client.batch(files * 2, SPEC).numpy(), np.concatenate([EXPECTED] * 2))
+
+
+def hinted(files):
+    sources = Hinted(files)
+    sources.hints = parse_keys([warmpix.Key.of(data) for data in files]).copy()
+    return sources
+
+
+def test_a_loader_that_mostly_misses_shares_its_files_without_asking(server, monkeypatch):
+    with warmpix.Client(server.url, share=True) as client:
+        asked, sent, by_memory = [], [], Upload.by_memory
+        monkeypatch.setattr(client._uploader, "missing", lambda keys: asked.extend(keys) or [])
+        monkeypatch.setattr(
+            Upload, "by_memory", lambda up, inbox: sent.append(len(up.rows)) or by_memory(up, inbox)
+        )
+        for _ in range(2):
+            client.clear()
+            assert_same(client.batch(hinted(FILES), SPEC).numpy(), EXPECTED)
+            assert len(asked) == len(FILES)  # by the first call
+        assert sent == [0, len(FILES), len(FILES)]
+        for _ in range(2):
+            assert_same(client.batch(hinted(FILES), SPEC).numpy(), EXPECTED)
+        assert sent[3:] == [len(FILES), 0]
+
+
+def test_such_a_loaders_cached_files_need_not_fit_a_request(server):
+    files = [data + bytes(90_001) for data in FILES]
+    with warmpix.Client(server.url, share=True) as client:
+        client.batch(hinted(files), SPEC)
+        got = client.batch(hinted(files * 2), SPEC)
+        assert_same(got.numpy(), np.concatenate([EXPECTED] * 2))
 
 
 def test_a_copy_that_only_adds_opens_no_session(server):

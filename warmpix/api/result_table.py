@@ -10,6 +10,7 @@ from warmpix.api.results import Result
 from warmpix.device.base import Ints
 
 FACTS = "height", "width", "cached", "stored", "decoder"
+CACHED = FACTS.index("cached")
 
 
 class ResultTable(NamedTuple):

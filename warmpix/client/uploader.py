@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from warmpix.api.keys import Key, Options, keys_of, looks_like_key
-from warmpix.api.result_table import ResultTable
+from warmpix.api.result_table import CACHED, ResultTable
 from warmpix.api.results import Result
 from warmpix.client.connection import Connection
 from warmpix.client.upload import Upload
@@ -27,7 +27,8 @@ class Uploader:
         self._connection, self._shares = connection, shares
         self._paths = Paths(Sizing(1, 1), min(usable_cores(), 8))
         self._keys_per_probe = 1024  # lowered if the server takes fewer
-        self._lacked = True  # whether the server lacked an image of the last exchange
+        self._lacked = True  # whether the server lacked an image of the last exchange,
+        self._lacked_most = False  # and most of them
 
     def missing(self, keys: Sequence[str]) -> list[Key]:
         asked = list(filter(looks_like_key, keys))
@@ -64,12 +65,17 @@ class Uploader:
         body: dict[str, Any],
         send: Callable[[Upload], tuple[T, ResultTable]],
     ) -> tuple[T, ResultTable]:
-        """Calls `send` until none of `rows` is lacking that could be sent."""
+        """Calls `send` until none of `rows` is lacking that could be sent.
+
+        While a loader's hints mostly prove wrong, sharing all files costs less than the probe and
+        the further tries.
+        """
+        send_all = table.hinted and self._lacked_most and self._shares()
         try:
-            return self._exchange(table, rows, body, send)
+            return self._exchange(table, rows, body, send, send_all)
         except TooLargeError:  # perhaps only for files that the server has already
             unknown = np.setdiff1d(table.without_key(rows), [*table.errors, *table.named])
-            if not len(unknown):
+            if not len(unknown) and not send_all:
                 raise
         table.hash_on_host(unknown)
         self._lacked = True
@@ -81,6 +87,7 @@ class Uploader:
         rows: Ints,
         body: dict[str, Any],
         send: Callable[[Upload], tuple[T, ResultTable]],
+        send_all: bool = False,
     ) -> tuple[T, ResultTable]:
         """An image may be evicted between the probe and its use. It then goes along with the
         next try, and on the third all do, so that one cannot fail for this reason. While a loader's
@@ -90,7 +97,9 @@ class Uploader:
         is_file[table.named] = False
         is_file = is_file[rows]
         sent = is_file & ~table.keys[rows].any(axis=1)
-        if self._lacked or not table.hinted:
+        if send_all:
+            sent = is_file.copy()
+        elif self._lacked or not table.hinted:
             known = np.flatnonzero(is_file & ~sent).tolist()
             lacking = set(self.missing([keys[place] for place in known]))
             sent[[place for place in known if keys[place] in lacking]] = True
@@ -109,6 +118,7 @@ class Uploader:
                 break
             sent[is_file if attempt else evicted] = True
         self._lacked = bool(sent.any())
+        self._lacked_most = 2 * int(results.facts[:, CACHED].sum()) < len(rows)
         for place in list(results.failures):
             if error := table.errors.get(int(rows[place])):
                 results.failures[place] = Result.failure(None, error)

@@ -38,7 +38,6 @@ Body = TypeVar("Body", bound=Selection)
 Query = TypeVar("Query", bound=Parameters)
 
 _QUICK_JSON = 512 << 10  # parsing more would hold the event loop up
-_REMEMBERED_JSON = 8 << 10
 _JSON_COPIES = 2  # besides the body: its text and its strings, or those and their files
 _NUMBERS = re.compile(r"[0-9]{1,18}(,[0-9]{1,18})+")
 _URLENCODED = re.compile(r"[\w.%+\[\]-]{1,64}=")
@@ -172,7 +171,7 @@ class RequestReader:
     def _transform_of(self, query: DecodeQuery) -> Transform | None:
         if query.transform is None:
             return query.spec
-        is_short = len(query.transform) <= _REMEMBERED_JSON
+        is_short = len(query.transform) <= documents.REMEMBERED_JSON
         return self._remembered(query) if is_short else self._read_transform(query)
 
     async def read_one(
@@ -240,7 +239,11 @@ class RequestReader:
             resizing = Resizing.model_validate({}).with_fields(steps)
             document["transform"] = resizing.added_to(document.get("transform", {}))
         texts = documents.take_images(document, self.limits)
+        has_transform = model is BatchBody and "transform" in document
+        alone = {"transform": document.pop("transform")} if has_transform else None
         body = documents.validate(model, document, self.limits)
+        if alone and isinstance(body, BatchBody):  # a loader sends the same with each batch
+            body.transform = documents.validate(BatchBody, alone, self.limits, True).transform
         return body, None if texts is None else list(map(self._source_of_text, texts))
 
     def _sources(
