@@ -19,7 +19,7 @@ def test_requests_that_arrive_while_the_workers_are_busy_form_one_batch(open_eng
     def slow_submit(sources, *args):
         sizes.append(len(sources))
         entered.release()
-        go_on.wait()
+        go_on.wait(60)
         return submit(sources, *args)
 
     monkeypatch.setattr(engine, "_submit", slow_submit)
@@ -32,15 +32,14 @@ def test_requests_that_arrive_while_the_workers_are_busy_form_one_batch(open_eng
                 asyncio.create_task(batcher.submit([jpeg(seed, 8 + seed)], Options(), NOTHING))
             )
             await asyncio.sleep(0.001)
-            if seed < 2:
-                assert entered.acquire(timeout=30)  # the second passes the slow first
+            if seed < 2:  # the second passes the slow first
+                assert await asyncio.to_thread(entered.acquire, timeout=30)
         go_on.set()
         return [outcomes[0][0].shape[1] for outcomes in await asyncio.gather(*tasks)]
 
     assert asyncio.run(scenario()) == list(range(8, 20))
     batcher.close()
-    assert (sizes[:2], sum(sizes)) == ([1, 1], 12)
-    assert len(sizes) <= 4  # the two workers may share the ten
+    assert sizes == [1, 1, 10]
 
 
 def test_a_second_batch_starts_only_when_the_first_has_become_slow(open_engine, monkeypatch):
@@ -53,7 +52,7 @@ def test_a_second_batch_starts_only_when_the_first_has_become_slow(open_engine, 
         return submit(sources, *args)
 
     monkeypatch.setattr(engine, "_submit", held_submit)
-    monkeypatch.setattr("warmpix.service.local.batcher._SLOW_SECONDS", 60)
+    monkeypatch.setattr("warmpix.service.local.pacing._SLOW_SECONDS", 60)
     batcher = Batcher(engine)
 
     async def scenario():
@@ -82,7 +81,7 @@ def test_later_requests_do_not_overtake_one_that_waits(open_engine, monkeypatch)
         return submit(sources, *args)
 
     monkeypatch.setattr(engine, "_submit", slow_submit)
-    monkeypatch.setattr("warmpix.service.local.batcher._SLOW_SECONDS", 60)
+    monkeypatch.setattr("warmpix.service.local.pacing._SLOW_SECONDS", 60)
     batcher, files = Batcher(engine), [jpeg(seed, 8, 8) for seed in range(200)]
 
     async def scenario():
@@ -95,6 +94,18 @@ def test_later_requests_do_not_overtake_one_that_waits(open_engine, monkeypatch)
     asyncio.run(scenario())
     batcher.close()
     assert order == files
+
+
+def test_one_event_loop_may_follow_another(open_engine):
+    """As under a TestClient, which has one for each request."""
+    batcher = Batcher(open_engine("emulated"))
+
+    async def width_of(width):
+        asked = batcher.submit([jpeg(0, width)], Options(), NOTHING)
+        return (await asyncio.wait_for(asked, 30))[0][0].shape[1]
+
+    assert [asyncio.run(width_of(width)) for width in range(8, 14)] == list(range(8, 14))
+    batcher.close()
 
 
 def test_slow_files_hold_up_neither_their_batch_nor_the_loop(open_engine, monkeypatch):

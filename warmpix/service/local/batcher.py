@@ -1,13 +1,8 @@
-"""Decodes, transforms and fetches the images of concurrent requests together.
-
-No timer collects them. What arrives in one turn of the event loop is handed over as one, and the
-next batch takes all that is waiting. So a lone request starts at once, and batches form under load.
-"""
+"""Decodes, transforms and fetches the images of concurrent requests together."""
 
 import asyncio
 import contextlib
 import functools
-import queue
 import threading
 import time
 from collections import Counter, defaultdict
@@ -20,14 +15,11 @@ from warmpix.api.keys import Options
 from warmpix.engine.answers import Outcome, Want
 from warmpix.engine.engine import Engine
 from warmpix.errors import detached
+from warmpix.service.local.pacing import Pacer
 from warmpix.service.metrics import BATCH_SIZES, STAGES
 from warmpix.sources.kinds import Source
 from warmpix.sources.table import Unchanging
 
-# Batches run one at a time: two would be half the size, and take the GIL from the event loop twice
-# as often. The second worker is there to pass a batch that has become slow.
-_WORKERS = 2
-_SLOW_SECONDS = 0.03
 # A request of more images is a batch by itself, on a thread of its own. Then no hit waits for it,
 # and it can be given up, which a batch can only be as a whole.
 _MOST_SHARED = 8
@@ -67,24 +59,16 @@ def _fail(jobs: list[_Job], error: Exception) -> None:
 
 
 class Batcher:
-    """For the requests of one event loop."""
-
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._arrivals: list[_Job] = []
-        self._waiting: queue.SimpleQueue[list[_Job] | None] = queue.SimpleQueue()
+        self._pacer: Pacer[_Job] | None = None
         self._lock = threading.Lock()
-        self._next_in_line = threading.Lock()
-        self._turn, self._turn_is_slow_at = threading.Lock(), 0.0
         self._counts = Counter(batches=0, batched_images=0)
-        self._waiters = ThreadPoolExecutor(UNBOUNDED, "waiter")  # for what would hold a worker up
+        self._threads = [ThreadPoolExecutor(1, "batcher") for _ in range(2)]
+        for thread in self._threads:
+            thread.submit(int)  # starts it now, as there may be none to be had later
+        self._waiters = ThreadPoolExecutor(UNBOUNDED, "waiter")  # for what would hold a batch up
         self._closing = False
-        self._workers = [
-            threading.Thread(target=self._work, name="batcher", daemon=True)
-            for _ in range(_WORKERS)
-        ]
-        for worker in self._workers:
-            worker.start()
 
     async def submit(
         self, sources: Sequence[Source], options: Options, want: Want
@@ -96,9 +80,10 @@ class Batcher:
             if len(sources) > _MOST_SHARED:
                 self._waiters.submit(self._run, [job], options)
             else:
-                if not self._arrivals:
-                    job.future.get_loop().call_soon(self._hand_over)
-                self._arrivals.append(job)
+                pacer = self._pacer
+                if pacer is None or pacer.loop is not job.future.get_loop():
+                    pacer = self._pacer = Pacer(self._threads, self._run_together)
+                pacer.add(job)
             await job.future
             STAGES["queue"].observe(job.started - job.arrived)
             STAGES["decode"].observe(time.perf_counter() - job.started)
@@ -107,39 +92,16 @@ class Batcher:
             job.future.cancel()
             job.outcomes.clear()
 
-    def _hand_over(self) -> None:
-        self._waiting.put(self._arrivals)
-        self._arrivals = []
-
     def stats(self) -> dict[str, Any]:
         return dict(self._counts)
 
-    def _work(self) -> None:
-        going = True
-        while going:
-            with self._next_in_line:  # or the other worker could go ahead with later jobs
-                first = self._waiting.get()
-                patience = max(self._turn_is_slow_at - time.monotonic(), 0)
-                if in_turn := self._turn.acquire(timeout=patience):
-                    self._turn_is_slow_at = time.monotonic() + _SLOW_SECONDS
-            going = self._run_waiting_jobs([first])
-            del first  # it holds the uploads
-            if in_turn:
-                self._turn.release()
-        self._waiting.put(None)  # for the next worker
-
-    def _run_waiting_jobs(self, turns: list[list[_Job] | None]) -> bool:
-        with contextlib.suppress(queue.Empty):
-            while True:
-                turns.append(self._waiting.get_nowait())
+    def _run_together(self, jobs: list[_Job]) -> None:
         alike: defaultdict[Options, list[_Job]] = defaultdict(list)
-        for jobs in turns:
-            for job in jobs or ():
-                if not job.future.cancelled():
-                    alike[job.options].append(job)
+        for job in jobs:
+            if not job.future.cancelled():
+                alike[job.options].append(job)
         for options, batch in alike.items():
             self._run(batch, options)
-        return None not in turns
 
     def _run(self, jobs: list[_Job], options: Options) -> None:
         now = time.perf_counter()
@@ -172,7 +134,5 @@ class Batcher:
     def close(self) -> None:
         """Gives up what is still running."""
         self._closing = True
-        self._waiting.put(None)
-        for worker in self._workers:
-            worker.join()
-        self._waiters.shutdown()
+        for threads in (*self._threads, self._waiters):
+            threads.shutdown()
