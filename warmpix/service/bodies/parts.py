@@ -5,7 +5,6 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from fastapi import Request
@@ -17,7 +16,6 @@ from warmpix.errors import InvalidArgumentError, StalledError, TooLargeError
 from warmpix.service.bodies.limits import BodyLimits
 from warmpix.service.metrics import timed
 from warmpix.service.middleware.admission import PROGRESS_BYTES, ticket_of
-from warmpix.service.middleware.scope import BODY_IS_HERE
 
 _START = 4096  # bytes by which a part's kind is judged
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
@@ -81,9 +79,7 @@ async def _read(
         with timed("upload"):
             while more:
                 milestone = size + PROGRESS_BYTES
-                async with (
-                    nullcontext() if BODY_IS_HERE in request.scope else asyncio.timeout(patience)
-                ):
+                async with asyncio.timeout(patience):
                     while more and size < milestone:
                         message = await request.receive()
                         if message["type"] != "http.request":

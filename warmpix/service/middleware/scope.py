@@ -2,7 +2,6 @@
 
 from starlette.types import Scope
 
-BODY_IS_HERE = "warmpix.body_is_here"  # its server holds all the rest of the body
 CANCELS_ON_LEAVING = "warmpix.cancels"  # its server cancels it when the client leaves
 
 

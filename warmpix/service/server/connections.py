@@ -6,19 +6,30 @@ import fcntl
 import re
 import sys
 import termios
+from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from warmpix.service.middleware.admission import PROGRESS_BYTES
-from warmpix.service.middleware.scope import BODY_IS_HERE
-from warmpix.service.server.transport import DirectTransport
 
 _LONGEST_HEAD = 64 << 10
 _MOST_PIPELINED = 64
-# uvicorn stops reading at 64 KiB, which costs most photos two system calls.
-_UNREAD_BODY = 256 << 10
 # The parser would take the body of such a request for HTTP/2. Declining the offer is allowed.
 _OFFER_OF_HTTP2 = re.compile(rb"\r\nupgrade: *h2c *(?=\r\n)", re.IGNORECASE)
+
+
+class _Lenient:
+    """uvloop refuses a write once it has closed, which is a turn before uvicorn hears of that."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.is_closing = transport, transport.is_closing
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self.is_closing():
+            self._transport.write(data)
 
 
 class _Watched(HttpToolsProtocol):
@@ -31,8 +42,7 @@ class _Watched(HttpToolsProtocol):
     _in_body = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._direct = DirectTransport(transport)
+        super().connection_made(cast(asyncio.Transport, _Lenient(transport)))
         self._watch(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -53,23 +63,16 @@ class _Watched(HttpToolsProtocol):
         self._head, self._in_body = 0, True
         if len(self.pipeline) < _MOST_PIPELINED and not self.transport.is_closing():
             super().on_headers_complete()
-            self.cycle.transport = self._direct  # type: ignore[assignment]
         else:
             self.pipeline.clear()
             self.transport.abort()
 
     def on_body(self, body: bytes) -> None:
         self._head = 0
-        cycle = self.cycle
-        if cycle.response_complete or len(cycle.body) + len(body) > _UNREAD_BODY:
-            super().on_body(body)
-        else:
-            cycle.body += body
-            cycle.message_event.set()
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._in_body = False
-        self.scope[BODY_IS_HERE] = True  # type: ignore[literal-required]
         super().on_message_complete()
 
     def _unread(self) -> int:
