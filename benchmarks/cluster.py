@@ -57,7 +57,7 @@ def main(folder, device="cuda:0", replicas="1,2,4"):
     load = service.load_for(folder, warm_up=1, seconds=2)
     files = [data for data, _ in load.files]
     flags = ["--device", device, "--cache-size", SHARD_BYTES]
-    with Server(*flags) as server:
+    with Server(*flags, "--workers", 0) as server:
         print("one process: {:.1%} hits on {} images".format(*hit_rate(server, files)))
         measure("one process", server, load)
     counts = replicas.split(",")

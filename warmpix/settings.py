@@ -153,8 +153,8 @@ class Credentials(Settings):
 class ServiceSettings(Credentials):
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
-    workers: int = Field(
-        0, ge=0, le=256, description="processes that serve HTTP; with 0, the engine's own does"
+    workers: Annotated[int | Literal["auto"], BeforeValidator(spelling.process_count)] = Field(
+        "auto", description="processes that serve HTTP, or auto; with 0, the engine's own does"
     )
     allowed_hosts: Annotated[str | None, BeforeValidator(spelling.hosts)] = Field(
         None, description="without a key: other names that Host and Origin may have, with commas"

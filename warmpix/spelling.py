@@ -9,6 +9,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 _BYTE_SIZE = TypeAdapter(ByteSize)
 _OFF = {"0", "false", "f", "no", "n", "off", "none", "null", "nil", "disable", "disabled", "unset"}
 _ON = {"1", "true", "t", "yes", "y", "on", "enable", "enabled"}
+_MOST_PROCESSES = 256
 _HOST = re.compile(r"(?:[a-z][a-z0-9+.-]*://)?((?:[\w*.-]+|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?)/?")
 
 
@@ -47,6 +48,17 @@ def size(value: object) -> object:
         except ValidationError:
             pass
     raise ValueError("expected a size such as 512MiB, 4GiB or 1000000")
+
+
+def process_count(value: object) -> int | str:
+    text = str(value).lower()
+    if text == "auto":
+        return text
+    if means_off(text):
+        return 0
+    if re.fullmatch(r"[0-9]{1,3}", text) and int(text) <= _MOST_PROCESSES:
+        return int(text)
+    raise ValueError(f"expected auto, or a whole number from 0 to {_MOST_PROCESSES}")
 
 
 def file_mode(value: object) -> str:

@@ -29,8 +29,10 @@ def servers(request):
     flags = ["--device", request.param, "--cache-size", "1MiB"]
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(*flags) as tcp,
-        Server(*flags, "--uds", f"{folder}/http", "--share", f"{folder}/share") as local,
+        Server(*flags, "--workers", 0) as tcp,
+        Server(
+            *flags, "--workers", 0, "--uds", f"{folder}/http", "--share", f"{folder}/share"
+        ) as local,
         Server(*flags, "--workers", 2, "--share", f"{folder}/other") as workers,
     ):
         yield {"tcp": tcp, "unix": local, "shared": local, "shared workers": workers}

@@ -26,6 +26,7 @@ from tests.support.pipeline import expected_batch, transformed
 from tests.support.server import ROOT, Server, pixels, problem, start_server
 from warmpix import Transform
 from warmpix.device.select import why_no_gpu
+from warmpix.settings import usable_cores
 
 CACHE_BYTES = 4 << 20
 
@@ -249,6 +250,7 @@ def test_auto_says_what_it_chose_and_stops_cleanly():
     with Server(env={"WARMPIX_CACHE_SIZE": "1MiB"}) as server:
         assert server.stats()["capacity_bytes"] == 1 << 20
         assert ("host memory, because" if why_no_gpu() else "decoder cuda on cuda:0") in server.log
+        assert len(server.workers()) == (0 if why_no_gpu() or usable_cores() < 8 else 4)
         assert server.stop() == 0
 
 

@@ -20,9 +20,11 @@ from tests.service.test_observing import scrape
 from tests.support.images import assert_same, jpeg, reference, save, unfinished
 from tests.support.pipeline import transformed
 from tests.support.server import EMULATED, IDLE, Server, post_head, start_server
-from warmpix import Transform
+from warmpix import InvalidArgumentError, Transform
 from warmpix.device.memory_files import sized_memory_file
+from warmpix.service.server.run import count_of_workers
 from warmpix.service.workers.arena import OWN_FILE, Arena
+from warmpix.settings import ServiceSettings
 
 LARGE = save(Image.new("RGB", (4000, 3000), "teal"))  # its answer outgrows a socket's buffers
 
@@ -236,3 +238,26 @@ def test_an_arenas_blocks_never_overlap_and_all_come_back():
     whole = [arena.take(512 << 10) for _ in range(12)]
     assert [block.start >> 19 for block in whole] == list(range(12))
     os.close(arena.descriptor)
+
+
+@pytest.mark.parametrize(
+    ("given", "device", "cores", "count"),
+    [
+        (None, "cuda:0", 8, 4),
+        (" AUTO", "cuda:1", 64, 4),
+        (None, "cuda:0", 7, 0),
+        (None, "cpu", 64, 0),
+        ("0", "cuda:0", 64, 0),
+        ("off", "cuda:0", 64, 0),
+        (3, "cpu", 1, 3),
+    ],
+)
+def test_how_many_there_are(monkeypatch, given, device, cores, count):
+    monkeypatch.setattr("warmpix.service.server.run.usable_cores", lambda: cores)
+    assert count_of_workers(ServiceSettings.load(workers=given), device) == count
+
+
+@pytest.mark.parametrize("given", ["-1", "257", "many", "2.5", True])
+def test_a_count_that_makes_no_sense_is_refused(given):
+    with pytest.raises(InvalidArgumentError, match="expected auto, or a whole number from 0 to"):
+        ServiceSettings.load(workers=given)

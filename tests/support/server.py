@@ -143,5 +143,6 @@ def start_server(kind, *flags, **more):
     device, _, form = kind.partition(" ")
     if device == "emulated":
         device, more["program"] = "cpu", ("-c", EMULATED)
-    flags = ["--device", device, *["--workers", 2] * (form == "workers"), *flags]
-    return (Cluster if form == "cluster" else Server)(*flags, **more)
+    if form == "cluster":
+        return Cluster("--device", device, *flags, **more)
+    return Server("--device", device, "--workers", 2 if form else 0, *flags, **more)

@@ -27,7 +27,7 @@ class ClusterConfig(NamedTuple):
         for name in ("uds", "share"):
             if getattr(service, name):
                 raise InvalidArgumentError(f"{name} is for one process; use `warmpix serve`")
-        if service.workers:
+        if service.workers not in (0, "auto"):
             raise InvalidArgumentError("workers is for `warmpix serve`; a cluster has replicas")
         if service.root:  # replicas start in another folder
             service = service.model_copy(update={"root": service.root.absolute()})

@@ -13,7 +13,9 @@ from warmpix.service.middleware.origins import is_loopback
 from warmpix.service.server.setup import freeze_gc, server_for
 from warmpix.service.server.sockets import BACKLOG, bind_port, listen_on_path
 from warmpix.service.workers.supervisor import supervise
-from warmpix.settings import EngineSettings, ServiceSettings, likely_mistakes
+from warmpix.settings import EngineSettings, ServiceSettings, likely_mistakes, usable_cores
+
+_USUAL_WORKERS = 4  # with more, the engine's process is the limit
 
 log = logging.getLogger("warmpix")
 
@@ -27,6 +29,13 @@ def announce(settings: ServiceSettings, address: str | tuple[Any, ...]) -> None:
     if not settings.api_key and not is_loopback(host):
         log.warning("whoever can reach this address can use the service; set WARMPIX_API_KEY")
     log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+
+def count_of_workers(settings: ServiceSettings, device: str) -> int:
+    """On `cpu` the decoders need the cores, and one or two workers gain little over none."""
+    if settings.workers != "auto":
+        return settings.workers
+    return _USUAL_WORKERS if device != "cpu" and usable_cores() >= 2 * _USUAL_WORKERS else 0
 
 
 def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
@@ -50,8 +59,8 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
 
         store = LocalStore.serving(engine, settings)
         listener.listen(BACKLOG)
-        if settings.workers:
-            supervise(store, settings, listener, on_ready)
+        if workers := count_of_workers(settings, engine.device):
+            supervise(store, settings, workers, listener, on_ready)
         else:
             with closing(store):
                 server = server_for(build_app(store, settings), settings)

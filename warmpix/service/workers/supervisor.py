@@ -42,13 +42,14 @@ class _Supervisor:
         self,
         store: LocalStore,
         settings: ServiceSettings,
+        seats: int,
         listener: socket.socket,
         answers: Arena,
         load_file: int,
     ) -> None:
         self._store, self._settings, self._listener = store, settings, listener
-        self._load_file, self._answers = load_file, answers
-        self._load = Load.of(store.settings, settings, mapped(load_file).data, settings.workers)
+        self._seats, self._load_file, self._answers = seats, load_file, answers
+        self._load = Load.of(store.settings, settings, mapped(load_file).data, seats)
         overrides = {"stats": self._stats, "metrics": self._metrics}
         self._backend = Backend(store, self._load, answers, overrides)
         self._processes: dict[int, subprocess.Popen[bytes]] = {}  # by seat
@@ -155,7 +156,7 @@ class _Supervisor:
         self._listener.close()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        loop, started, seats = asyncio.get_running_loop(), asyncio.Event(), self._settings.workers
+        loop, started, seats = asyncio.get_running_loop(), asyncio.Event(), self._seats
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._stop, number)
         keepers = [asyncio.create_task(self._keep_filled(seat, started)) for seat in range(seats)]
@@ -178,6 +179,7 @@ class _Supervisor:
 def supervise(
     store: LocalStore,
     settings: ServiceSettings,
+    count: int,
     listener: socket.socket,
     on_ready: Callable[[], None],
 ) -> None:
@@ -189,6 +191,6 @@ def supervise(
         scope.callback(os.close, answers_file)
         answers = Arena(answers_file, front)
         scope.enter_context(store.engine._runtime.device.page_locked(answers.front))
-        load_file = sized_memory_file(Load.table_bytes(settings.workers + 1))
+        load_file = sized_memory_file(Load.table_bytes(count + 1))
         scope.callback(os.close, load_file)
-        uvloop.run(_Supervisor(store, settings, listener, answers, load_file).run(on_ready))
+        uvloop.run(_Supervisor(store, settings, count, listener, answers, load_file).run(on_ready))
