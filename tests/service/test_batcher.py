@@ -1,8 +1,11 @@
 import asyncio
+import subprocess
+import sys
 import threading
 import time
 
 from tests.support.images import jpeg, unfinished
+from tests.support.server import ROOT
 from tests.support.workers import before_each_decode
 from warmpix.api.keys import Options
 from warmpix.engine.answers import Payload, Want
@@ -124,3 +127,23 @@ def test_slow_files_hold_up_neither_their_batch_nor_the_loop(open_engine, monkey
 
     assert asyncio.run(scenario()) == ["pillow", "cuda", "cuda", "cuda"]
     batcher.close()
+
+
+AFTER_THE_MAIN_THREAD = """
+import asyncio, threading, warmpix
+from tests.service.test_batcher import NOTHING, Batcher, Options, jpeg
+
+engine = warmpix.Engine("cpu", "1MiB")
+batcher, key = Batcher(engine), engine.add(jpeg(0))[0].key
+
+def serve():
+    threading.main_thread().join()
+    print(asyncio.run(batcher.submit([key], Options(), NOTHING))[0][0].cached)
+
+threading.Thread(target=serve).start()
+"""
+
+
+def test_it_serves_a_thread_that_outlives_the_main_one():
+    command = [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
+    assert subprocess.check_output(command, cwd=ROOT, text=True, timeout=60) == "True\n"

@@ -133,7 +133,7 @@ def test_a_loader_that_mostly_misses_shares_its_files_without_asking(server, mon
 def test_such_a_loaders_cached_files_need_not_fit_a_request(server):
     files = [data + bytes(90_001) for data in FILES]
     with warmpix.Client(server.url, share=True) as client:
-        client.batch(hinted(files), SPEC)
+        client.batch(hinted(files), SPEC)  # all miss
         got = client.batch(hinted(files * 2), SPEC)
         assert_same(got.numpy(), np.concatenate([EXPECTED] * 2))
 

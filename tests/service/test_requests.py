@@ -415,6 +415,16 @@ def test_a_boolean_is_not_a_number(post, body):
     assert "not numbers" in problem(refused, 400, "invalid_argument")
 
 
+def test_a_transform_that_was_read_before_hides_no_fault(post):
+    def send(**body):
+        return post("/v1/batch", json={"keys": KEYS[:1], **body})
+
+    assert pixels(send(transform={"crop": 1})).shape == (1, 1, 1, 3)
+    for _ in range(2):
+        detail = problem(send(transform={"crop": True}, flips=3), 400, "invalid_argument")
+        assert ("not numbers" in detail, "body.flips" in detail) == (True, True)
+
+
 def test_numbers_as_other_programs_write_them(post):
     body = {"keys": KEYS[:1], "transform": {"resize": 16.0, "crop": "8"}, "flips": [1]}
     expected = expected_batch(FILES[:1], Transform(resize=16, crop=8), flips=[True])

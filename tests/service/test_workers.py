@@ -261,3 +261,18 @@ def test_how_many_there_are(monkeypatch, given, device, cores, count):
 def test_a_count_that_makes_no_sense_is_refused(given):
     with pytest.raises(InvalidArgumentError, match="expected auto, or a whole number from 0 to"):
         ServiceSettings.load(workers=given)
+
+
+def test_they_start_when_standard_input_is_closed():
+    program = f"import os; os.close(0); {ON_CPU}"
+    with Server("--device", "cpu", "--workers", 1, program=("-c", program)) as server:
+        assert server.http.post("/v1/decode", content=jpeg(0)).status_code == 200
+
+
+def test_a_limit_on_file_sizes_rules_them_out(monkeypatch):
+    program = f"from resource import *; setrlimit(RLIMIT_FSIZE, (1 << 27, 1 << 27)); {ON_CPU}"
+    with pytest.raises(RuntimeError, match=r"warmpix: cannot make .* or use --workers 0"):
+        Server("--device", "cpu", "--workers", 1, program=("-c", program))
+    monkeypatch.setattr("warmpix.service.server.run.usable_cores", lambda: 64)
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1 << 27, 1 << 27))
+    assert count_of_workers(ServiceSettings.load(), "cuda:0") == 0

@@ -19,6 +19,8 @@ from warmpix.sources.table import SourceTable
 
 T = TypeVar("T")
 
+_FEW_HITS = 0.25
+
 
 class Uploader:
     """While `shares()`, passing a file costs less than hashing it, so the server does that."""
@@ -27,8 +29,8 @@ class Uploader:
         self._connection, self._shares = connection, shares
         self._paths = Paths(Sizing(1, 1), min(usable_cores(), 8))
         self._keys_per_probe = 1024  # lowered if the server takes fewer
-        self._lacked = True  # whether the server lacked an image of the last exchange,
-        self._lacked_most = False  # and most of them
+        self._lacked = True  # whether the server lacked an image of the last exchange
+        self._lacked_most = False  # and most of the last that had hints
 
     def missing(self, keys: Sequence[str]) -> list[Key]:
         asked = list(filter(looks_like_key, keys))
@@ -118,7 +120,8 @@ class Uploader:
                 break
             sent[is_file if attempt else evicted] = True
         self._lacked = bool(sent.any())
-        self._lacked_most = 2 * int(results.facts[:, CACHED].sum()) < len(rows)
+        if table.hinted:
+            self._lacked_most = int(results.facts[:, CACHED].sum()) < _FEW_HITS * len(rows)
         for place in list(results.failures):
             if error := table.errors.get(int(rows[place])):
                 results.failures[place] = Result.failure(None, error)

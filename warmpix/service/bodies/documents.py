@@ -1,6 +1,5 @@
 """JSON bodies as models, within the limits."""
 
-import functools
 import json
 from typing import Any, TypeVar
 
@@ -11,8 +10,6 @@ from warmpix.service.bodies.limits import BodyLimits
 from warmpix.service.bodies.validation import refusal_of
 
 Model = TypeVar("Model", bound=BaseModel)
-
-REMEMBERED_JSON = 8 << 10
 
 
 def load(data: bytes, limits: BodyLimits, what: str = "the body") -> Any:
@@ -43,24 +40,12 @@ def take_images(document: dict[str, Any], limits: BodyLimits) -> list[str | None
     return images
 
 
-def _parse(model: type[Model], text: str) -> Model:
-    return model.model_validate_json(text.encode(errors="backslashreplace"))
-
-
-_parse_once: Any = functools.lru_cache(256)(_parse)
-
-
-def validate(
-    model: type[Model], document: dict[str, Any], limits: BodyLimits, recurs: bool = False
-) -> Model:
-    """By pydantic's rules for JSON, which also refuse deep nesting and lone surrogates.
-
-    For a document that `recurs`, the result may be shared, and must not be changed.
-    """
+def validate(model: type[Model], document: dict[str, Any], limits: BodyLimits) -> Model:
+    """By pydantic's rules for JSON, which also refuse deep nesting and lone surrogates."""
     try:
         text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
         limits.check_description(len(text))
-        return (_parse_once if recurs and len(text) <= REMEMBERED_JSON else _parse)(model, text)
+        return model.model_validate_json(text.encode(errors="backslashreplace"))
     except RecursionError:
         raise InvalidArgumentError("the JSON is nested too deeply") from None
     except ValidationError as error:

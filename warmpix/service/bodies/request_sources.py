@@ -27,7 +27,7 @@ from warmpix.service.bodies.parameters import DecodeQuery, Parameters, Resizing
 from warmpix.service.bodies.parts import BodyPart, read_parts
 from warmpix.service.bodies.path_sandbox import PathSandbox
 from warmpix.service.bodies.responses import check_format
-from warmpix.service.bodies.schemas import BatchBody, Selection
+from warmpix.service.bodies.schemas import REMEMBERED_JSON, BatchBody, Selection
 from warmpix.service.middleware.admission import ticket_of
 from warmpix.service.middleware.ignored import note_ignored
 from warmpix.sources import inline
@@ -171,7 +171,7 @@ class RequestReader:
     def _transform_of(self, query: DecodeQuery) -> Transform | None:
         if query.transform is None:
             return query.spec
-        is_short = len(query.transform) <= documents.REMEMBERED_JSON
+        is_short = len(query.transform) <= REMEMBERED_JSON
         return self._remembered(query) if is_short else self._read_transform(query)
 
     async def read_one(
@@ -239,11 +239,7 @@ class RequestReader:
             resizing = Resizing.model_validate({}).with_fields(steps)
             document["transform"] = resizing.added_to(document.get("transform", {}))
         texts = documents.take_images(document, self.limits)
-        has_transform = model is BatchBody and "transform" in document
-        alone = {"transform": document.pop("transform")} if has_transform else None
         body = documents.validate(model, document, self.limits)
-        if alone and isinstance(body, BatchBody):  # a loader sends the same with each batch
-            body.transform = documents.validate(BatchBody, alone, self.limits, True).transform
         return body, None if texts is None else list(map(self._source_of_text, texts))
 
     def _sources(

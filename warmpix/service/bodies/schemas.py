@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from warmpix.api.results import Result
 from warmpix.api.store import BatchRequest
@@ -73,6 +80,9 @@ class Selection(BaseModel):
     images: list[str | None] | None = Field(default=None, description="base64, or data URLs")
 
 
+REMEMBERED_JSON = 8 << 10
+_MOST_REMEMBERED = 256
+_transforms: dict[str, Transform] = {}
 _WITH_FLAGS = "ragged", "thumbnail", "augment", "erase"
 
 
@@ -109,6 +119,18 @@ class BatchBody(Selection):
         if _has_boolean(known):
             raise ValueError("true and false are not numbers")
         return value
+
+    @field_validator("transform", mode="wrap")
+    @classmethod
+    def _read_once(cls, value: Any, read: ValidatorFunctionWrapHandler) -> Any:
+        """A loader sends the same with each batch."""
+        if len(text := repr(value)) > REMEMBERED_JSON:
+            return read(value)
+        if (transform := _transforms.get(text)) is None:
+            if len(_transforms) >= _MOST_REMEMBERED:
+                _transforms.clear()
+            transform = _transforms[text] = read(value)
+        return transform
 
     def request(self) -> BatchRequest:
         return BatchRequest(

@@ -15,7 +15,7 @@ from warmpix.api.keys import Options
 from warmpix.engine.answers import Outcome, Want
 from warmpix.engine.engine import Engine
 from warmpix.errors import detached
-from warmpix.service.local.pacing import Pacer
+from warmpix.service.local.pacing import BatchThread, Pacer
 from warmpix.service.metrics import BATCH_SIZES, STAGES
 from warmpix.sources.kinds import Source
 from warmpix.sources.table import Unchanging
@@ -64,9 +64,7 @@ class Batcher:
         self._pacer: Pacer[_Job] | None = None
         self._lock = threading.Lock()
         self._counts = Counter(batches=0, batched_images=0)
-        self._threads = [ThreadPoolExecutor(1, "batcher") for _ in range(2)]
-        for thread in self._threads:
-            thread.submit(int)  # starts it now, as there may be none to be had later
+        self._threads = BatchThread(), BatchThread()
         self._waiters = ThreadPoolExecutor(UNBOUNDED, "waiter")  # for what would hold a batch up
         self._closing = False
 
@@ -134,5 +132,6 @@ class Batcher:
     def close(self) -> None:
         """Gives up what is still running."""
         self._closing = True
-        for threads in (*self._threads, self._waiters):
-            threads.shutdown()
+        for thread in self._threads:
+            thread.close()
+        self._waiters.shutdown()

@@ -7,9 +7,11 @@ twice as often. A second thread is there only to pass a batch that has become sl
 
 import asyncio
 import contextlib
+import functools
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from typing import Generic, TypeVar
 
 Job = TypeVar("Job")
@@ -20,13 +22,30 @@ _SLOW_SECONDS = 0.03
 _TURNS_BETWEEN = 2
 
 
-class Pacer(Generic[Job]):
-    """For the running event loop. Each of `threads` is one thread, on which `run` is called."""
+class BatchThread:
+    """An executor's thread would not do: it takes no work once the main thread has ended."""
 
-    def __init__(self, threads: Sequence[Executor], run: Callable[[list[Job]], None]) -> None:
+    def __init__(self) -> None:
+        self.calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="batcher", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        for call in iter(self.calls.get, None):
+            call()
+
+    def close(self) -> None:
+        self.calls.put(None)
+        self._thread.join()
+
+
+class Pacer(Generic[Job]):
+    """For the running event loop. `run` is called on one of `threads`, and must not raise."""
+
+    def __init__(self, threads: Sequence[BatchThread], run: Callable[[list[Job]], None]) -> None:
         self.loop, self._threads, self._run = asyncio.get_running_loop(), threads, run
         self._waiting: deque[Job] = deque()
-        self._slow_at: dict[Executor, float] = {}  # of those that are busy
+        self._slow_at: dict[BatchThread, float] = {}  # of those that are busy
         self._planned: asyncio.Handle | None = None
 
     def add(self, job: Job) -> None:
@@ -41,22 +60,20 @@ class Pacer(Generic[Job]):
         if (slow_at := max(self._slow_at.values(), default=now)) > now:
             self._planned = self.loop.call_at(slow_at, self._start)
             return
-        with contextlib.suppress(RuntimeError):  # the store has closed
-            idle[0].submit(self._work, idle[0])  # the same one if it can, as its caches are warm
-            self._slow_at[idle[0]] = now + _SLOW_SECONDS
+        thread = idle[0]  # the same one whenever it can, as its caches are warm
+        self._slow_at[thread] = now + _SLOW_SECONDS
+        thread.calls.put(functools.partial(self._work, thread))
 
-    def _work(self, thread: Executor) -> None:
+    def _work(self, thread: BatchThread) -> None:
         jobs = []
         with contextlib.suppress(IndexError):
             while True:
                 jobs.append(self._waiting.popleft())
-        try:
-            self._run(jobs)
-        finally:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(self._end, thread, _TURNS_BETWEEN)
+        self._run(jobs)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(self._end, thread, _TURNS_BETWEEN)
 
-    def _end(self, thread: Executor, turns: int) -> None:
+    def _end(self, thread: BatchThread, turns: int) -> None:
         if turns:
             self.loop.call_soon(self._end, thread, turns - 1)
             return

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 from contextlib import closing
 from typing import Any
 
@@ -35,11 +36,22 @@ def count_of_workers(settings: ServiceSettings, device: str) -> int:
     """On `cpu` the decoders need the cores, and one or two workers gain little over none."""
     if settings.workers != "auto":
         return settings.workers
-    return _USUAL_WORKERS if device != "cpu" and usable_cores() >= 2 * _USUAL_WORKERS else 0
+    # Their shared memory counts as files.
+    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
+    worthwhile = device != "cpu" and usable_cores() >= 2 * _USUAL_WORKERS
+    return _USUAL_WORKERS if worthwhile and unlimited else 0
+
+
+def _fill_standard_streams() -> None:
+    """A socket that took the number of a closed one could not be handed to a child."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
     """Returns after SIGINT or SIGTERM, once requests have drained and the engine has closed."""
+    _fill_standard_streams()
     logs.configure(settings.log_format, settings.log_level)
     for warning in likely_mistakes(engine_settings):
         log.warning("%s", warning)

@@ -187,7 +187,13 @@ def supervise(
     with ExitStack() as scope, ExitStack() as first:
         first.callback(store.close)  # which may still be writing answers
         front = store.settings.pinned_budget // 4
-        answers_file = sized_memory_file(front + _LARGE_ANSWER_BYTES)
+        try:
+            answers_file = sized_memory_file(front + _LARGE_ANSWER_BYTES)
+        except OSError as error:
+            raise NotReadyError(
+                f"cannot make the workers' shared memory ({error.strerror}); "
+                "see `ulimit -f`, or use --workers 0"
+            ) from error
         scope.callback(os.close, answers_file)
         answers = Arena(answers_file, front)
         scope.enter_context(store.engine._runtime.device.page_locked(answers.front))
