@@ -109,7 +109,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.service", description=__doc__)
     parser.add_argument("photos")
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, 8])
+    parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, 4, 8])
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="which has DIR/warmpix")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1, help="of each figure in a round")
