@@ -16,6 +16,7 @@ from tests.support.server import IDLE, pixels, problem, start_server
 from warmpix.api import wire
 from warmpix.api.keys import parse_keys
 from warmpix.client.upload import Upload
+from warmpix.client.uploader import Uploader
 from warmpix.device.memory_files import mapped
 from warmpix.service.local.inboxes import Inboxes
 from warmpix.sources.table import Hinted
@@ -113,21 +114,36 @@ def hinted(files):
     return sources
 
 
-def test_a_loader_that_mostly_misses_shares_its_files_without_asking(server, monkeypatch):
+@pytest.fixture
+def exchanges(monkeypatch):
+    """In order: each probe, and the number of files in each request."""
+    seen, missing, by_memory = [], Uploader.missing, Upload.by_memory
+    monkeypatch.setattr(Uploader, "missing", lambda *args: seen.append("probe") or missing(*args))
+    monkeypatch.setattr(
+        Upload, "by_memory", lambda up, inbox: seen.append(len(up.rows)) or by_memory(up, inbox)
+    )
+    return seen
+
+
+def test_a_loader_that_mostly_misses_shares_all_its_files_without_asking(server, exchanges):
+    everything = len(FILES)
     with warmpix.Client(server.url, share=True) as client:
-        asked, sent, by_memory = [], [], Upload.by_memory
-        monkeypatch.setattr(client._uploader, "missing", lambda keys: asked.extend(keys) or [])
-        monkeypatch.setattr(
-            Upload, "by_memory", lambda up, inbox: sent.append(len(up.rows)) or by_memory(up, inbox)
-        )
-        for _ in range(2):
-            client.clear()
+
+        def step(cached=None):
+            if cached is not None:
+                client.clear()
+                server.http.post("/v1/decode", content=cached)
+            exchanges.clear()
             assert_same(client.batch(hinted(FILES), SPEC).numpy(), EXPECTED)
-            assert len(asked) == len(FILES)  # by the first call
-        assert sent == [0, len(FILES), len(FILES)]
-        for _ in range(2):
-            assert_same(client.batch(hinted(FILES), SPEC).numpy(), EXPECTED)
-        assert sent[3:] == [len(FILES), 0]
+            return exchanges
+
+        assert step(cached=FILES[0]) == ["probe", everything]
+        assert step(cached=FILES[0]) == [everything]
+        assert step() == [everything]
+        assert step() == ["probe", 0]
+        assert step() == [0]
+        assert step(cached=FILES[0]) == [0, everything - 1]
+        assert step(cached=FILES[0]) == [everything]
 
 
 def test_such_a_loaders_cached_files_need_not_fit_a_request(server):

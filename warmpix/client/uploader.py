@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmpix.api.keys import Key, Options, keys_of, looks_like_key
 from warmpix.api.result_table import CACHED, ResultTable
@@ -19,7 +20,9 @@ from warmpix.sources.table import SourceTable
 
 T = TypeVar("T")
 
-_FEW_HITS = 0.25
+
+def _are_few(hits: NDArray[Any]) -> bool:
+    return 4 * int(np.count_nonzero(hits)) < len(hits)
 
 
 class Uploader:
@@ -72,12 +75,12 @@ class Uploader:
         While a loader's hints mostly prove wrong, sharing all files costs less than the probe and
         the further tries.
         """
-        send_all = table.hinted and self._lacked_most and self._shares()
+        may_send_all = table.hinted and self._shares()
         try:
-            return self._exchange(table, rows, body, send, send_all)
+            return self._exchange(table, rows, body, send, may_send_all)
         except TooLargeError:  # perhaps only for files that the server has already
             unknown = np.setdiff1d(table.without_key(rows), [*table.errors, *table.named])
-            if not len(unknown) and not send_all:
+            if not len(unknown) and not may_send_all:
                 raise
         table.hash_on_host(unknown)
         self._lacked = True
@@ -89,7 +92,7 @@ class Uploader:
         rows: Ints,
         body: dict[str, Any],
         send: Callable[[Upload], tuple[T, ResultTable]],
-        send_all: bool = False,
+        may_send_all: bool = False,
     ) -> tuple[T, ResultTable]:
         """An image may be evicted between the probe and its use. It then goes along with the
         next try, and on the third all do, so that one cannot fail for this reason. While a loader's
@@ -99,18 +102,21 @@ class Uploader:
         is_file[table.named] = False
         is_file = is_file[rows]
         sent = is_file & ~table.keys[rows].any(axis=1)
-        if send_all:
-            sent = is_file.copy()
-        elif self._lacked or not table.hinted:
+        send_all = may_send_all and self._lacked_most
+        if not send_all and (self._lacked or not table.hinted):
             known = np.flatnonzero(is_file & ~sent).tolist()
             lacking = set(self.missing([keys[place] for place in known]))
             sent[[place for place in known if keys[place] in lacking]] = True
+            send_all = may_send_all and _are_few(~sent)
+        sent |= is_file & send_all
         for attempt in range(3):
             if table.hinted and table.has_paths and sent.any():
                 table.stamp(np.setdiff1d(rows[sent], list(table.errors)))
             sent |= np.isin(rows, list(table.errors)) if table.errors else False
             named = [None if goes else key for key, goes in zip(keys, sent.tolist(), strict=True)]
             answer, results = send(Upload(table, rows[sent], {"keys": named, **body}))
+            if table.hinted and not attempt:  # a later try finds what the first has decoded
+                self._lacked_most = _are_few(results.facts[:, CACHED])
             evicted = [
                 place
                 for place, failure in results.failures.items()
@@ -120,8 +126,6 @@ class Uploader:
                 break
             sent[is_file if attempt else evicted] = True
         self._lacked = bool(sent.any())
-        if table.hinted:
-            self._lacked_most = int(results.facts[:, CACHED].sum()) < _FEW_HITS * len(rows)
         for place in list(results.failures):
             if error := table.errors.get(int(rows[place])):
                 results.failures[place] = Result.failure(None, error)
