@@ -3,7 +3,8 @@
     python -m benchmarks.soak [DEVICE [REQUESTS [WORKERS]]]
 
 A worker is killed at a random moment of each stage. It fails on a wrong pixel, a 5xx, more lost
-requests than the kills explain, anything still held at the end, or memory that grows after warm-up.
+requests than the kills explain, anything still held at the end, or memory or threads that grow
+after the warm-up.
 """
 
 import functools
@@ -36,6 +37,7 @@ CONNECTIONS_EACH = 8
 TRANSFORM = {"resize": 32, "crop": 24}
 QUERY = urlencode(TRANSFORM)
 MOST_GROWTH = 16 << 20  # between medians of three stages, as the allocator comes and goes
+MOST_NEW_THREADS = 32  # between the same
 
 
 @functools.cache
@@ -169,8 +171,12 @@ def kill_one(server, spared, crowds, rng, requests):
     rng.choice([worker for worker in server.workers() if worker not in spared]).kill()
 
 
+def growth_of(stages):
+    return np.median(stages[-3:], axis=0) - np.median(stages[2:5], axis=0)
+
+
 def soak(device, requests, processes, workers):
-    outcomes, memory, rng = Counter(), [], random.Random(0)
+    outcomes, memory, threads, rng = Counter(), [], [], random.Random(0)
     with (
         Server("--device", device, "--cache-size", "64MiB", "--workers", workers) as server,
         ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool,
@@ -187,7 +193,10 @@ def soak(device, requests, processes, workers):
             server.await_stats(**IDLE, **replaced)
             memory.append(memory_of(server, spared, device))
             *host, card = (size >> 20 for size in memory[-1])
-            print(f"{outcomes.total():,} requests: {host} MiB on the host, {card} on the card")
+            threads.append(psutil.Process(server.process.pid).num_threads())
+            held = f"{host} MiB on the host, {card} on the card, {threads[-1]} threads"
+            print(f"{outcomes.total():,} requests: {held}")
+        assert growth_of(threads) <= MOST_NEW_THREADS, threads
         # A kill breaks each visitor's own connection at most, and one that it meant to leave.
         assert outcomes["lost"] <= bool(workers) * STAGES * 2 * processes * CONNECTIONS_EACH
         assert not re.search(r'"status": 5|"level": "error"', server.log)
@@ -199,8 +208,7 @@ def main(device="cuda:0", requests=200_000, workers=4):
     start = time.monotonic()
     outcomes, memory = soak(device, int(requests), 8, int(workers))
     print(f"{time.monotonic() - start:.0f} s, no wrong pixel and no 5xx: {dict(outcomes)}")
-    early, late = (np.median(stages, axis=0) for stages in (memory[2:5], memory[-3:]))
-    if (late - early > MOST_GROWTH).any():
+    if (growth_of(memory) > MOST_GROWTH).any():
         sys.exit("memory grew after the warm-up")
 
 

@@ -7,7 +7,6 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from warmpix.api.interrupts import stopping_when
@@ -16,6 +15,7 @@ from warmpix.engine.answers import Outcome, Want
 from warmpix.engine.engine import Engine
 from warmpix.errors import detached
 from warmpix.service.local.pacing import BatchThread, Pacer
+from warmpix.service.local.threads import Threads
 from warmpix.service.metrics import BATCH_SIZES, STAGES
 from warmpix.sources.kinds import Source
 from warmpix.sources.table import Unchanging
@@ -23,8 +23,6 @@ from warmpix.sources.table import Unchanging
 # A request of more images is a batch by itself, on a thread of its own. Then no hit waits for it,
 # and it can be given up, which a batch can only be as a whole.
 _MOST_SHARED = 8
-
-UNBOUNDED = 1 << 20  # threads that are started on need; max_requests_in_flight bounds that
 
 
 class _Job:
@@ -65,7 +63,7 @@ class Batcher:
         self._lock = threading.Lock()
         self._counts = Counter(batches=0, batched_images=0)
         self._threads = BatchThread(), BatchThread()
-        self._waiters = ThreadPoolExecutor(UNBOUNDED, "waiter")  # for what would hold a batch up
+        self._waiters = Threads("waiter")  # for what would hold a batch up
         self._closing = False
 
     async def submit(
@@ -134,4 +132,4 @@ class Batcher:
         self._closing = True
         for thread in self._threads:
             thread.close()
-        self._waiters.shutdown()
+        self._waiters.close()

@@ -36,8 +36,9 @@ from warmpix.errors import (
     detached,
     own_trouble,
 )
-from warmpix.service.local.batcher import UNBOUNDED, Batcher
+from warmpix.service.local.batcher import Batcher
 from warmpix.service.local.sharing import Sharing
+from warmpix.service.local.threads import Threads
 from warmpix.service.metrics import families_of, timed
 from warmpix.settings import ServiceSettings
 from warmpix.sources.kinds import SharedFile, Source
@@ -76,7 +77,7 @@ class LocalStore(Store):
         self._batcher = Batcher(engine)
         self._threads = ThreadPoolExecutor(8, "reader")
         # One for each batch, as it may wait for Pillow, and one of hits must not wait behind it.
-        self._batch_threads = ThreadPoolExecutor(UNBOUNDED, "batch")
+        self._batch_threads = Threads("batch")
         self._closing = False
 
     @classmethod
@@ -226,6 +227,6 @@ class LocalStore(Store):
         self._closing = True
         self._batcher.close()
         self._threads.shutdown(cancel_futures=True)
-        self._batch_threads.shutdown(cancel_futures=True)
+        self._batch_threads.close()
         if self._sharing:
             self._sharing.close()

@@ -1,0 +1,62 @@
+"""A thread for each call that is running, so that none waits behind another."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any
+
+
+class Threads(Executor):
+    """It has as many as it has ever needed at once, which max_requests_in_flight bounds.
+
+    From Python 3.12 on, ThreadPoolExecutor loses count of its idle threads, and starts more until
+    it has its maximum.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._lock, self._closed = name, threading.Lock(), False
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._calls = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._unfinished = 0
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Future[Any]:
+        """If no thread can be started, this raises, and the call waits for one of the others."""
+        future: Future[Any] = Future()
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the store has closed")
+            self._calls.put((future, partial(function, *args, **named)))
+            self._unfinished += 1
+            while len(self._threads) < self._unfinished:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        return future
+
+    def _serve(self) -> None:
+        while job := self._calls.get():
+            _run(*job)
+            del job  # it holds the uploads
+            with self._lock:
+                self._unfinished -= 1
+        self._calls.put(None)  # for the next thread
+
+    def close(self) -> None:
+        """Blocks until all calls have ended."""
+        with self._lock:
+            self._closed = True
+        self._calls.put(None)
+        for thread in self._threads:
+            thread.join()
+
+
+def _run(future: Future[Any], call: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+            del future  # or the error's traceback would close a cycle
