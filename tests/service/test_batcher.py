@@ -1,9 +1,14 @@
 import asyncio
+import gc
 import subprocess
 import sys
 import threading
 import time
+import weakref
 
+import pytest
+
+import warmpix
 from tests.support.images import jpeg, unfinished
 from tests.support.server import ROOT
 from tests.support.workers import before_each_decode
@@ -109,6 +114,36 @@ def test_one_event_loop_may_follow_another(open_engine):
 
     assert [asyncio.run(width_of(width)) for width in range(8, 14)] == list(range(8, 14))
     batcher.close()
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_batch_that_cannot_be_put_together_fails_alone(open_engine, monkeypatch, count):
+    batcher = Batcher(open_engine("cpu"))
+
+    def no_memory(*args):
+        raise MemoryError
+
+    async def ask():
+        return await asyncio.wait_for(batcher.submit([jpeg(0)] * count, Options(), NOTHING), 30)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("warmpix.service.local.batcher.Unchanging", no_memory)
+        for _ in range(3):
+            with pytest.raises(MemoryError):
+                asyncio.run(ask())
+    assert [result.shape for result, _ in asyncio.run(ask())] == [(48, 64, 3)] * count
+    batcher.close()
+
+
+def test_its_threads_do_not_keep_an_engine_alive():
+    engine = warmpix.Engine("cpu", "1MiB")
+    kept = weakref.ref(engine)
+    asyncio.run(Batcher(engine).submit([jpeg(0)], Options(), NOTHING))
+    del engine
+    deadline = time.monotonic() + 30
+    while kept() and time.monotonic() < deadline:
+        gc.collect()
+    assert kept() is None
 
 
 def test_slow_files_hold_up_neither_their_batch_nor_the_loop(open_engine, monkeypatch):

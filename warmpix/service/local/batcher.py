@@ -64,6 +64,7 @@ class Batcher:
         self._counts = Counter(batches=0, batched_images=0)
         self._threads = BatchThread(), BatchThread()
         self._waiters = Threads("waiter")  # for what would hold a batch up
+        self._waiters.submit(int)  # so that there is one, should no more be had later
         self._closing = False
 
     async def submit(
@@ -74,7 +75,7 @@ class Batcher:
         job = _Job(sources, options, want)
         try:
             if len(sources) > _MOST_SHARED:
-                self._waiters.submit(self._run, [job], options)
+                self._waiters.submit(self._run_together, [job])
             else:
                 pacer = self._pacer
                 if pacer is None or pacer.loop is not job.future.get_loop():
@@ -93,11 +94,14 @@ class Batcher:
 
     def _run_together(self, jobs: list[_Job]) -> None:
         alike: defaultdict[Options, list[_Job]] = defaultdict(list)
-        for job in jobs:
-            if not job.future.cancelled():
-                alike[job.options].append(job)
-        for options, batch in alike.items():
-            self._run(batch, options)
+        try:
+            for job in jobs:
+                if not job.future.cancelled():
+                    alike[job.options].append(job)
+            for options, batch in alike.items():
+                self._run(batch, options)
+        except Exception as error:
+            _on_loop(jobs, _fail, jobs, detached(error))
 
     def _run(self, jobs: list[_Job], options: Options) -> None:
         now = time.perf_counter()

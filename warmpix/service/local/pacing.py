@@ -33,6 +33,7 @@ class BatchThread:
     def _serve(self) -> None:
         for call in iter(self.calls.get, None):
             call()
+            del call  # it leads to the engine, which must not last as long as this thread
 
     def close(self) -> None:
         self.calls.put(None)
