@@ -38,6 +38,12 @@ def test_their_number_does_not_grow_with_the_number_of_calls(threads):
     assert count() <= 4
 
 
+def test_with_one_at_most_it_runs_every_call():
+    with closing(Threads("tested", most=1)) as one:
+        futures = [one.submit(threading.get_ident) for _ in range(50)]
+        assert len({future.result(30) for future in futures}) == count() == 1
+
+
 def test_a_call_that_got_no_thread_still_runs(threads, monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")

@@ -14,7 +14,7 @@ from warmpix.api.keys import Options
 from warmpix.engine.answers import Outcome, Want
 from warmpix.engine.engine import Engine
 from warmpix.errors import detached
-from warmpix.service.local.pacing import BatchThread, Pacer
+from warmpix.service.local.pacing import Pacer
 from warmpix.service.local.threads import Threads
 from warmpix.service.metrics import BATCH_SIZES, STAGES
 from warmpix.sources.kinds import Source
@@ -62,9 +62,8 @@ class Batcher:
         self._pacer: Pacer[_Job] | None = None
         self._lock = threading.Lock()
         self._counts = Counter(batches=0, batched_images=0)
-        self._threads = BatchThread(), BatchThread()
+        self._threads = [Threads("batcher", most=1) for _ in range(2)]
         self._waiters = Threads("waiter")  # for what would hold a batch up
-        self._waiters.submit(int)  # so that there is one, should no more be had later
         self._closing = False
 
     async def submit(
@@ -134,6 +133,5 @@ class Batcher:
     def close(self) -> None:
         """Gives up what is still running."""
         self._closing = True
-        for thread in self._threads:
-            thread.close()
-        self._waiters.close()
+        for threads in (*self._threads, self._waiters):
+            threads.close()

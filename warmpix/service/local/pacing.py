@@ -7,11 +7,9 @@ twice as often. A second thread is there only to pass a batch that has become sl
 
 import asyncio
 import contextlib
-import functools
-import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from typing import Generic, TypeVar
 
 Job = TypeVar("Job")
@@ -22,31 +20,13 @@ _SLOW_SECONDS = 0.03
 _TURNS_BETWEEN = 2
 
 
-class BatchThread:
-    """An executor's thread would not do: it takes no work once the main thread has ended."""
-
-    def __init__(self) -> None:
-        self.calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="batcher", daemon=True)
-        self._thread.start()
-
-    def _serve(self) -> None:
-        for call in iter(self.calls.get, None):
-            call()
-            del call  # it leads to the engine, which must not last as long as this thread
-
-    def close(self) -> None:
-        self.calls.put(None)
-        self._thread.join()
-
-
 class Pacer(Generic[Job]):
-    """For the running event loop. `run` is called on one of `threads`, and must not raise."""
+    """For the running event loop. Each of `threads` is one thread. `run` must not raise."""
 
-    def __init__(self, threads: Sequence[BatchThread], run: Callable[[list[Job]], None]) -> None:
+    def __init__(self, threads: Sequence[Executor], run: Callable[[list[Job]], None]) -> None:
         self.loop, self._threads, self._run = asyncio.get_running_loop(), threads, run
         self._waiting: deque[Job] = deque()
-        self._slow_at: dict[BatchThread, float] = {}  # of those that are busy
+        self._slow_at: dict[Executor, float] = {}  # of those that are busy
         self._planned: asyncio.Handle | None = None
 
     def add(self, job: Job) -> None:
@@ -63,9 +43,10 @@ class Pacer(Generic[Job]):
             return
         thread = idle[0]  # the same one whenever it can, as its caches are warm
         self._slow_at[thread] = now + _SLOW_SECONDS
-        thread.calls.put(functools.partial(self._work, thread))
+        with contextlib.suppress(RuntimeError):  # the store has closed
+            thread.submit(self._work, thread)
 
-    def _work(self, thread: BatchThread) -> None:
+    def _work(self, thread: Executor) -> None:
         jobs = []
         with contextlib.suppress(IndexError):
             while True:
@@ -74,7 +55,7 @@ class Pacer(Generic[Job]):
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self.loop.call_soon_threadsafe(self._end, thread, _TURNS_BETWEEN)
 
-    def _end(self, thread: BatchThread, turns: int) -> None:
+    def _end(self, thread: Executor, turns: int) -> None:
         if turns:
             self.loop.call_soon(self._end, thread, turns - 1)
             return

@@ -1,5 +1,6 @@
 """A thread for each call that is running, so that none waits behind another."""
 
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -9,18 +10,26 @@ from typing import Any
 
 
 class Threads(Executor):
-    """It has as many as it has ever needed at once, which max_requests_in_flight bounds.
+    """It has as many as it has ever needed at once, up to `most`. The first starts at once, as
+    there may be none to be had later.
 
-    From Python 3.12 on, ThreadPoolExecutor loses count of its idle threads, and starts more until
-    it has its maximum.
+    ThreadPoolExecutor would not do. It takes no work once the main thread has ended, and from
+    Python 3.12 on it loses count of its idle threads, and starts more until it has its maximum.
     """
 
-    def __init__(self, name: str) -> None:
-        self._name, self._lock, self._closed = name, threading.Lock(), False
+    def __init__(self, name: str, most: float = math.inf) -> None:
+        """Without `most`, max_requests_in_flight bounds their number."""
+        self._name, self._most, self._lock, self._closed = name, most, threading.Lock(), False
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._calls = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
+        self._start_one()
+
+    def _start_one(self) -> None:
+        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **named: Any) -> Future[Any]:
         """If no thread can be started, this raises, and the call waits for one of the others."""
@@ -30,16 +39,14 @@ class Threads(Executor):
                 raise RuntimeError("the store has closed")
             self._calls.put((future, partial(function, *args, **named)))
             self._unfinished += 1
-            while len(self._threads) < self._unfinished:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            while len(self._threads) < min(self._unfinished, self._most):
+                self._start_one()
         return future
 
     def _serve(self) -> None:
         while job := self._calls.get():
             _run(*job)
-            del job  # it holds the uploads
+            del job  # it leads to the uploads and the engine
             with self._lock:
                 self._unfinished -= 1
         self._calls.put(None)  # for the next thread
