@@ -1,7 +1,9 @@
 """The real engine over streams that advance in random order, under a Hypothesis state machine."""
 
 import ctypes
+import time
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from hypothesis.stateful import (
 import warmpix
 from tests.support.images import assert_same_bytes, jpeg, picture, reference, save
 from tests.support.mutations import GUARDS, without
-from tests.support.queued import QueuedDevice, open_engine_on
+from tests.support.queued import QueuedDevice, QueuedStream, open_engine_on
 from tests.support.rigs import download_as_the_service_does
 from warmpix.api.keys import keys_of
 from warmpix.cache.columns import ADDRESS, FIRST, LAST, PARKED
@@ -35,12 +37,27 @@ OUT_OF_REACH = {"lent-wait", "inbox-idle", "placed-wait"}
 TRUNCATED = jpeg(9, 16, 16, quality=95)[:-30]
 
 images = st.integers(0, len(FILES) - 1)
+bitmaps, jpegs = st.integers(0, 4), st.integers(5, len(FILES) - 1)
 streams = st.integers(0, 2)
 consumers = st.none() | streams
 choices = st.integers(0, 5)
 
 
+def take_turns_with(fallback):
+    """Has each caller wait for the thread that it gives files to, so that the two never race."""
+    submit = fallback.submit
+
+    def submit_and_wait(*args):
+        submit(*args)
+        while fallback._unfinished:
+            time.sleep(1e-4)
+
+    fallback.submit = submit_and_wait
+
+
 class CacheMachine(RuleBasedStateMachine):
+    """The steps alone decide what happens: Hypothesis rejects a failure that it cannot repeat."""
+
     engine = None
 
     @initialize(
@@ -53,6 +70,8 @@ class CacheMachine(RuleBasedStateMachine):
         self.engine = open_engine_on(
             self.device, 4 * UNIT, policy, decoder=decoder, pillow_threads=1
         )
+        self.engine._runtime.completions.close()  # `poll` stands in for its thread
+        take_turns_with(self.engine._runtime.fallback)
         self.streams = [self.device.new_stream() for _ in range(3)]
         self.kept = []  # (what keeps it alive, address, pixels, the stream it is valid on)
         self.wrong = []
@@ -135,9 +154,21 @@ class CacheMachine(RuleBasedStateMachine):
     def stall(self, stream):
         self.device.stall(self.streams[stream])
 
+    @rule(bitmap=bitmaps, photo=jpegs)
+    def replace_a_late_upload(self, bitmap, photo):
+        """Separate steps seldom give up an image's room while its write is still queued."""
+        self.device.stall(self.engine._runtime.fallback.stream)
+        self.add(bitmap)
+        self.clear()
+        self.add(photo)
+
     @rule(steps=st.sampled_from([1, 3, 10, 1000]))
     def advance(self, steps):
         self.device.advance(steps)
+
+    @rule()
+    def poll(self):
+        self.engine._runtime.completions.poll()
 
     @invariant()
     def no_read_saw_a_wrong_byte(self):
@@ -187,6 +218,22 @@ def explore(examples):
     run_state_machine_as_test(CacheMachine, settings=limits)
 
 
+def streams_given_work(pause):
+    with mock.patch.object(QueuedStream, "put", autospec=True, side_effect=QueuedStream.put) as put:
+        machine = CacheMachine()
+        machine.open(0, "lru", "cuda")
+        for image in range(len(FILES)):
+            machine.lease(image, 0, 1, keep=False)
+        machine.advance(1000)
+        time.sleep(pause)
+        machine.teardown()
+    return [call.args[0].id for call in put.call_args_list]
+
+
+def test_the_clock_does_not_change_a_run():
+    assert streams_given_work(pause=0) == streams_given_work(pause=0.05)
+
+
 def test_no_order_of_the_streams_gives_a_wrong_byte():
     explore(200)
 
@@ -194,4 +241,4 @@ def test_no_order_of_the_streams_gives_a_wrong_byte():
 @pytest.mark.parametrize("guard", [guard for guard in GUARDS if guard not in OUT_OF_REACH])
 def test_the_machine_notices_a_missing_guard(guard):
     with without(guard), pytest.raises(AssertionError):
-        explore(3000)
+        explore(1000)  # few enough that a miss is reported as such, and not as a timeout

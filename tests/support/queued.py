@@ -1,7 +1,8 @@
 """A device whose streams are queues, advanced in seeded random order.
 
 Nothing runs until a test says so or the host waits. Freed memory is overwritten, at the point
-where a GPU could hand it to someone else.
+where a GPU could hand it to someone else. So is fresh memory, which could hold the very pixels that
+an earlier run left there.
 """
 
 import ctypes
@@ -10,6 +11,8 @@ import random
 import threading
 from collections import deque
 from unittest import mock
+
+import numpy as np
 
 import warmpix
 from tests.support.emulated import EmulatedDevice
@@ -132,6 +135,11 @@ class QueuedDevice(EmulatedDevice):
         self._everything.append(memory)
         return lambda: memory.fill(POISON)
 
+    def reserve(self, size):
+        address = super().reserve(size)
+        ctypes.memset(address, POISON, size)
+        return address
+
     def unreserve(self, address):
         self._poison(address, self._reserved)()
 
@@ -139,8 +147,9 @@ class QueuedDevice(EmulatedDevice):
         stream.put(self._poison(address, self._allocated))
 
     def host_memory(self, size):
-        self._everything.append(super().host_memory(size))
-        return self._everything[-1]
+        memory = np.full(size, POISON, np.uint8)
+        self._everything.append(memory)
+        return memory
 
     def copy(self, target, source, size, stream):
         stream.put(lambda: ctypes.memmove(target, source, size))
