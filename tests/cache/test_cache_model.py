@@ -22,14 +22,15 @@ from tests.support.images import assert_same_bytes, jpeg, picture, reference, sa
 from tests.support.mutations import GUARDS, without
 from tests.support.queued import QueuedDevice, QueuedStream, open_engine_on
 from tests.support.rigs import download_as_the_service_does
+from tests.support.waiting import wait_until
 from warmpix.api.keys import keys_of
 from warmpix.cache.columns import ADDRESS, FIRST, LAST, PARKED
 from warmpix.device import Scratch, switch_stream
 
 UNIT = 16 * 16 * 3
 # Bitmaps are uploaded on one stream and JPEGs decoded on another. The last never fits.
-FILES = [save(picture(n, 16, 16 * units), "BMP") for n, units in enumerate([1, 1, 2, 3, 5])]
-FILES += [jpeg(n, 16, 16 * units, optimize=True) for n, units in enumerate([1, 1, 2])]
+BITMAPS = [save(picture(n, 16, 16 * units), "BMP") for n, units in enumerate([1, 1, 2, 3, 5])]
+FILES = BITMAPS + [jpeg(n, 16, 16 * units, optimize=True) for n, units in enumerate([1, 1, 2])]
 PIXELS = [reference(data).tobytes() for data in FILES]
 KEYS = [warmpix.Key.of(data) for data in FILES]
 # These need larger images, more JPEGs in a row, or workers. test_hazards.py has their scenarios.
@@ -37,7 +38,8 @@ OUT_OF_REACH = {"lent-wait", "inbox-idle", "placed-wait"}
 TRUNCATED = jpeg(9, 16, 16, quality=95)[:-30]
 
 images = st.integers(0, len(FILES) - 1)
-bitmaps, jpegs = st.integers(0, 4), st.integers(5, len(FILES) - 1)
+bitmaps = st.integers(0, len(BITMAPS) - 1)
+jpegs = st.integers(len(BITMAPS), len(FILES) - 1)
 streams = st.integers(0, 2)
 consumers = st.none() | streams
 choices = st.integers(0, 5)
@@ -49,8 +51,7 @@ def take_turns_with(fallback):
 
     def submit_and_wait(*args):
         submit(*args)
-        while fallback._unfinished:
-            time.sleep(1e-4)
+        wait_until(lambda: not fallback._unfinished, pause=1e-4)
 
     fallback.submit = submit_and_wait
 

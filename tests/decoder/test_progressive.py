@@ -9,9 +9,9 @@ from PIL import Image
 
 import warmpix
 from tests.decoder.test_kernels import JFIF, adobe, check
-from tests.engine.test_stopping import wait_until
 from tests.support.images import assert_same, exif_with, jpeg, picture, reference, save
 from tests.support.progressive_writer import Scan, random_script, write_progressive
+from tests.support.waiting import wait_until
 from warmpix.api.interrupts import stopping_when
 from warmpix.device.flags import await_flag
 

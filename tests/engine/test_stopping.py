@@ -4,7 +4,6 @@ import faulthandler
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 
 import warmpix
 from tests.support.images import assert_same, jpeg, picture, reference, save
+from tests.support.waiting import wait_until
 from tests.support.workers import before_each_decode
 from warmpix.api.interrupts import stopping_when
 from warmpix.engine import fallback
@@ -33,13 +33,6 @@ def pillow(monkeypatch):
     before_each_decode(monkeypatch, hold)
     yield hold
     hold.go_on.set()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_hits_do_not_wait_for_other_keys_decodes(open_engine, device, pillow, tmp_path):

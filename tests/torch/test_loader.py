@@ -11,10 +11,10 @@ import pytest
 
 import warmpix
 from tests.conftest import GPU
-from tests.engine.test_stopping import wait_until
 from tests.support.images import assert_same, jpeg
 from tests.support.pipeline import expected_batch
 from tests.support.server import Server
+from tests.support.waiting import wait_until
 
 torch = pytest.importorskip("torch")
 
