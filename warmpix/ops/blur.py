@@ -43,7 +43,7 @@ def _blurred_lines(
         yield band, total
 
 
-@pixel_op(spare=4, taps=lambda ratio, down, across: 2 * (down + across + 1))
+@pixel_op(spare=4, taps=lambda ratio, down, across, *_: 2 * (down + across + 1))
 def blur(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
     """torchvision's, with the values of `blur_values`."""
     (ratio, down, across), pixels = op["values"][:3].tolist(), as_pixels(image).copy()
@@ -68,7 +68,7 @@ def pillow_blur_values(sigmas: Any) -> tuple[Any, ...]:
 
 @pixel_op(
     spare=1,
-    taps=lambda sigma, reach, weight: 6 * (2 * reach + 3),
+    taps=lambda sigma, reach, weight, *_: 6 * (2 * reach + 3),
     probes=((0, pillow_blur_values(1.7)),),
 )
 def pillow_blur(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:

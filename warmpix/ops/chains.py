@@ -18,7 +18,7 @@ _TAPS_OF_PIXEL = 256  # that count as one more pixel
 _MOST_BLOCKS = 256
 
 
-def plan_chains(ops: Records, counts: Ints, modes: Ints) -> tuple[Records, Ints]:
+def plan_chains(ops: Records, counts: Ints) -> tuple[Records, Ints]:
     """Makes a chain of each `counts` of the ops. Also returns the bytes that each needs.
 
     The chains lack their sources, and their other addresses count from the start of those bytes.
@@ -27,18 +27,17 @@ def plan_chains(ops: Records, counts: Ints, modes: Ints) -> tuple[Records, Ints]
     height, width = ops["size"].T.astype(np.int64)
     area = height * width
     work = area * (1 + ops["taps"] // _TAPS_OF_PIXEL)
-    needs = area, work, area * ops["spare"], height + width
-    area, work, spare, edge = np.maximum.reduceat(needs, firsts, axis=1)
+    size = area * CHANNELS[ops["modes"][:, 1]]
+    needs = size, work, size * ops["spare"], height + width
+    size, work, spare, edge = np.maximum.reduceat(needs, firsts, axis=1)
     blocks = np.where(work > _LARGE, np.minimum(work // _PIXELS_OF_BLOCK, _MOST_BLOCKS), 1)
-    channels = CHANNELS[modes]
-    spare = np.maximum(np.maximum(spare * channels, 4 * edge), _SPARE_OF_BLOCK * blocks)
-    image = aligned(area * channels)
+    spare = np.maximum(np.maximum(spare, 4 * edge), _SPARE_OF_BLOCK * blocks)
+    image = aligned(size)
     images = image * np.minimum(counts, 2)
     sizes = images + aligned(spare)
     chains["target"] = starts = sizes.cumsum() - sizes
     chains["other"], chains["spare"] = starts + image, starts + images
-    chains["mode"], chains["blocks"] = modes, blocks
-    chains["first_op"], chains["ops"] = firsts, counts
+    chains["first_op"], chains["ops"], chains["blocks"] = firsts, counts, blocks
     return chains, sizes
 
 
@@ -65,10 +64,10 @@ def on_device(launcher: Launcher, chains: Records, ops: Records) -> None:
             launcher.kernels["run_chains"](launcher.stream, blocks, *tables, len(chains), turn)
 
 
-def run_references(pixels: Bytes, chain: np.void, ops: Records, checkpoint: Checkpoint) -> Bytes:
-    """Takes an image in host memory through the chain's part of `ops`."""
-    image = as_image(pixels, chain["mode"])
-    for op in ops_of(chain, ops):
+def run_references(pixels: Bytes, ops: Records, checkpoint: Checkpoint) -> Bytes:
+    """Takes an image through one chain's ops. It and their inputs are in host memory."""
+    image = as_image(pixels, ops["modes"][0, 0])
+    for op in ops:
         checkpoint()
         image = OPS[op["kind"]].reference(image, op, checkpoint)
     return as_pixels(image)
@@ -77,6 +76,6 @@ def run_references(pixels: Bytes, chain: np.void, ops: Records, checkpoint: Chec
 def on_host(checkpoint: Checkpoint, chains: Records, ops: Records) -> None:
     for chain in chains:
         own = ops_of(chain, ops)
-        source = pixels_at(chain["source"], own["sides"][0], chain["mode"])
-        target = pixels_at(chain["target"], own["size"][-1], chain["mode"])
-        target[:] = run_references(source, chain, ops, checkpoint)
+        source = pixels_at(chain["source"], own["sides"][0], own["modes"][0, 0])
+        target = pixels_at(chain["target"], own["size"][-1], own["modes"][-1, 1])
+        target[:] = run_references(source, own, checkpoint)

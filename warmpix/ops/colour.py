@@ -1,4 +1,7 @@
-"""Pillow's operations on colours. Each takes one value, or none, and leaves alpha as it is."""
+"""Pillow's operations on colours.
+
+`lookup` and `recolour` may change the mode. The others take one value, or none, and keep alpha.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from warmpix.ops.op import Checkpoint, PixelOp, pixel_op
+from warmpix.core.images import CHANNELS, MODES
+from warmpix.ops.op import KERNEL_SOURCE, Checkpoint, PixelOp, pixel_op
+from warmpix.ops.pixels import as_image, as_pixels, input_of
+
+RECOLOURINGS = tuple(name.lower() for name in KERNEL_SOURCE.enum("Recolouring"))
 
 _LEVELS = np.arange(256)
 
@@ -85,3 +92,29 @@ def autocontrast(image: Image.Image, _: float) -> Image.Image:
 @_colour_op()
 def equalize(image: Image.Image, _: float) -> Image.Image:
     return ImageOps.equalize(image)
+
+
+@pixel_op(probes=tuple((RECOLOURINGS.index(way), ()) for way in ("to_hsv", "from_hsv")))
+def recolour(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
+    """Converts RGB or RGBA to L or LA, or between RGB and HSV, which has the mode RGB here.
+
+    Its variant is a place in RECOLOURINGS.
+    """
+    way = RECOLOURINGS[op["variant"]]
+    if way == "grey":
+        return image.convert(MODES[op["modes"][1]])
+    if way == "to_hsv":
+        return as_image(as_pixels(image.convert("HSV")), "RGB")
+    return as_image(as_pixels(image), "HSV").convert("RGB")
+
+
+@pixel_op(takes_indices=True, input_sizes=lambda op: (256 * CHANNELS[op["modes"][1]],))
+def lookup(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
+    """Makes each channel of the result by a table, from the source's channel that its value names.
+
+    Its input has 256 bytes for each channel of the result.
+    """
+    pixels, mode = as_pixels(image), op["modes"][1]
+    tables, origins = input_of(op, 0, CHANNELS.item(mode), 256), op["values"].astype(int)
+    planes = [table[pixels[..., origin]] for table, origin in zip(tables, origins, strict=False)]
+    return as_image(np.dstack(planes), mode)

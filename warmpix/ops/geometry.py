@@ -19,13 +19,13 @@ def padded_places(first: int, count: int, length: int, padding: Any) -> NDArray[
     return np.pad(np.arange(length), (before, after), padding, **more)[first + before :][:count]
 
 
-@pixel_op(moves=True)
+@pixel_op(takes_indices=True)
 def flip(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
     """Reverses the axis that is its variant."""
     return image.transpose(_FLIPS[op["variant"]])
 
 
-@pixel_op(moves=True)
+@pixel_op(takes_indices=True)
 def crop(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
     """Cuts `size` out at (top, left). Its variant is the padding beyond the image."""
     pixels, corner = as_pixels(image), op["values"][:2].astype(int).tolist()
@@ -35,3 +35,9 @@ def crop(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image
         outside, pixels = places == pixels.shape[axis], pixels.take(places, axis, mode="clip")
         pixels.swapaxes(0, axis)[outside] = fill_of(op["fill"], pixels.shape[2])
     return as_image(pixels, image.mode)
+
+
+@pixel_op(takes_indices=True)
+def transpose(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
+    """Turns an image, or mirrors it in a diagonal. Its variant is an `Image.Transpose`, 2 to 6."""
+    return image.transpose(Image.Transpose(int(op["variant"])))

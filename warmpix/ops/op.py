@@ -48,18 +48,21 @@ FILTERS, ARITHMETICS, PADDINGS = (
 class PixelOp(NamedTuple):
     """An operation from one image of bytes to another. A record of type OP holds its arguments.
 
-    moves: whether it takes pixels to other places. If not, it leaves a palette's indices alone.
+    takes_indices: whether it applies to a palette's indices. If not, it leaves them alone.
     spare: bytes of working memory for each value of its result.
-    taps: from its values, how many pixels it reads for each that it makes, if those are many.
+    taps: from its values, how many pixels it reads for each that it makes, if those are many. It
+        may be given more values than the op uses.
+    input_sizes: from its record, the bytes that it reads at each of `inputs` that is not zero.
     probes: a variant and values for each of its ways that Pillow's compiler could round otherwise.
     """
 
     name: str
     kind: int
     reference: Reference
-    moves: bool = False
+    takes_indices: bool = False
     spare: int = 0
     taps: Callable[..., Any] | None = None
+    input_sizes: Callable[[np.void], tuple[int, ...]] = lambda op: ()
     probes: tuple[tuple[int, tuple[float, ...]], ...] = ()
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from warmpix.core.images import CHANNELS, MODES
@@ -14,6 +15,11 @@ def pixels_at(address: Any, sides: Any, mode: Any) -> Bytes:
     """Views an image's memory as (y, x, channel)."""
     shape = (*sides.tolist(), int(CHANNELS[mode]))
     return as_array(View(int(address), shape, np.dtype(np.uint8)))
+
+
+def input_of(op: np.void, number: int, *shape: int, dtype: Any = np.uint8) -> NDArray[Any]:
+    """Views one of an op's further inputs."""
+    return as_array(View(int(op["inputs"][number]), shape, np.dtype(dtype)))
 
 
 def as_image(pixels: Bytes, mode: Any) -> Image.Image:
@@ -38,11 +44,11 @@ def turned_grey(image: Image.Image) -> Image.Image:
 
 
 def pack_colour(colour: Any) -> int:
-    """Makes a record's `fill` of red, green and blue."""
+    """Makes a record's `fill` of red, green, blue and alpha. Without alpha it is transparent."""
     return int.from_bytes(bytes(colour), "little")
 
 
 def fill_of(packed: Any, channels: int) -> tuple[int, ...]:
-    """Gives the pixel that pads an image: the colour's grey in a grey one, and transparent."""
-    colour = tuple(int(packed).to_bytes(3, "little"))
-    return (*(colour if channels >= 3 else [grey_of(*colour)]), 0)[:channels]
+    """Gives the pixel that a record's `fill` stands for: in a grey image, the colour's grey."""
+    *colour, alpha = int(packed).to_bytes(4, "little")
+    return (*(colour if channels >= 3 else [grey_of(*colour)]), alpha)[:channels]

@@ -6,12 +6,14 @@ few for a probe to be sure of. So if any op differs, none that has a probe is tr
 
 import functools
 import warnings
+from typing import Any
 
 import numpy as np
 
 from warmpix.core.images import CHANNELS
 from warmpix.core.interrupts import checkpoint
-from warmpix.device import Device, Scratch, Stream
+from warmpix.device import Device, Stream
+from warmpix.device.base import Bytes, address_of
 from warmpix.ops import chains as kernel
 from warmpix.ops.launcher import Launcher
 from warmpix.ops.op import OP, OPS, Records
@@ -73,27 +75,44 @@ class CheckedChains:
 
     def _compare(self, launcher: Launcher) -> list[str]:
         """Names the ops on which the kernels and Pillow differ, for an image of noise. Blocks."""
-        image = np.random.default_rng(0).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8)
-        ops, stream = _probes(), launcher.stream
-        chains, sizes = kernel.plan_chains(ops, np.ones(len(ops), int), np.zeros(len(ops), int))
+        rng, ops, stream = np.random.default_rng(0), _probes(), launcher.stream
+        image = rng.integers(0, 256, (_SIDE, _SIDE, 3), np.uint8)
+        weights = rng.random(image.size // 4, np.float32)  # whose bytes serve as a second image
+        chains, sizes = kernel.plan_chains(ops, np.ones(len(ops), int))
         results = np.empty(sizes.sum(), np.uint8)
-        with Scratch(self._device, [image.size, results.size], stream) as (source, start):
-            launcher.transfers.upload_array(source, image, stream)
+        scratch, (source, more) = launcher.scratch_with(
+            [image.tobytes(), weights.tobytes()], results.size
+        )
+        with scratch as (_, start):
+            ops["inputs"][:, 0] = more
             kernel.place_chains(chains, source, start)
             kernel.on_device(launcher, chains, ops)
             launcher.transfers.download(results, start, stream)
+        ops["inputs"][:, 0] = address_of(weights)
         differing = (
-            OPS[op["kind"]].name
-            for op, chain in zip(ops, chains, strict=True)
+            OPS[ops["kind"][at]].name
+            for at, chain in enumerate(chains)
             if results[chain["target"] - start :][: image.size].tobytes()
-            != kernel.run_references(image, chain, ops, checkpoint).tobytes()
+            != kernel.run_references(image, ops[at : at + 1], checkpoint).tobytes()
         )
         return list(dict.fromkeys(differing))
 
 
+def _downloaded(launcher: Launcher, address: Any, *shape: int) -> Bytes:
+    array = np.empty(shape, np.uint8)
+    launcher.transfers.download(array, int(address), launcher.stream)
+    return array
+
+
 def _run_in_pillow(launcher: Launcher, chains: Records, ops: Records) -> None:
     for chain in chains:
-        pixels = np.empty((*ops["sides"][chain["first_op"]], CHANNELS[chain["mode"]]), np.uint8)
-        launcher.transfers.download(pixels, int(chain["source"]), launcher.stream)
-        result = kernel.run_references(pixels, chain, ops, checkpoint)
+        own, inputs = kernel.ops_of(chain, ops).copy(), []  # the list keeps the inputs alive
+        for op in own:
+            for number, size in enumerate(OPS[op["kind"]].input_sizes(op)):
+                if address := op["inputs"][number]:
+                    inputs.append(_downloaded(launcher, address, size))
+                    op["inputs"][number] = address_of(inputs[-1])
+        shape = *own["sides"][0], CHANNELS[own["modes"][0, 0]]
+        pixels = _downloaded(launcher, chain["source"], *shape)
+        result = kernel.run_references(pixels, own, checkpoint)
         launcher.transfers.upload_array(int(chain["target"]), result, launcher.stream)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmpix.core.admit import Admit, admit_all
-from warmpix.core.images import ADDRESS, MODE
+from warmpix.core.images import ADDRESS
 from warmpix.device import Scratch, Stream, Transfers
 from warmpix.device.base import Ints
 from warmpix.device.dtypes import name_of
@@ -145,7 +145,7 @@ def _pieces(table: OpTable, rows: Ints, addresses: Ints) -> Records:
     """Completes the outputs of rows whose last images lie at `addresses`."""
     pieces, sides = table.outputs.take(rows), table.sides[rows]
     pieces["source"], pieces["sides"] = addresses[rows], sides
-    pieces["mode"] = table.images[rows, MODE]
+    pieces["mode"] = table.modes[rows]
     pieces["cell"] = np.where(pieces["cell"], pieces["cell"], sides)
     for name in ("cells", "merge", "frames"):
         pieces[name] = np.maximum(pieces[name], 1)

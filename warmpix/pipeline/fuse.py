@@ -19,7 +19,7 @@ _CONSTANT = PADDINGS.index("constant")
 def corners_of(crops: PixelOps) -> Ints:
     """Lists each crop's (top, left)."""
     corners = np.empty_like(crops.size)
-    corners[:, 0], corners[:, 1] = crops.values
+    corners[:, 0], corners[:, 1] = crops.values[:2]
     return corners
 
 
@@ -42,9 +42,11 @@ def _fold_before(before: Entry, resizes: Resizes) -> bool:
     if (at := _places(before.rows, resizes)) is None:
         return False
     axes, corners = resizes.views["axes"], corners_of(before)
-    is_black = before.variant == _CONSTANT and not before.fill
-    if not (is_black or _is_within(corners, before.size, before.sides)):
-        return False
+    is_black = (before.variant == _CONSTANT) & (before.fill == 0)
+    if is_black is not True:
+        is_inside = ((corners >= 0) & (corners + before.size <= before.sides)).all(axis=1)
+        if not (is_black | is_inside).all():
+            return False
     if not _is_within(axes["box_start"][at], axes["box"][at], before.size):
         return False
     axes["box_start"][at] += corners

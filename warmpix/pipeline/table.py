@@ -1,7 +1,7 @@
 """The op table: for each of some images, the ops that make an output of it.
 
 A frontend adds an op to many rows at once, in the order in which they are to be carried out. Lists
-may differ from row to row. The table follows each row's size, so later draws can depend on it.
+may differ from row to row. The table follows each row's size and mode, for later draws to use.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.core.images import SIDES
+from warmpix.core.images import MODE, SIDES
 from warmpix.device.base import Ints
 from warmpix.errors import SourceError, TooLargeError
 from warmpix.ops.convert import Conversion
@@ -29,8 +29,10 @@ class PixelOps(NamedTuple):
     values: tuple[Any, ...]
     sides: Ints  # of the sources
     size: Ints  # of the results
+    modes: tuple[Ints, Ints]  # of the sources and of the results
     variant: Any
-    fill: int
+    fill: Any
+    inputs: Ints | None
 
 
 class Resizes(NamedTuple):
@@ -61,7 +63,7 @@ class OpTable:
     def __init__(self, images: Ints, max_pixels: int) -> None:
         self.images, self.rows = images, np.arange(len(images))
         self._latest = images.copy()
-        self.sides = self._latest[:, SIDES]  # after the ops so far
+        self.sides, self.modes = self._latest[:, SIDES], self._latest[:, MODE]  # after all so far
         self.longest = int(self.sides.max())  # of any image on the way
         self._max_pixels = max_pixels
         self.entries: list[Entry] = []
@@ -77,10 +79,20 @@ class OpTable:
         op: PixelOp,
         *values: Any,
         size: Any = None,
+        mode: Any = None,
         variant: Any = 0,
-        fill: int = 0,
+        fill: Any = 0,
+        inputs: Ints | None = None,
     ) -> None:
-        """Adds a pixel op. `size` is that of its results, if it is another."""
+        """Adds a pixel op. `size` and `mode` are those of its results, if they are others.
+
+        `inputs` has two addresses for each row, of what else the op reads, or zeros. They must be
+        valid on the stream as the sources are, so they cannot be this table's outputs.
+        """
+        before = after = self.modes[rows]
+        if mode is not None:
+            self.modes[rows] = mode
+            after = self.modes[rows]
         sides = results = self.sides.take(rows, 0)
         if size is not None:
             self.sides[rows] = size
@@ -90,7 +102,8 @@ class OpTable:
                 for at in (results.prod(axis=1, dtype=float) > self._max_pixels).nonzero()[0]:
                     height, width = results[at].tolist()
                     self.fail(rows[at], TooLargeError.of_transform(height, width, self._max_pixels))
-        self.entries.append(PixelOps(rows, op, values, sides, results, variant, fill))
+        entry = PixelOps(rows, op, values, sides, results, (before, after), variant, fill, inputs)
+        self.entries.append(entry)
 
     def resize(
         self,

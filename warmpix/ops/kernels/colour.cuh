@@ -1,11 +1,13 @@
-// Pillow's colour operations. Each keeps to Pillow's types and order, and none may be fused. They
-// leave alpha as it is.
+// Pillow's colour operations. Each keeps to Pillow's types and order, and none may be fused. All
+// but `lookup` and `recolour` keep the mode, and leave alpha as it is.
 //
 // An enhancer takes a pixel p away from a base d: int(clamp(d + factor * (p - d))), in float. The
 // base is black for brightness, the pixel's grey for saturation, the mean grey for contrast, and a
 // smoothed image for sharpness.
 
 DEVICE i32 enhanced(i32 base, i32 level, float factor) { return to_level(base + factor * (level - base)); }
+
+enum Recolouring { GREY, TO_HSV, FROM_HSV };
 
 constexpr u32 LEVELS = 3 * 256;  // of all colours
 __shared__ u32 histograms[LEVELS];
@@ -127,18 +129,23 @@ OP(sharpness, 1) {
   });
 }
 
-// To HSV in bytes and back. The hue passes between float and double just as Pillow's does.
-DEVICE u32 hue_shifted(u32 pixel, i32 shift) {
+// To HSV in bytes. The hue passes between float and double just as Pillow's does.
+DEVICE u32 to_hsv(u32 pixel) {
   const i32 red = level_of(pixel, 0), green = level_of(pixel, 1), blue = level_of(pixel, 2);
   const i32 value = max(red, max(green, blue)), chroma = value - min(red, min(green, blue));
-  if (!chroma) return pixel;
+  if (!chroma) return pixel & 0xffff0000;
   const auto share = [&](i32 level) { return (double)((float)(value - level) / (float)chroma); };
   const float sixths = red == value     ? share(blue) - share(green)
                        : green == value ? 2.0 + share(red) - share(blue)
                                         : 4.0 + share(green) - share(red);
   const double turns = sixths / 6.0 + 1.0;
-  const i32 hue = ((i32)((float)(turns < 1.0 ? turns : turns - 1.0) * 255.0) + shift) & 0xff;
-  const i32 saturation = 255 * chroma / value, sector = 6 * hue / 255 % 6, within = 6 * hue % 255;
+  const i32 hue = (float)(turns < 1.0 ? turns : turns - 1.0) * 255.0, saturation = 255 * chroma / value;
+  return each_colour(pixel, 3, [&](u32 c) { return c == 0 ? hue : c == 1 ? saturation : value; });
+}
+
+DEVICE u32 from_hsv(u32 pixel) {
+  const i32 hue = level_of(pixel, 0), saturation = level_of(pixel, 1), value = level_of(pixel, 2);
+  const i32 sector = 6 * hue / 255 % 6, within = 6 * hue % 255;
   const auto dimmed = [&](i32 by) { return (value * (65025 - saturation * by) + 65025 / 2) / 65025; };
   const i32 low = dimmed(255), middle = dimmed(sector % 2 ? within : 255 - within);
   return each_colour(pixel, 3, [&](u32 c) {
@@ -151,6 +158,27 @@ OP(hue, 1) {
   const i32 shift = task.op.values[0];
   task.each_pixel([&](u32 index) {
     const u32 pixel = task.source.at(index);
-    task.target.put(index, task.source.channels < 3 ? pixel : hue_shifted(pixel, shift));
+    if (task.source.channels < 3) return task.target.put(index, pixel);
+    const u32 hsv = to_hsv(pixel);
+    task.target.put(index, from_hsv((hsv & ~0xffu) | ((hsv + shift) & 0xff)));
+  });
+}
+
+OP(recolour, 1) {
+  const i32 way = task.op.variant;
+  task.each_pixel([&](u32 index) {
+    const u32 pixel = task.source.at(index), alpha = task.source.channels == 4 ? level_of(pixel, 3) : 255;
+    task.target.put(index, way == GREY ? grey_of(pixel, 3) | alpha << 8 : way == TO_HSV ? to_hsv(pixel) : from_hsv(pixel));
+  });
+}
+
+OP(lookup, 1) {
+  const u8* const tables = (const u8*)task.op.inputs[0];
+  const u32 channels = task.target.channels;
+  const u32 origins = each_channel(channels, [&](u32 c) { return task.op.values[c]; });
+  task.each_pixel([&](u32 index) {
+    const u32 pixel = task.source.at(index);
+    const auto looked_up = [&](u32 c) { return tables[256 * c + level_of(pixel, level_of(origins, c))]; };
+    task.target.put(index, each_channel(channels, looked_up));
   });
 }

@@ -15,3 +15,15 @@ OP(crop, 1) {
     return source.at(padded(y + top, source.height, padding), padded(x + left, source.width, padding));
   });
 }
+
+OP(transpose, 1) {
+  enum { ROTATE_90 = 2, ROTATE_180, ROTATE_270, TRANSPOSE, TRANSVERSE };
+  const Image source = task.source;
+  const i32 way = task.op.variant;
+  const bool swaps = way != ROTATE_180;
+  const bool from_bottom = way != ROTATE_90 && way != TRANSPOSE, from_right = way != ROTATE_270 && way != TRANSPOSE;
+  task.paint([&](u32 y, u32 x) {
+    const u32 row = swaps ? x : y, column = swaps ? y : x;
+    return source.at(from_bottom ? source.height - 1 - row : row, from_right ? source.width - 1 - column : column);
+  });
+}

@@ -15,10 +15,12 @@ enum Padding { CONSTANT, EDGE, REFLECT, SYMMETRIC };
 struct Op {
   i32 kind, variant;
   i32 sides[2], size[2];  // of the source and of the result
+  i32 modes[2];           // likewise
   i32 spare;              // bytes that it needs for each value of its result
   i32 taps;               // pixels that it reads for each of its result, if those are many
-  i64 fill;               // red, green and blue
-  double values[6];
+  i64 fill;               // red, green, blue and alpha
+  i64 inputs[2];          // addresses of what else it reads, or zero. Only images may be unaligned.
+  double values[8];
 };
 
 struct Image {
@@ -40,13 +42,14 @@ struct Image {
 struct Task {
   const Op& op;
   Image source, target;
-  bool is_palette;
   // Holds what the op asks for, or SPARE_OF_BLOCK bytes for each thread block, or a word for each
   // row and column of the target.
   u8* spare;
   u32 pass, block, blocks;
 
-  DEVICE u32 fill() const { return fill_of(op.fill, source.channels); }
+  DEVICE u32 fill() const {
+    return fill_of(op.fill, source.channels) | (source.channels == 2 ? level_of(op.fill, 3) << 8 : 0);
+  }
 
   // Calls `visit(index)` for this thread's share of the target's pixels.
   template <class Visit>
@@ -65,7 +68,7 @@ struct Task {
 };
 
 template <class Number>
-DEVICE i32 to_level(Number value) { return value <= 0 ? 0 : value >= 255 ? 255 : (i32)value; }
+DEVICE i32 to_level(Number value) { return value >= 255 ? 255 : value > 0 ? (i32)value : 0; }
 
 // The place that stands in for one outside an axis, as in NumPy's pad.
 DEVICE i32 padded(i32 at, i32 length, i32 padding) {

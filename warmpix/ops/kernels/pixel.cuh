@@ -32,7 +32,7 @@ DEVICE u32 turned_grey(u32 pixel, u32 channels) {
   return channels < 3 ? pixel : grey_of(pixel, 3) * 0x010101 | (pixel & 0xff000000);
 }
 
-// Padding is given as red, green and blue. It is their grey in a grey image, and transparent.
+// Padding is given as red, green and blue. It is their grey in a grey image.
 DEVICE u32 fill_of(u32 colour, u32 channels) { return channels < 3 ? grey_of(colour, 3) : colour; }
 
 // Pillow interpolates colours that are multiplied by their alpha, and divides the results.

@@ -24,9 +24,11 @@ struct Warp {
   template <i32 TAPS>
   DEVICE void interpolate() const {
     const u32 channels = source.channels;
+    // Pillow takes the fill for premultiplied already.
+    const auto finished = [&](u32 pixel) { return has_alpha(channels) ? unpremultiplied(pixel, channels) : pixel; };
     task.paint([&](u32 y, u32 x) {
       const double u = a * (x + 0.5) + b * (y + 0.5) + c, v = d * (x + 0.5) + e * (y + 0.5) + f;
-      if (!is_inside(u, v)) return task.fill();
+      if (!is_inside(u, v)) return finished(task.fill());
       const double left = floor(u - 0.5), top = floor(v - 0.5);
       u32 taps[TAPS * TAPS], pixel = 0;
 #pragma unroll
@@ -45,7 +47,7 @@ struct Warp {
         }
         pixel |= (u32)to_level(between(rows, v - 0.5 - top)) << 8 * channel;
       }
-      return has_alpha(channels) ? unpremultiplied(pixel, channels) : pixel;
+      return finished(pixel);
     });
   }
 
@@ -98,7 +100,7 @@ struct Warp {
 OP(warp, 2) {
   const double* m = task.op.values;
   const Warp warp = {task, task.source, task.target, m[0], m[1], m[2], m[3], m[4], m[5]};
-  const i32 filter = task.is_palette ? NEAREST : task.op.variant;
+  const i32 filter = task.op.modes[0] == MODE_P ? NEAREST : task.op.variant;
   if (filter == NEAREST && warp.b == 0 && warp.d == 0) warp.step_along_axes();
   else if (!task.pass) return;
   else if (filter == BILINEAR) warp.interpolate<2>();
