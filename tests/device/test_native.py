@@ -110,6 +110,9 @@ def test_the_views_functions(compared, monkeypatch, pass_rule):
             planned, _ = views.plan(images, spec, *given)
             planned["arithmetic"] = rng.integers(4, size=200)
             views.lay_out(planned)
+            edges = np.sort(rng.random((200, 2, 2)), axis=1) * planned["axes"]["box"][:, None]
+            views.set_regions(planned, edges.reshape(-1, 4))
+            views.lay_out(planned)
     assert compared == {"plan_views", "schedule_views", "draw_boxes", "fill_uniform"}
 
 

@@ -1,16 +1,20 @@
 """The op table's ops against the Pillow calls that they stand for."""
 
 import itertools
+import platform
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from tests.support.tables import MIXABLE, SIZES, SPREAD, Call, assert_like_pillow, noise, resized
-from warmpix.ops import colour, geometry, warp
+from warmpix.ops import blur, colour, compose, geometry, warp
 from warmpix.ops.op import FILTERS, PADDINGS
 from warmpix.ops.pixels import pack_colour
 from warmpix.pipeline.fuse import fuse
+
+if platform.machine() == "x86_64":  # or a wrong kernel would hide behind the route through Pillow
+    pytestmark = pytest.mark.filterwarnings("error:this host's Pillow rounds")
 
 
 def pick(rng, choices):
@@ -84,7 +88,80 @@ def resize(rng, image):
     return resized(image, tuple(rng.integers(1, 50, 2).tolist()), pick(rng, FILTERS))
 
 
-DRAWS = [lookup, grey, to_hsv, from_hsv, transpose, crop, affine]
+def resize_region(rng, image):
+    """Some edges are whole numbers, and some regions have the result's size, or no width."""
+    edges = np.sort(rng.uniform(-0.2, 1.2, (2, 2)).clip(0, 1), axis=0) * image.size[::-1]
+    edges = edges.round(pick(rng, [0, 0, 1, 9]))
+    own = np.maximum(edges[1] - edges[0], 1).astype(int)[::-1]
+    size = np.where(rng.random(2) < 0.3, own, rng.integers(1, 50, 2))
+    return resized(image, tuple(size.tolist()), pick(rng, FILTERS), edges.ravel().tolist())
+
+
+def perspective(rng, image):
+    tilt = pick(rng, [0, 0.2, 2]) / max(image.size)  # the last may bring the horizon in
+    matrix = rng.normal((1, 0, 0, 0, 1, 0, 0, 0), (*(0.2, 0.2, 2) * 2, tilt, tilt)).tolist()
+    return transformed(rng, image, warp.perspective, Image.Transform.PERSPECTIVE, matrix)
+
+
+def reduce(rng, image):
+    factors = 1, 1, 2, 2, 3, 3, 4, 5, 7, 23, 100
+    down = pick(rng, factors)
+    across = pick(rng, [down, pick(rng, factors)])
+    return Call(geometry.reduce, image.reduce((across, down)), (down, across))
+
+
+def any_radii(rng, image):
+    radii = [0, 1, 2, *rng.uniform(0, 4, 4).tolist(), 0.01 if image.size == SPREAD else 70.3]
+    across = pick(rng, radii)
+    return across, pick(rng, [across, pick(rng, radii), pick(rng, radii)])
+
+
+def gaussian_blur(rng, image):
+    radii = any_radii(rng, image)
+    result = image.filter(ImageFilter.GaussianBlur(radii))
+    return Call(blur.pillow_blur, result, blur.gaussian_blur_values(*radii))
+
+
+def box_blur(rng, image):
+    radii = any_radii(rng, image)
+    result = image.filter(ImageFilter.BoxBlur(radii))
+    return Call(blur.pillow_blur, result, blur.box_blur_values(*radii))
+
+
+def convolve(rng, image):
+    """Tenths give many sums that are nearly whole, where the order of the terms shows."""
+    side = pick(rng, [3, 5])
+    own = ImageFilter.Kernel((side, side), rng.integers(-2, 4, side * side).tolist(), 10, 0.5)
+    named = ImageFilter.SMOOTH_MORE, ImageFilter.EMBOSS, ImageFilter.DETAIL, ImageFilter.BLUR
+    kernel = pick(rng, [own, pick(rng, named)])
+    (side, _), divisor, offset, weights = kernel.filterargs
+    inputs = [np.array(weights, np.float32)]
+    return Call(blur.convolve, image.filter(kernel), (side, divisor, offset), inputs=inputs)
+
+
+def blend(rng, image):
+    other, alpha = noise(rng, image.mode, image.size), pick(rng, [0, 1, 0.3, 0.6, -0.7, 1.6])
+    return Call(compose.blend, Image.blend(other, image, alpha), [alpha], inputs=[other])
+
+
+def paste(rng, image):
+    sides = np.array(image.size)
+    width, height = size = tuple(rng.integers(1, sides + 5).tolist())
+    left, top = rng.integers(-sides // 2, sides // 2 + 2).tolist()
+    inputs = [pick(rng, [None, noise(rng, mode, size)]) for mode in (image.mode, "L")]
+    (fill, ink), result = any_fill(rng, image.mode), image.copy()
+    result.paste(inputs[0] or ink, (left, top, left + width, top + height), inputs[1])
+    return Call(compose.paste, result, (top, left, height, width), fill=fill, inputs=inputs)
+
+
+def put_band(rng, image):
+    bands, channel = list(image.split()), int(rng.integers(len(image.mode)))
+    bands[channel] = band = noise(rng, "L", image.size)
+    return Call(compose.put_band, Image.merge(image.mode, bands), [channel], inputs=[band])
+
+
+DRAWS = [lookup, grey, to_hsv, from_hsv, transpose, crop, affine, perspective, reduce]
+DRAWS += [gaussian_blur, box_blur, convolve, blend, paste, put_band, resize_region]
 
 
 def case_of(rng, image, draws):
@@ -115,6 +192,11 @@ def test_ops_and_resizes_follow_a_change_of_mode(engine, sizes):
     assert_like_pillow(engine, cases)
 
 
+def test_a_large_image_is_reduced(engine):
+    image = noise(np.random.default_rng(2), "LA", (1501, 751))
+    assert_like_pillow(engine, [[image, Call(geometry.reduce, image.reduce(2), (2, 2))]])
+
+
 def test_a_palettes_indices_are_looked_up(engine):
     rng = np.random.default_rng(2)
     image, tables = noise(rng, "P", (9, 7)), rng.integers(256, size=(3, 256), dtype=np.uint8)
@@ -131,3 +213,44 @@ def test_a_crop_and_a_flip_with_columns_fold_into_a_resize(engine):
         cut = Call(geometry.crop, image.crop((left, 2, 31, 25)), (2, left), *how)
         cases.append([image, cut, *case_of(rng, cut.result, [resize, flip])[1:]])
     assert len(fuse(assert_like_pillow(engine, cases).entries)) == 1
+
+
+def test_a_region_keeps_to_the_crop_that_folds_into_its_resize(engine):
+    rng, cases = np.random.default_rng(4), []
+    for mode, left in itertools.product(MIXABLE * 8, (3, -3)):
+        image = noise(rng, mode, (40, 30))
+        cut = Call(geometry.crop, image.crop((left, 2, 31, 25)), (2, left))
+        cases.append([image, cut, *case_of(rng, cut.result, [resize_region, flip])[1:]])
+    assert len(fuse(assert_like_pillow(engine, cases).entries)) == 1
+
+
+@pytest.mark.parametrize("right", [20, 20 - 1e-9, 19.5])
+def test_a_region_that_keeps_the_size_is_not_taken_for_a_copy(engine, right):
+    rng, cases = np.random.default_rng(5), []
+    for mode, filter in itertools.product(MIXABLE, FILTERS):
+        first = resized(image := noise(rng, mode, (31, 9)), (20, 12), "nearest")
+        cases.append([image, first, resized(first.result, (20, 12), filter, (0, 0, 12, right))])
+    assert_like_pillow(engine, cases)
+
+
+def test_regions_of_tall_images_take_pillows_order_of_passes(engine):
+    rng = np.random.default_rng(6)
+    images = [noise(rng, mode, (5, 900)) for mode in MIXABLE * 8]
+    assert_like_pillow(engine, [[image, resize_region(rng, image)] for image in images])
+
+
+@pytest.mark.parametrize("values_of", [blur.gaussian_blur_values, blur.box_blur_values])
+def test_blurs_have_plain_values_or_none(values_of):
+    assert {type(value) for value in values_of(1.5, 1000.0)} == {int, float}
+    for radius in -1.0, 1001.0, float("inf"), float("nan"):
+        assert values_of(radius, 1.0) is values_of(1.0, radius) is None
+
+
+def test_ops_with_inputs_go_through_a_pillow_that_rounds_otherwise(kernels, monkeypatch):
+    usual = Image.blend
+    monkeypatch.setattr(Image, "blend", lambda *args: usual(*args).point(lambda level: level | 1))
+    rng, cases = np.random.default_rng(7), []
+    for mode, draw in itertools.product(MIXABLE * 3, [lookup, convolve, paste, put_band, grey]):
+        cases.append(case_of(rng, noise(rng, mode, (13, 8)), [draw, blend, draw]))
+    with pytest.warns(RuntimeWarning, match="Pillow rounds .*blend.* otherwise"):
+        assert_like_pillow(kernels, cases)

@@ -48,7 +48,7 @@ def resized(image, size, filter, region=None):
 
 
 def _described(image):
-    return image.height, image.width, MODES.index(image.mode.replace("HSV", "RGB"))
+    return image.height, image.width, MODES.index(image.mode)
 
 
 def _add(table, rows, calls, place):
@@ -56,8 +56,8 @@ def _add(table, rows, calls, place):
     sizes, first = described[:, :2].copy(), calls[0]
     if isinstance(first, Resize):
         filters = np.array([FILTERS.index(call.filter) for call in calls])
-        more = {"regions": np.array([c.region for c in calls], float)} if first.region else {}
-        table.resize(rows, ResizeSpec(), sizes=sizes, filters=filters, **more)
+        regions = first.region and np.array([call.region for call in calls], float)
+        table.resize(rows, ResizeSpec(), sizes=sizes, filters=filters, regions=regions)
         return
     table.add(
         rows,

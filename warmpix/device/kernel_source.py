@@ -13,7 +13,7 @@ import numpy as np
 
 _PRELUDE = Path(__file__).parent / "kernels" / "prelude.cuh"
 _SCALARS = {f"{kind}{8 * size}": f"{kind}{size}" for kind in "ui" for size in (1, 2, 4, 8)}
-_SCALARS["double"] = "f8"
+_SCALARS |= {"float": "f4", "double": "f8"}
 
 OPTIONS = ("--std=c++17", "--fmad=false")  # fused multiply-adds would round unlike Pillow
 

@@ -1,6 +1,6 @@
-"""Two Gaussian blurs. kernels/blur.cuh states their arithmetic."""
+"""Blurs and convolution. kernels/blur.cuh states their arithmetic."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,12 @@ from PIL import Image, ImageFilter
 
 from warmpix.ops.geometry import padded_places
 from warmpix.ops.op import KERNEL_SOURCE, Checkpoint, Floats, pixel_op
-from warmpix.ops.pixels import as_image, as_pixels
+from warmpix.ops.pixels import as_image, as_pixels, input_of
 
 MAX_BLUR_REACH = KERNEL_SOURCE.constant("MAX_BLUR_REACH")
 
 _SIGMAS = 6.5  # beyond which a tap weighs less than 2^-30 of the centre's
-_LARGEST_SIGMA = 1000
+_LARGEST_RADIUS = 1000  # of Pillow's blurs, as the kernel reads each tap of a box
 _BAND = 1 << 16  # pixels that NumPy works on at once
 
 
@@ -45,7 +45,7 @@ def _blurred_lines(
 
 @pixel_op(spare=4, taps=lambda ratio, down, across, *_: 2 * (down + across + 1))
 def blur(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
-    """torchvision's, with the values of `blur_values`."""
+    """torchvision's Gaussian blur, with the values of `blur_values`."""
     (ratio, down, across), pixels = op["values"][:3].tolist(), as_pixels(image).copy()
     columns = np.empty(pixels.swapaxes(0, 1).shape, np.float32)
     for band, blurred in _blurred_lines(pixels, ratio, int(across), checkpoint):
@@ -55,22 +55,70 @@ def blur(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image
     return as_image(pixels, image.mode)
 
 
-def pillow_blur_values(sigmas: Any) -> tuple[Any, ...]:
-    """Works out sigma, and the reach and weight of each box. All is in float, as in Pillow."""
-    sigmas = np.minimum(abs(sigmas), _LARGEST_SIGMA).astype(np.float32)
-    variance = sigmas * sigmas / 3  # of one box
-    length = np.sqrt(12 * variance.astype(np.float64) + 1).astype(np.float32)
-    whole = np.floor((length - 1) / 2)
+def _box(radius: Any) -> tuple[Any, Any]:
+    """Works out the reach and weight of a box. As in Pillow, its radius is a float32, or many."""
+    return np.floor(radius), np.floor((1 << 24) / (2 * radius + 1))
+
+
+def _gaussian_box(sigma: Any) -> tuple[Any, Any]:
+    """Like `_box`, for each of the three that make a Gaussian blur."""
+    variance = sigma * sigma / 3
+    whole = np.floor((np.float32(np.sqrt(12 * np.float64(variance) + 1)) - 1) / 2)
     part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance)
-    radius = whole + part / (6 * (variance - (whole + 1) * (whole + 1)))
-    return sigmas, radius.astype(np.int64), np.trunc(np.float32(1 << 24) / (2 * radius + 1))
+    return _box(whole + part / (6 * (variance - (whole + 1) * (whole + 1))))
+
+
+def pillow_blur_values(sigmas: Any) -> tuple[Any, ...]:
+    """Gives `pillow_blur`'s values for an array of round Gaussian blurs."""
+    sigmas = np.minimum(abs(sigmas), _LARGEST_RADIUS).astype(np.float32)
+    return 3, *(sigmas, *_gaussian_box(sigmas)) * 2
+
+
+def _values_of_one(
+    boxes: int, box_of: Callable[[Any], tuple[Any, Any]], across: float, down: float
+) -> tuple[float, ...] | None:
+    if not (0 <= across <= _LARGEST_RADIUS and 0 <= down <= _LARGEST_RADIUS):
+        return None
+    first = across, *map(int, box_of(np.float32(across)))
+    second = first if down == across else (down, *map(int, box_of(np.float32(down))))
+    return boxes, *first, *second
+
+
+def gaussian_blur_values(across: float, down: float) -> tuple[float, ...] | None:
+    """Gives `pillow_blur`'s values for a GaussianBlur, or None for radii that it does not take."""
+    return _values_of_one(3, _gaussian_box, across, down)
+
+
+def box_blur_values(across: float, down: float) -> tuple[float, ...] | None:
+    """Gives `pillow_blur`'s values for a BoxBlur, or None for radii that it does not take."""
+    return _values_of_one(1, _box, across, down)
 
 
 @pixel_op(
     spare=1,
-    taps=lambda sigma, reach, weight, *_: 6 * (2 * reach + 3),
+    taps=lambda *values: values[0] * (2 * (values[2] + values[5]) + 6),
     probes=((0, pillow_blur_values(1.7)),),
 )
 def pillow_blur(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
-    """Pillow's, with the values of `pillow_blur_values`."""
-    return image.filter(ImageFilter.GaussianBlur(float(op["values"][0])))
+    """Pillow's GaussianBlur or BoxBlur.
+
+    Its values are the boxes for each axis, and then a radius, reach and weight across, and down.
+    """
+    boxes, across, _, _, down, *_ = op["values"].tolist()
+    kind = ImageFilter.BoxBlur if boxes == 1 else ImageFilter.GaussianBlur
+    return image.filter(kind((across, down)))
+
+
+@pixel_op(
+    taps=lambda side, *_: side * side,
+    input_sizes=lambda op: (4 * int(op["values"][0]) ** 2,),
+    probes=((0, (5, 13, 0)),),
+)
+def convolve(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
+    """Pillow's ImageFilter.Kernel, with the values (side, divisor, offset). The side is 3 or 5.
+
+    Its input has the weights, as float32.
+    """
+    side, (divisor, offset) = int(op["values"][0]), op["values"][1:3].tolist()
+    weights = input_of(op, 0, side * side, dtype=np.float32).tolist()
+    return image.filter(ImageFilter.Kernel((side, side), weights, divisor, offset))

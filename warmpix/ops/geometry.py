@@ -1,4 +1,4 @@
-"""The ops that move whole pixels."""
+"""The ops that move whole pixels, or average cells of them."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from warmpix.ops.op import PADDINGS, Checkpoint, pixel_op
 from warmpix.ops.pixels import as_image, as_pixels, fill_of
 
 _FLIPS = Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.FLIP_LEFT_RIGHT
+_LARGEST_CELL = 1 << 24
 
 
 def padded_places(first: int, count: int, length: int, padding: Any) -> NDArray[Any]:
@@ -41,3 +42,13 @@ def crop(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image
 def transpose(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
     """Turns an image, or mirrors it in a diagonal. Its variant is an `Image.Transpose`, 2 to 6."""
     return image.transpose(Image.Transpose(int(op["variant"])))
+
+
+@pixel_op(taps=lambda down, across, *_: np.minimum(down * across, _LARGEST_CELL))
+def reduce(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
+    """Averages cells of (down, across) pixels, which must be fewer than 2^24 within the image.
+
+    Those at the far edges may be partial, so `size` is rounded up.
+    """
+    down, across = op["values"][:2].astype(int).tolist()
+    return image.copy() if down == across == 1 else image.reduce((across, down))

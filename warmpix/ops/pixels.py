@@ -52,3 +52,9 @@ def fill_of(packed: Any, channels: int) -> tuple[int, ...]:
     """Gives the pixel that a record's `fill` stands for: in a grey image, the colour's grey."""
     *colour, alpha = int(packed).to_bytes(4, "little")
     return (*(colour if channels >= 3 else [grey_of(*colour)]), alpha)[:channels]
+
+
+def ink_of(packed: Any, image: Image.Image) -> int | tuple[int, ...]:
+    """Gives a record's `fill` as Pillow takes a colour for that image."""
+    fill = fill_of(packed, len(image.getbands()))
+    return fill if len(fill) > 1 else fill[0]

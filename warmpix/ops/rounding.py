@@ -53,8 +53,8 @@ class CheckedChains:
             if self._differing:
                 warnings.warn(
                     f"this host's Pillow rounds {', '.join(self._differing)} otherwise than the "
-                    "GPU. To match it, images that draw an enhancer, hue, pillow_blur or a "
-                    "smooth warp are augmented by Pillow, which is far slower",
+                    "GPU. To match it, images that take an enhancer, a blend, HSV, one of its "
+                    "filters or a smooth warp are augmented by Pillow, which is far slower",
                     RuntimeWarning,
                     stacklevel=1,
                 )

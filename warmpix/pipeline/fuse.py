@@ -73,7 +73,8 @@ def _fold_after(resizes: Resizes, after: Entry) -> bool:
     axes = resizes.views["axes"]
     if isinstance(after, Resizes):
         own = after.views["axes"]
-        if after.views["grey"].any() or (own["resized"] != own["box"]).any():
+        changes = after.views["grey"] | after.views["has_region"]
+        if changes.any() or (own["resized"] != own["box"]).any():
             return False
         corners, sizes = own["window_start"], own["window"]
         is_plain = _is_within(corners, sizes, own["box"])

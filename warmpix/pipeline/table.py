@@ -15,10 +15,10 @@ from warmpix.core.images import MODE, SIDES
 from warmpix.device.base import Ints
 from warmpix.errors import SourceError, TooLargeError
 from warmpix.ops.convert import Conversion
-from warmpix.ops.op import PixelOp, Records
+from warmpix.ops.op import Floats, PixelOp, Records
 from warmpix.ops.pack import PIECE
 from warmpix.ops.resize.spec import ResizeSpec
-from warmpix.ops.resize.views import Views, oversized, plan
+from warmpix.ops.resize.views import Views, oversized, plan, set_regions
 
 
 class PixelOps(NamedTuple):
@@ -112,12 +112,19 @@ class OpTable:
         boxes: Ints | None = None,
         sizes: Ints | None = None,
         filters: Ints | None = None,
+        regions: Floats | None = None,
     ) -> None:
-        """Adds a resize. `sizes` and `filters`, one for each row, take the place of the spec's."""
+        """Adds a resize. `sizes` and `filters`, one for each row, take the place of the spec's.
+
+        `regions` are (top, left, bottom, right) within the images, as the `box` of Pillow's
+        `resize`. They go only with Pillow's arithmetic.
+        """
         which = slice(None) if len(rows) == len(self.rows) else rows
         views, longest = plan(self._latest[which], spec, boxes, sizes)
         if filters is not None:
             views["filter"] = filters
+        if regions is not None:
+            set_regions(views, regions)
         self.sides[which], self.longest = views["axes"]["window"], max(self.longest, longest)
         for at, error in oversized(views, longest, self._max_pixels).items():
             self.fail(rows[at], error)

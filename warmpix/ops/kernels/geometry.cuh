@@ -1,4 +1,4 @@
-// The ops that move whole pixels. geometry.py says what their values are.
+// The ops that move whole pixels, or average cells of them. geometry.py says what their values are.
 
 OP(flip, 1) {
   const Image source = task.source;
@@ -25,5 +25,26 @@ OP(transpose, 1) {
   task.paint([&](u32 y, u32 x) {
     const u32 row = swaps ? x : y, column = swaps ? y : x;
     return source.at(from_bottom ? source.height - 1 - row : row, from_right ? source.width - 1 - column : column);
+  });
+}
+
+// A cell of n pixels gives (sum + n / 2) * int(2^24 / n) >> 24, where the division is in float.
+OP(reduce, 1) {
+  const Image source = task.source;
+  const u32 down = task.op.values[0], across = task.op.values[1], channels = source.channels;
+  const bool weighs = has_alpha(channels) && (down > 1 || across > 1);
+  task.paint([&](u32 y, u32 x) {
+    const u32 height = min(down, source.height - y * down), width = min(across, source.width - x * across);
+    u32 sums[4] = {};
+    for (u32 row = 0; row < height; ++row)
+      for (u32 column = 0; column < width; ++column) {
+        const u32 stored = source.at(y * down + row, x * across + column);
+        const u32 pixel = weighs ? premultiplied(stored, channels) : stored;
+#pragma unroll
+        for (u32 c = 0; c < 4; ++c) sums[c] += level_of(pixel, c);
+      }
+    const u32 count = height * width, share = (float)(1 << 24) / (float)count;
+    const u32 mean = each_channel(channels, [&](u32 c) { return (sums[c] + count / 2) * share >> 24; });
+    return weighs ? unpremultiplied(mean, channels) : mean;
   });
 }

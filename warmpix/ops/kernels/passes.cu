@@ -34,7 +34,7 @@ DEVICE uint2 place_in(const View& view, u32 pass, u32 width) {
 // Pillow weighs colours by their alpha whenever it mixes pixels.
 DEVICE bool premultiplies(const View& view) {
   return has_alpha(CHANNELS_OF(view.mode)) && view.arithmetic == PILLOW && view.filter != NEAREST &&
-         (view.axes[0].box != view.axes[0].resized || view.axes[1].box != view.axes[1].resized);
+         (view.has_region || view.axes[0].box != view.axes[0].resized || view.axes[1].box != view.axes[1].resized);
 }
 
 // The places of an axis's window that show the resized image. The others take the fill.

@@ -35,12 +35,12 @@ DEVICE u32 turned_grey(u32 pixel, u32 channels) {
 // Padding is given as red, green and blue. It is their grey in a grey image.
 DEVICE u32 fill_of(u32 colour, u32 channels) { return channels < 3 ? grey_of(colour, 3) : colour; }
 
+// Divides a product of two bytes, and rounds.
+DEVICE u32 over_255(u32 product) { return (((product + 128) >> 8) + product + 128) >> 8; }
+
 // Pillow interpolates colours that are multiplied by their alpha, and divides the results.
 DEVICE u32 premultiplied(u32 pixel, u32 channels) {
-  return each_colour(pixel, channels, [&](u32 c) {
-    const u32 product = level_of(pixel, c) * level_of(pixel, channels - 1) + 128;
-    return ((product >> 8) + product) >> 8;
-  });
+  return each_colour(pixel, channels, [&](u32 c) { return over_255(level_of(pixel, c) * level_of(pixel, channels - 1)); });
 }
 
 DEVICE u32 unpremultiplied(u32 pixel, u32 channels) {

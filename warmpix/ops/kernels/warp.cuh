@@ -1,8 +1,9 @@
 // Pillow's affine transform. With the matrix (a, b, c, d, e, f), the output's pixel (x, y) shows the
-// source at u = a (x + 0.5) + b (y + 0.5) + c, and v likewise, or the fill if that lies outside.
+// source at u = a (x + 0.5) + b (y + 0.5) + c, and v likewise, or the fill if that lies outside. The
+// perspective transform has (g, h) as well, and divides both by g (x + 0.5) + h (y + 0.5) + 1.
 //
 // Interpolation is in double, along x and then y, with clamped taps, and is truncated at the end.
-// For the nearest pixel Pillow has three ways of stepping, which round differently.
+// For an affine transform's nearest pixel Pillow has three ways of stepping, which round differently.
 
 struct Warp {
   const Task& task;
@@ -21,13 +22,23 @@ struct Warp {
     return q + t * ((r - p) + t * ((2 * (p - q) + r - s) + t * (q - p - r + s)));
   }
 
-  template <i32 TAPS>
-  DEVICE void interpolate() const {
+  struct Place {
+    double u, v;
+  };
+
+  DEVICE Place affine(u32 y, u32 x) const {
+    return {a * (x + 0.5) + b * (y + 0.5) + c, d * (x + 0.5) + e * (y + 0.5) + f};
+  }
+
+  // `map(y, x)` gives a Place.
+  template <i32 TAPS, class Map>
+  DEVICE void interpolate(Map map) const {
     const u32 channels = source.channels;
     // Pillow takes the fill for premultiplied already.
     const auto finished = [&](u32 pixel) { return has_alpha(channels) ? unpremultiplied(pixel, channels) : pixel; };
     task.paint([&](u32 y, u32 x) {
-      const double u = a * (x + 0.5) + b * (y + 0.5) + c, v = d * (x + 0.5) + e * (y + 0.5) + f;
+      const Place place = map(y, x);
+      const double u = place.u, v = place.v;
       if (!is_inside(u, v)) return finished(task.fill());
       const double left = floor(u - 0.5), top = floor(v - 0.5);
       u32 taps[TAPS * TAPS], pixel = 0;
@@ -101,10 +112,28 @@ OP(warp, 2) {
   const double* m = task.op.values;
   const Warp warp = {task, task.source, task.target, m[0], m[1], m[2], m[3], m[4], m[5]};
   const i32 filter = task.op.modes[0] == MODE_P ? NEAREST : task.op.variant;
+  const auto map = [&](u32 y, u32 x) { return warp.affine(y, x); };
   if (filter == NEAREST && warp.b == 0 && warp.d == 0) warp.step_along_axes();
   else if (!task.pass) return;
-  else if (filter == BILINEAR) warp.interpolate<2>();
-  else if (filter == BICUBIC) warp.interpolate<4>();
+  else if (filter == BILINEAR) warp.interpolate<2>(map);
+  else if (filter == BICUBIC) warp.interpolate<4>(map);
   else if (warp.fits_fixed_point()) warp.step_in_fixed_point();
   else warp.step_in_doubles();
+}
+
+OP(perspective, 1) {
+  const double* m = task.op.values;
+  const Warp warp = {task, task.source, task.target, m[0], m[1], m[2], m[3], m[4], m[5]};
+  const i32 filter = task.op.modes[0] == MODE_P ? NEAREST : task.op.variant;
+  const auto map = [&](u32 y, u32 x) {
+    const Warp::Place place = warp.affine(y, x);
+    const double depth = m[6] * (x + 0.5) + m[7] * (y + 0.5) + 1;
+    return Warp::Place{place.u / depth, place.v / depth};
+  };
+  if (filter == BILINEAR) return warp.interpolate<2>(map);
+  if (filter == BICUBIC) return warp.interpolate<4>(map);
+  task.paint([&](u32 y, u32 x) {
+    const Warp::Place place = map(y, x);
+    return warp.is_inside(place.u, place.v) ? task.source.at((u32)place.v, (u32)place.u) : task.fill();
+  });
 }

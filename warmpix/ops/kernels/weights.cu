@@ -1,6 +1,7 @@
 // The taps and weights of Pillow's and torch's 8-bit resizes, for each output position of each axis.
 //
-// In double, with scale = box / resized, stretch = max(scale, 1) and centre = (i + 0.5) * scale:
+// The region's length is its end less its start, in float. The rest is in double, with scale =
+// length / resized, stretch = max(scale, 1) and centre = start + (i + 0.5) * scale:
 // taps run from int(centre - support * stretch + 0.5) to int(centre + support * stretch + 0.5),
 // within the box, and weigh filter((tap - centre + 0.5) * (1 / stretch)) over their sum, rounded
 // to 22 bits. Each operation and its order match Pillow's, and none may be fused.
@@ -60,7 +61,7 @@ struct Footprint {
   Span span;
 
   DEVICE Footprint(const Axis& axis, i64 filter, double scale, double step, i64 i)
-      : filter(filter), centre((i + 0.5) * scale), step(step) {
+      : filter(filter), centre(axis.region[0] + (i + 0.5) * scale), step(step) {
     const double support = support_of(filter) * (scale < 1.0 ? 1.0 : scale);
     span = {max((i64)(centre - support + 0.5), (i64)0), min((i64)(centre + support + 0.5), axis.box)};
     for (i64 tap = span.first; tap < span.end; ++tap) {
@@ -104,9 +105,9 @@ KERNEL(WEIGHT_THREADS) make_weights(const View* views, i32* weights) {
   const i64 filter = views[blockIdx.x / 2].filter, arithmetic = views[blockIdx.x / 2].arithmetic;
   const Axis axis = views[blockIdx.x / 2].axes[blockIdx.x % 2];
   weights += views[blockIdx.x / 2].starts.weights + axis.table;
-  const double scale = (double)axis.box / axis.resized, step = scale < 1.0 ? 1.0 : 1.0 / scale;
+  const double scale = (double)(axis.region[1] - axis.region[0]) / axis.resized, step = scale < 1.0 ? 1.0 : 1.0 / scale;
   const u32 bits = arithmetic == TORCH ? torch_precision(axis, filter, scale, step) : PRECISION;
-  double at = scale * 0.5;  // for NEAREST, Pillow adds up its steps, rounding as it goes
+  double at = axis.region[0] + scale * 0.5;  // for NEAREST, Pillow adds up its steps, rounding as it goes
   i64 steps = 0;
   for (i64 n = threadIdx.x; n < axis.window; n += WEIGHT_THREADS) {
     const i64 i = axis.window_start + n;

@@ -42,6 +42,16 @@ def _suits_pillow(view: np.void) -> bool:
     return bool(between <= max(math.prod(box), most) or math.prod(resized) <= 2 * shown)
 
 
+def _resized_region(image: Image.Image, axes: Views, filter: str) -> Image.Image:
+    """Premultiplies first, as Pillow would not if the rounded edges were the image's own."""
+    mode, ((top, bottom), (left, right)) = image.mode, axes["region"].tolist()
+    if filter != "nearest" and mode in _PREMULTIPLIED:
+        image = image.convert(_PREMULTIPLIED[mode])
+    size, resample = axes["resized"][::-1].tolist(), Image.Resampling[filter.upper()]
+    image = image.resize(size, resample, (left, top, right, bottom))
+    return image if image.mode == mode else image.convert(mode)
+
+
 def _resized(image: Image.Image, view: np.void, checkpoint: Checkpoint) -> Image.Image:
     """Makes what the window shows of the resized image, without its padding."""
     axes, filter, arithmetic = (
@@ -53,6 +63,8 @@ def _resized(image: Image.Image, view: np.void, checkpoint: Checkpoint) -> Image
     size = np.minimum(axes["window_start"] + axes["window"], resized) - start
     if size.min() <= 0:
         return Image.new(image.mode, (0, 0))
+    if view["has_region"]:
+        return _crop(_resized_region(image, axes, filter), start, size)
     if (resized == axes["box"]).all():
         return _crop(image, start, size)
     if arithmetic == "pillow" and _suits_pillow(view):

@@ -26,6 +26,7 @@ static struct View plan_view(const i64 *image, const i64 *box, const i64 *resize
   for (int i = 0; i < 2; ++i) {
     struct Axis *axis = &view.axes[i];
     axis->image = image[1 + i], axis->box_start = box ? box[i] : 0, axis->box = sides[i];
+    axis->region[1] = (float)sides[i];
     axis->resized = how->resize[i] ? how->resize[i] : sides[i];
     if (how->shorter_side) axis->resized = how->shorter_side * sides[i] / shorter;
     if (resized) axis->resized = resized[i];
@@ -57,8 +58,9 @@ FUNCTION(plan_views) {
 /* Returns the words of its weights. */
 static i64 lay_out_axis(struct Axis *axis, i64 filter) {
   const i64 support = filter == LANCZOS ? 3 : filter == BICUBIC ? 2 : filter != NEAREST;
-  const double scale = (double)axis->box / axis->resized, reach = support * fmax(scale, 1) + 1;
-  const double start = axis->box_start + axis->window_start * scale;
+  const double scale = (double)(axis->region[1] - axis->region[0]) / axis->resized;
+  const double reach = support * fmax(scale, 1) + 1;
+  const double start = axis->box_start + (double)axis->region[0] + axis->window_start * scale;
   axis->first_used = least(most((i64)fmax(start - reach, 0), axis->box_start), axis->image - 1);
   const i64 end_used = least((i64)(start + axis->window * scale + reach + 1), axis->box_start + axis->box);
   axis->used = most(least(end_used, axis->image) - axis->first_used, 1);

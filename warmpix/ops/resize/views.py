@@ -58,6 +58,7 @@ def plan_views(
     even = np.where(spare >= 0, np.rint(spare / 2), truncated)
     axes["image"], axes["box_start"], axes["box"], axes["resized"] = sides, box_start, box, resized
     axes["window_start"], axes["window"] = (even, spare // 2, truncated)[rounding], window
+    axes["region"][..., 1] = box
     return int(max(box.max(), resized.max(), window.max()))
 
 
@@ -72,6 +73,18 @@ def plan(
     if sizes is None and not spec.resizes_plainly:
         sizes = resized_sizes(images[:, SIDES] if boxes is None else boxes[:, 2:], spec)
     return views, plan_views(views, images, boxes, sizes, spec.numbers)
+
+
+def set_regions(views: Views, regions: Floats) -> None:
+    """Has each view show only (top, left, bottom, right), which must lie within its box."""
+    axes, edges = views["axes"], regions.reshape(-1, 2, 2).swapaxes(1, 2)
+    axes["region"] = edges
+    views["has_region"] = ((edges[..., 0] != 0) | (edges[..., 1] != axes["box"])).any(axis=1)
+
+
+def _scales(axes: Views) -> Floats:
+    """Gives the source's pixels for each resized one."""
+    return np.asarray((axes["region"][..., 1] - axes["region"][..., 0]) / axes["resized"])
 
 
 def axes_for(sides: Any, spec: ResizeSpec) -> Views:
@@ -95,9 +108,9 @@ def schedule_views(views: Views, totals: Ints, pass_rule: int) -> int:
     palettes, axes, shares = views["mode"] == MODES.index("P"), views["axes"], views["starts"]
     views["filter"][palettes], views["arithmetic"][palettes] = _NEAREST, _PILLOW
     sides, box_start, box, window = (axes[n] for n in ("image", "box_start", "box", "window"))
-    scale = box / axes["resized"]
+    scale = _scales(axes)
     reach = _REACHES[views["filter"], None] * np.maximum(scale, 1) + 1  # a little beyond the taps
-    start = box_start + axes["window_start"] * scale
+    start = box_start + axes["region"][..., 0] + axes["window_start"] * scale
     first_used = np.maximum(np.maximum(start - reach, 0).astype(np.int64), box_start)
     first_used = np.minimum(first_used, sides - 1)
     end_used = np.minimum((start + window * scale + reach + 1).astype(np.int64), box_start + box)
@@ -130,7 +143,7 @@ def pixels_between(views: Views) -> Floats:
     lay_out(views)
     axes = views["axes"]
     box, window = axes["box"], axes["window"]
-    spanned = np.minimum(np.ceil(window * (box / axes["resized"])), box)
+    spanned = np.minimum(np.ceil(window * _scales(axes)), box)
     down, across = (np.maximum(spanned, axes["used"]) * window[:, ::-1]).T
     return np.asarray(np.where(views["down_first"], across, down))
 
@@ -138,7 +151,7 @@ def pixels_between(views: Views) -> Floats:
 def reads_of(views: Views) -> Floats:
     """Estimates the pixels that making each view reads, on any device."""
     box, resized, window = (views["axes"][n].T.astype(float) for n in ("box", "resized", "window"))
-    between, scales = pixels_between(views), box / resized
+    between, scales = pixels_between(views), _scales(views["axes"]).T
     passes = np.maximum(box[0] * box[1], between) + np.maximum(between, window[0] * window[1])
     taps = 2 * np.maximum(_REACHES[views["filter"]], 1)  # for each pixel of a pass's larger image
     return np.asarray(taps * (passes + _SERIAL_TAP * scales.sum(axis=0)) + resized.sum(axis=0))
