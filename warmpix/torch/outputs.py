@@ -7,7 +7,7 @@ since a prefetcher such as apex's or timm's reads them on a stream that nobody i
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -42,6 +42,10 @@ class SideStreams(Allocator):
                 scope.enter_context(cast(Any, self._backend).context.current_in_torch())
                 scope.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)))
             yield
+
+    def current(self) -> AbstractContextManager[None]:
+        """Has torch allocate and work on `stream`."""
+        return self._current(self.stream)
 
     def empty(self, like: View) -> Any:
         """Allocates a tensor of that shape, type and layout, valid on `stream`."""

@@ -1,0 +1,106 @@
+"""Which of torch's ops a device may replay: those that give the CPU's bits there."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+# Ops on single values. Those that a maths library approximates are not here: the CPU's result for
+# those even depends on where a value lies.
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "abs", "round", "floor", "ceil", "trunc"}
+_CHOOSING = {
+    *("_to_copy", "clone", "eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill"),
+    *("clamp", "clamp_min", "clamp_max", "minimum", "maximum", "logical_not", "logical_and"),
+    *("logical_or", "bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
+}
+_ONLY_ON_TABLES = {"floor_divide", "remainder", "bitwise_left_shift", "bitwise_right_shift"}
+_MOVING = {
+    *("copy", "fill", "zero", "cat", "stack", "flip", "roll", "repeat", "amin", "amax"),
+    *("constant_pad_nd", "reflection_pad2d", "replication_pad2d"),
+    *("index", "index_put", "index_select"),
+}
+_WHOLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_FULL = {*_WHOLE, torch.float32, torch.float64}
+DTYPES = {*_FULL, torch.float16, torch.bfloat16}
+
+
+class Traits(NamedTuple):
+    name: str  # without the underscore of one that writes in place
+    is_view: bool
+    reshapes: bool  # its tensor, in place
+    target: int | str | None  # the argument that it writes to
+    on_values: bool  # whether it treats each value alone
+
+
+@functools.cache
+def traits_of(op: Any) -> Traits:
+    schema = op._schema
+    space, _, name = schema.name.partition("::")
+    name = name.removesuffix("_") if space == "aten" else schema.name
+    written = [
+        argument.name if argument.kwarg_only else at
+        for at, argument in enumerate(schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    is_view = space == "aten" and (op.is_view or name == "_unsafe_view")
+    reshapes = torch.Tag.inplace_view in op.tags and name not in ("set", "resize", "resize_as")
+    on_values = name in _ARITHMETIC | _CHOOSING | _ONLY_ON_TABLES
+    return Traits(name, is_view, reshapes, written[0] if written else None, on_values)
+
+
+@functools.cache
+def _fuses() -> bool:
+    """Tells whether the CPU adds a product with one rounding, as CUDA does, in all its loops."""
+    first = torch.arange(67, dtype=torch.float32, device="cpu")
+    second, alpha = first / 7, 0.5870000123977661
+    exact = first.double() + alpha * second.double()
+    return bool(torch.equal(torch.add(first, second, alpha=alpha), exact.float()))
+
+
+def has_one_result(kwargs: dict[str, Any]) -> bool:
+    """Tells whether an op on single values gives the same for a value wherever that lies."""
+    return kwargs.get("alpha", 1) == 1 or _fuses()
+
+
+def _are_within(indices: Any, length: int, least: int) -> bool:
+    is_real = type(indices) is torch.Tensor and indices.dtype == torch.int64 and indices.numel()
+    return bool(is_real and least <= indices.min() and indices.max() < length)
+
+
+def is_exact(name: str, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> bool:
+    """An index must be known to be good, since a bad one would end the process's use of CUDA."""
+    if name in _ARITHMETIC:
+        is_plain = kwargs.keys() <= {"alpha", "out"} and has_one_result(kwargs)
+        return is_plain and all(tensor.dtype in _FULL for tensor in tensors)
+    if name == "index":
+        pairs = zip(args[1], args[0].shape, strict=False)
+        return all(one is None or _are_within(one, length, -length) for one, length in pairs)
+    if name == "index_select":
+        return _are_within(args[2], args[0].shape[args[1]], 0)
+    if name == "index_put":  # of one value, under a mask
+        _, (mask, *others), value, *adds = args
+        is_mask = mask is not None and mask.dtype == torch.bool and not others
+        fits = is_mask and mask.shape == args[0].shape[: mask.dim()]
+        return bool(fits and value.dim() == 0 and not any(adds))
+    return name in _CHOOSING or name in _MOVING
+
+
+def with_true_division(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Makes a tensor of a divisor that is a number. CUDA would multiply by its reciprocal."""
+    dividend, divisor = args
+    if isinstance(divisor, torch.Tensor) or not isinstance(dividend, torch.Tensor):
+        return args
+    dtype = dividend.dtype if dividend.is_floating_point() else torch.get_default_dtype()
+    return dividend, torch.scalar_tensor(divisor, dtype=dtype, device="cpu")
+
+
+def nearest_by_index(op: Any, tensor: Any, size: Any, *scales: Any) -> Any:
+    """Resizes by taking the rows and columns that the CPU's op takes."""
+    for dimension in (2, 3):
+        places = torch.arange(tensor.shape[dimension], dtype=torch.float32, device="cpu")
+        line = (lambda length: (length, 1)) if dimension == 2 else (lambda length: (1, length))
+        own = [*scales, None, None][dimension - 2]
+        own_scales = (own, None) if dimension == 2 else (None, own)
+        taken = op(places.view(1, 1, *line(-1)), line(size[dimension - 2]), *own_scales)
+        tensor = tensor.index_select(dimension, taken.view(-1).long())
+    return tensor

@@ -1,0 +1,73 @@
+"""Tells, without decoding a file, whether Pillow will decode it without an error.
+
+A program may catch the error of a bad file, so any doubtful one is decoded where it is loaded.
+"""
+
+import functools
+import zlib
+
+import numpy as np
+from PIL import Image
+
+from warmpix.frontends.recorder.scope import on_host
+
+_FRAMES, _SCAN, _END = (0xC0, 0xC1, 0xC2), 0xDA, 0xD9
+_CODING = {*_FRAMES, 0xC4, 0xDB, 0xDD, _SCAN}
+_SKIPPED = {*range(0xE0, 0xF0), 0xFE}
+_IS_MARKER = np.ones(256, bool)  # of the byte after 0xFF within a scan
+_IS_MARKER[[0, 0xFF, *range(0xD0, 0xD8)]] = False
+_SMALL = 8
+_MOST_SEGMENTS = 256
+
+
+def is_sound_jpeg(data: bytes, mode: str) -> bool:
+    """libjpeg only warns of bad codes within a scan. It fails on a file without an end, and on bad
+    segments, which it is shown here as those of a tiny image with empty scans."""
+    parts, at, ends = [data[:2]], 2, None
+    for _ in range(_MOST_SEGMENTS):
+        if at + 2 > len(data) or data[at] != 0xFF:
+            return False
+        if (code := data[at + 1]) == _END:
+            return _decodes(b"".join([*parts, data[at : at + 2]]), mode)
+        start, at = at, at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if at < start + 4 or not (code in _CODING or code in _SKIPPED):
+            return False
+        if code in _FRAMES:
+            parts += data[start : start + 5], bytes([0, _SMALL] * 2), data[start + 9 : at]
+        elif code in _CODING:
+            parts.append(data[start:at])
+        if code == _SCAN:
+            if ends is None:
+                array = np.frombuffer(data, np.uint8)
+                ends = (array[:-1] == 0xFF).nonzero()[0]
+                ends = ends[_IS_MARKER[array[ends + 1]]]
+            place = ends.searchsorted(at)
+            at = ends.item(place) if place < len(ends) else len(data)
+    return False
+
+
+@functools.lru_cache(256)
+def _decodes(data: bytes, mode: str) -> bool:
+    try:
+        with on_host():
+            Image.frombytes(mode, (_SMALL, _SMALL), data, "jpeg", mode, "")
+    except ValueError:
+        return False
+    return True
+
+
+def end_of_png_data(data: bytes) -> int | None:
+    """Finds the end of a PNG's last IDAT, if those are in one run, and all chunks are whole."""
+    view, at, end = memoryview(data), 8, None
+    while at + 12 <= len(data):
+        kind, after = data[at + 4 : at + 8], at + 8 + int.from_bytes(data[at : at + 4])
+        if data[after : after + 4] != zlib.crc32(view[at + 4 : after]).to_bytes(4):
+            return None
+        if kind == b"IEND":
+            return end
+        if kind == b"IDAT":
+            if end not in (None, at - 4):
+                return None
+            end = after
+        at = after + 4
+    return None

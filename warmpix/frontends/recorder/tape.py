@@ -1,0 +1,148 @@
+"""The tape: what has been done to lazy tensors' memory, in the order in which it was done.
+
+Views and writes in place mean what they do in torch, since calls are replayed in that order. A call
+knows the last earlier one that touched each of its tensors, so only what is needed is replayed.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from warmpix.frontends.recorder.scope import on_host
+
+_serials = itertools.count()
+
+
+class Cell:
+    """Memory, with the values that the calls replayed so far have left in it.
+
+    It has none before the call that makes it. One that no call makes is full of `fill` until then.
+    """
+
+    __slots__ = ("dtype", "fill", "numel", "values")
+
+    def __init__(self, numel: int, dtype: Any, values: Any = None, fill: Any = 0) -> None:
+        self.numel, self.dtype, self.values, self.fill = numel, dtype, values, fill
+
+
+class Ref(NamedTuple):
+    """A tensor in a call, and the call that wrote to its memory last."""
+
+    cell: Cell
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    writer: "Call | None" = None
+
+    def real(self) -> Any:
+        if (cell := self.cell).values is None:
+            cell.values = torch.full((cell.numel,), cell.fill, dtype=cell.dtype)
+        return cell.values.as_strided(self.shape, self.strides, self.offset)
+
+
+def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """Changes each `kind` in an op's arguments or results."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) is list or type(value) is tuple:
+        return type(value)([mapped(member, kind, change) for member in value])
+    if type(value) is dict:
+        return {name: mapped(member, kind, change) for name, member in value.items()}
+    return value
+
+
+def op_named(name: str) -> Any:
+    """Finds an op of torch's by a name such as aten.add.Tensor."""
+    space, packet, overload = name.split(".")
+    return getattr(getattr(getattr(torch.ops, space), packet), overload)
+
+
+def laid_out(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """Gives a new tensor the strides that were promised for it."""
+    is_as_promised = tensor.stride() == strides or all(
+        length < 2 or own == promised
+        for length, own, promised in zip(shape, tensor.stride(), strides, strict=True)
+    )
+    if is_as_promised and not tensor.storage_offset():
+        return tensor
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+class Call:
+    """One op, with Refs for its tensors.
+
+    made: the tensor that it makes, unless it writes to an argument.
+    stack: the pictures that the memory which it makes or writes then holds, if that is all.
+    """
+
+    __slots__ = ("args", "before", "is_done", "kwargs", "made", "op", "serial", "stack")
+
+    def __init__(
+        self, op: Any, args: Any, kwargs: Any, before: list["Call"], made: Ref | None, stack: Any
+    ) -> None:
+        self.op, self.args, self.kwargs, self.before = op, args, kwargs, before
+        self.made, self.stack, self.serial, self.is_done = made, stack, next(_serials), False
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Pickles what `play` needs."""
+        op = str(self.op) if isinstance(self.op, torch._ops.OpOverload) else self.op
+        return op, self.args, self.kwargs, self.before, self.made, self.serial, self.is_done
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        op, self.args, self.kwargs, self.before, self.made, self.serial, self.is_done = state
+        self.op, self.stack = op_named(op) if isinstance(op, str) else op, None
+
+    def _run(self) -> None:
+        result = self.op(*mapped(self.args, Ref, Ref.real), **mapped(self.kwargs, Ref, Ref.real))
+        if made := self.made:
+            made.cell.values = laid_out(result, made.shape, made.strides)
+        self.is_done, self.args, self.kwargs, self.before, self.made = True, (), {}, [], None
+
+
+def pending(lasts: Iterable[Call | None]) -> list[Call]:
+    """Lists in order these calls and all that they follow, but for those that are replayed."""
+    found: dict[int, Call] = {}
+    coming = list(lasts)
+    while coming:
+        if (call := coming.pop()) and not call.is_done and call.serial not in found:
+            found[call.serial] = call
+            coming += call.before
+    return [found[serial] for serial in sorted(found)]
+
+
+def play(lasts: Iterable[Call | None], cause: str = "") -> None:
+    """Has torch replay on the host all that is pending up to these calls."""
+    with on_host(cause):
+        calls = pending(lasts)[::-1]
+        while calls:
+            if not (call := calls.pop()).is_done:  # an image that a call needs may play some
+                call._run()
+
+
+class Storage:
+    """The memory that a lazy tensor shares with its views.
+
+    last, writer: the latest calls that touched it, and that wrote to it.
+    stack: the pictures that it holds, if that is all.
+    is_image: whether it comes from an image, rather than being a canvas that may get one.
+    is_exposed: whether real tensors or arrays share it, so that it may change unseen.
+    """
+
+    __slots__ = ("cell", "is_exposed", "is_image", "last", "stack", "writer")
+
+    def __init__(self, cell: Cell, is_image: bool) -> None:
+        self.cell, self.is_image, self.is_exposed = cell, is_image, False
+        self.last: Call | None = None
+        self.writer: Call | None = None
+        self.stack: Any = None
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.stack is not None or not (self.writer is None or self.writer.is_done)
+
+    def written_by(self, call: Call | None) -> None:
+        """Notes a recorded write, or with None, one that is made on the host."""
+        self.last = self.writer = call
+        self.stack = call and call.stack
