@@ -67,6 +67,7 @@ int add_threads(PyObject *module);
 int add_packing(PyObject *module);
 int add_files(PyObject *module);
 int add_keys(PyObject *module);
+int add_markers(PyObject *module);
 int add_launching(PyObject *module);
 int add_index(PyObject *module);
 int add_regions(PyObject *module);

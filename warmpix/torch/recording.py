@@ -1,5 +1,6 @@
 """Records a data set's batches, in whichever process runs it."""
 
+import gc
 import pickle
 import traceback
 import warnings
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 import PIL
 import torch
 from PIL import Image
+from torch.utils.data import get_worker_info
 
 from warmpix.core.segments import Segment
-from warmpix.frontends.recorder import arrays, images, scope, tensors  # noqa: F401
+from warmpix.frontends.recorder import arrays, images, scope, shortcuts, tensors  # noqa: F401
 from warmpix.frontends.recorder.lowering import Program, lowered
 from warmpix.frontends.recorder.scope import Counts as Counts
 from warmpix.frontends.recorder.tape import Ref, pending
@@ -98,6 +100,8 @@ class Recorder:
         self._state.clamp_(min=CHECKED)
 
     def __enter__(self) -> None:
+        if get_worker_info() and not gc.get_freeze_count():
+            gc.freeze()  # or a batch's many objects would have all that it inherited collected
         self._session.refusal = _UNKNOWN or ("" if self.is_on else "recording has stopped")
         self._session.has_images &= not self._session.refusal
         scope.enter(self._session)

@@ -14,7 +14,7 @@ from warmpix.frontends.recorder import images, tensors
 from warmpix.frontends.recorder.escapes import stays_within
 from warmpix.frontends.recorder.nodes import CHANNELS, Node, image_of, of_bytes, snapshot
 from warmpix.frontends.recorder.pictures import fits
-from warmpix.frontends.recorder.scope import caller, on_host, replaces, thread
+from warmpix.frontends.recorder.scope import caller, replaces, thread
 from warmpix.frontends.recorder.stacks import CHANNEL, COLUMN, ROW
 from warmpix.frontends.recorder.tape import Ref, mapped, play
 from warmpix.frontends.recorder.tensors import LazyTensor
@@ -49,8 +49,8 @@ class LazyArray:
         self.tensor, self.shape = tensor, tensor.form[0]
         self.ndim, self.dtype = len(self.shape), _DTYPES[tensor.memory.cell.dtype]
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return np.ndarray
 
     @property
@@ -73,11 +73,7 @@ class LazyArray:
         """Those that make an image need no data yet: they go on to `frombuffer`."""
         if thread.session and sys._getframe(1).f_code.co_name in _MAKE_IMAGES:
             return {"shape": self.shape, "typestr": self.dtype.str}
-        raise AttributeError  # so that NumPy takes `__array__`
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        with on_host():
-            return np.array(_real(self, "NumPy"), dtype, copy=copy)
+        return _real(self, "NumPy").__array_interface__  # type: ignore[no-any-return]
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         cause = f"numpy.{ufunc.__name__}"

@@ -28,7 +28,7 @@ from warmpix.frontends.recorder.scope import Session, caller, on_host, replace, 
 from warmpix.frontends.recorder.soundness import end_of_png_data, is_sound_jpeg
 from warmpix.ops import colour
 
-_DEEPEST = 100  # calls that lead to an image
+DEEPEST = 100  # calls that lead to an image
 _LONGEST_JPEG_SIDE = 65500
 _BAD_ARGUMENTS = (TypeError, ValueError, KeyError, OverflowError, AttributeError)
 
@@ -121,7 +121,7 @@ def _recorded(verb: Callable[..., Node | None], arguments: tuple[Any, ...]) -> N
         node = verb(*given)
     except _BAD_ARGUMENTS:
         return None
-    return node if node and node.depth < _DEEPEST else None
+    return node if node and node.depth < DEEPEST else None
 
 
 def _method(name: str, verb: Callable[..., Node | None], writes: bool) -> Callable[..., Any]:

@@ -121,9 +121,10 @@ class _Patches:
             self._scopes += 1
             if self._scopes == 1:
                 for owner, name, make in self.wanted:
-                    real = _member(owner, name)
-                    self._made.append((owner, name, real, replacement := make(real)))
-                    _set_member(owner, name, replacement)
+                    owner = sys.modules.get(owner, {}) if isinstance(owner, str) else owner
+                    if real := _member(owner, name):
+                        self._made.append((owner, name, real, replacement := make(real)))
+                        _set_member(owner, name, replacement)
 
     def remove_scope(self) -> None:
         with self.lock:
@@ -135,7 +136,7 @@ class _Patches:
 
 
 def _member(owner: Any, name: Any) -> Any:
-    return owner[name] if isinstance(owner, dict) else vars(owner)[name]
+    return (owner if isinstance(owner, dict) else vars(owner)).get(name)
 
 
 def _set_member(owner: Any, name: Any, value: Any) -> None:
@@ -159,7 +160,10 @@ def leave() -> bool:
 
 
 def replace(owner: Any, name: Any, make: Callable[[Any], Any]) -> None:
-    """Has `make(real)` stand for a member of a module, class or dict within scopes."""
+    """Has `make(real)` stand for a member of a module, class or dict within scopes.
+
+    A module that is given by its name is left alone unless the program has imported it.
+    """
     _patches.wanted.append((owner, name, functools.lru_cache(1)(make)))
 
 

@@ -4,26 +4,32 @@ A program may catch the error of a bad file, so any doubtful one is decoded wher
 """
 
 import functools
+import re
 import zlib
 
-import numpy as np
 from PIL import Image
 
 from warmpix.frontends.recorder.scope import on_host
+from warmpix.native import has_native
 
 _FRAMES, _SCAN, _END = (0xC0, 0xC1, 0xC2), 0xDA, 0xD9
 _CODING = {*_FRAMES, 0xC4, 0xDB, 0xDD, _SCAN}
 _SKIPPED = {*range(0xE0, 0xF0), 0xFE}
-_IS_MARKER = np.ones(256, bool)  # of the byte after 0xFF within a scan
-_IS_MARKER[[0, 0xFF, *range(0xD0, 0xD8)]] = False
+_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
 _SMALL = 8
 _MOST_SEGMENTS = 256
+
+
+@has_native
+def find_marker(data: bytes, start: int) -> int:
+    """Finds the next marker that is no restart, or else the end of the data."""
+    return found.start() if (found := _MARKER.search(data, start)) else len(data)
 
 
 def is_sound_jpeg(data: bytes, mode: str) -> bool:
     """libjpeg only warns of bad codes within a scan. It fails on a file without an end, and on bad
     segments, which it is shown here as those of a tiny image with empty scans."""
-    parts, at, ends = [data[:2]], 2, None
+    parts, at = [data[:2]], 2
     for _ in range(_MOST_SEGMENTS):
         if at + 2 > len(data) or data[at] != 0xFF:
             return False
@@ -37,12 +43,7 @@ def is_sound_jpeg(data: bytes, mode: str) -> bool:
         elif code in _CODING:
             parts.append(data[start:at])
         if code == _SCAN:
-            if ends is None:
-                array = np.frombuffer(data, np.uint8)
-                ends = (array[:-1] == 0xFF).nonzero()[0]
-                ends = ends[_IS_MARKER[array[ends + 1]]]
-            place = ends.searchsorted(at)
-            at = ends.item(place) if place < len(ends) else len(data)
+            at = find_marker(data, at)
     return False
 
 

@@ -12,6 +12,7 @@ import torch
 
 from warmpix.frontends.recorder.scope import on_host
 
+_PLAIN = int, float, bool
 _serials = itertools.count()
 
 
@@ -44,13 +45,13 @@ class Ref(NamedTuple):
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """Changes each `kind` in an op's arguments or results."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) is list or type(value) is tuple:
-        return type(value)([mapped(member, kind, change) for member in value])
+    if type(value) is tuple or type(value) is list:
+        return type(value)(
+            [one if type(one) in _PLAIN else mapped(one, kind, change) for one in value]
+        )
     if type(value) is dict:
         return {name: mapped(member, kind, change) for name, member in value.items()}
-    return value
+    return change(value) if isinstance(value, kind) else value
 
 
 def op_named(name: str) -> Any:

@@ -86,7 +86,10 @@ class LazyTensor(torch.Tensor, metaclass=_LikeItsPlainClass):  # type: ignore[mi
         return stack and stacks.seen(stack, *self.form)
 
     def as_subclass(self, cls: Any) -> Any:
-        return lazy(self.memory, self.form, _lazy_class(getattr(cls, "plain_class", cls)))
+        kind = getattr(cls, "plain_class", cls)
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return self.real_view(kind.__name__).as_subclass(kind)
+        return lazy(self.memory, self.form, _lazy_class(kind))
 
     def numpy(self, *, force: bool = False) -> Any:
         if (array := LazyTensor.as_array(self, sys._getframe(1))) is not None:
@@ -140,7 +143,7 @@ def _lazy_class(kind: Any) -> Any:
         return LazyTensor
     function = inspect.getattr_static(kind, "__torch_function__")
     members = {"plain_class": kind, "__torch_function__": function}
-    return _LikeItsPlainClass(kind.__name__, (LazyTensor, kind), members)
+    return _LikeItsPlainClass(kind.__name__, (kind, LazyTensor), members)
 
 
 def attributes_of(tensor: LazyTensor) -> dict[str, Any]:
@@ -198,7 +201,7 @@ def of_node(node: Node) -> LazyTensor:
     picture = node.picture
     shape = (*picture.size, picture.channels)
     stack = Stack([picture], [stacks.plain_table(picture.channels)], False)
-    storage = _record(_pixels_of, (node,), {}, Made(stack, shape, _contiguous(shape))).memory
+    storage = record(_pixels_of, (node,), {}, Made(stack, shape, _contiguous(shape))).memory
     dimensions = 2 + (picture.channels > 1)
     return lazy(storage, (shape[:dimensions], _contiguous(shape)[:dimensions], 0))
 
@@ -208,7 +211,7 @@ def _contiguous(shape: Ints) -> Ints:
     return stacks.dense_strides(shape, range(len(shape)))
 
 
-def _record(op: Any, args: Any, kwargs: Any, made: Any, target: LazyTensor | None = None) -> Any:
+def record(op: Any, args: Any, kwargs: Any, made: Any, target: LazyTensor | None = None) -> Any:
     """Puts a call on the tape. `made` is a Made, a meta tensor, or a `target`'s new stack."""
     touched: list[Storage] = []
 
@@ -260,10 +263,10 @@ def by_table(op: Any, args: Any, kwargs: Any, writes: bool) -> LazyTensor | None
         return None
     stack = Stack(stack.pictures, tables, stack.planar)
     if writes:
-        return cast(LazyTensor, _record(op, args, kwargs, stack, first))
+        return cast(LazyTensor, record(op, args, kwargs, stack, first))
     order = stacks.order_of(shape, strides, kwargs.get("memory_format"))
     made = stacks.as_new(stack, axes, shape, order)
-    return made and _record(op, args, kwargs, made)
+    return made and record(op, args, kwargs, made)
 
 
 def repeated_as_channels(plane: LazyTensor, count: int) -> LazyTensor | None:
@@ -272,7 +275,7 @@ def repeated_as_channels(plane: LazyTensor, count: int) -> LazyTensor | None:
         return None
     shape, stack = (*plane.form[0], count), seen.stack.picked((0,) * count)
     made = Made(stack._replace(planar=False), shape, _contiguous(shape))
-    return cast(LazyTensor, _record(torch.ops.aten.stack.default, ([plane] * count, 2), {}, made))
+    return cast(LazyTensor, record(torch.ops.aten.stack.default, ([plane] * count, 2), {}, made))
 
 
 def _as_stack(name: str, args: Any, kwargs: Any) -> Made | None:
@@ -331,7 +334,7 @@ def _recorded(op: Any, args: Any, kwargs: Any, traits: exact.Traits, tensors: li
     if is_tabular and (result := by_table(op, args, kwargs, target is not None)) is not None:
         return result
     if made := _as_stack(name, args, kwargs):
-        return _record(op, args, kwargs, made)
+        return record(op, args, kwargs, made)
     if name in ("upsample_nearest2d", "_upsample_nearest_exact2d") and not kwargs:
         return exact.nearest_by_index(op, *args)
     if not all(one.dtype in exact.DTYPES and one.is_cpu and one.numel() for one in tensors):
@@ -353,8 +356,8 @@ def _recorded(op: Any, args: Any, kwargs: Any, traits: exact.Traits, tensors: li
     if not isinstance(result, torch.Tensor) or result.dtype not in exact.DTYPES:
         return None
     if target is not None:
-        return _record(op, args, kwargs, None, target) if result.shape == target.shape else None
-    return _record(op, args, kwargs, result) if result.numel() else None
+        return record(op, args, kwargs, None, target) if result.shape == target.shape else None
+    return record(op, args, kwargs, result) if result.numel() else None
 
 
 def _view(op: Any, args: Any, kwargs: Any, traits: exact.Traits) -> Any:
