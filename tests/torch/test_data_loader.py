@@ -78,7 +78,7 @@ def test_folders_inside_other_data_sets(root, cpu, shape, workers):
 
 @pytest.mark.parametrize("transform", [RANDOM, [RANDOM, SMALLER]])
 def test_a_folder_takes_no_python_step_for_each_sample(root, cpu, transform, monkeypatch):
-    monkeypatch.setattr("warmpix.torch.batches.CHECK_SECONDS", 60)  # each wake-up takes steps
+    monkeypatch.setattr("warmpix.torch.calls.CHECK_SECONDS", 60)  # each wake-up takes steps
     folder = ImageFolder(root, defer(transform) if isinstance(transform, list) else transform)
     many, counts = data.Subset(folder + folder, list(range(28)) * 4), []
     for size in (8, 8, 56):
@@ -107,15 +107,9 @@ def test_a_folder_may_be_changed_between_epochs(root, cpu):
     assert_equal(list(loader), list(data.DataLoader(folder, 14)))
 
 
-def test_a_step_that_cannot_be_reproduced_is_named_at_once(root, cpu):
+def test_without_recording_a_step_that_no_reader_knows_is_named_at_once(root):
     with pytest.raises(warmpix.InvalidArgumentError, match="ElasticTransform"):
-        DataLoader(ImageFolder(root, T.Compose([T.ElasticTransform(), FIXED])), engine=cpu)
-
-
-def test_a_data_set_that_defers_nothing_is_pointed_out(cpu):
-    with pytest.warns(UserWarning, match="no placeholders"):
-        ((images, _),) = DataLoader(Pairs(opening(FIXED)), 14, engine=cpu)
-    assert_equal(images, expected(range(14)))
+        DataLoader(ImageFolder(root, T.Compose([T.ElasticTransform(), FIXED])), record=False)
 
 
 @pytest.mark.filterwarnings("error")
@@ -385,7 +379,8 @@ def test_a_decoded_image_is_refused_with_the_remedy():
 
 
 @pytest.mark.parametrize(
-    "options", [{"engine": 1}, {"seed": -1}, {"prefetch": 0.5}, {"on_error": "ignore"}]
+    "options",
+    [{"engine": 1}, {"seed": -1}, {"prefetch": 0.5}, {"on_error": "ignore"}, {"record": 1}],
 )
 def test_a_wrong_argument_is_named(options):
     with pytest.raises(warmpix.InvalidArgumentError, match=next(iter(options))):
@@ -426,4 +421,4 @@ def test_a_folders_transform_may_be_a_class_around_deferred(root, cpu):
     assert_equal(list(data.DataLoader(ImageFolder(root, TwoCrops(FIXED)), 4)), list(ours))
     assert cpu.stats()["decodes"] == len(FILES)
     with pytest.raises(warmpix.InvalidArgumentError, match=r"TwoCrops.*defer\(pipeline\)"):
-        DataLoader(ImageFolder(root, TwoCrops(FIXED)), 4, engine=cpu)
+        DataLoader(ImageFolder(root, TwoCrops(FIXED)), 4, record=False)

@@ -16,6 +16,7 @@ from benchmarks.common import fresh_batch
 from tests.support.datasets import FILES, FIXED, Pairs, Stream, assert_equal, expected
 from tests.support.emulated import EmulatedDevice
 from tests.support.images import jpeg, reference
+from tests.support.own_data import opened
 from tests.support.server import ROOT
 from warmpix.torch import IMAGENET, DataLoader, Processor, default_engines, defer
 from warmpix.torch.outputs import SideStreams
@@ -69,6 +70,13 @@ def test_a_set_that_fits_is_cached_once_the_model_has_run(card):
     run(loader, 3)
     assert stats(loader)["capacity_bytes"] == 0
     run(loader, 14)
+    assert SET_BYTES < stats(loader)["capacity_bytes"] < 1.3 * SET_BYTES
+    assert decodes_in_an_epoch(loader) == 0
+
+
+def test_a_recorded_set_is_cached_too(card):
+    loader = DataLoader(Pairs(lambda file: FIXED(opened(file))), 2)
+    run(loader, 21)
     assert SET_BYTES < stats(loader)["capacity_bytes"] < 1.3 * SET_BYTES
     assert decodes_in_an_epoch(loader) == 0
 

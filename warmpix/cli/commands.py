@@ -103,6 +103,12 @@ def _doctor(args: argparse.Namespace) -> int:
     return doctor(_read_flags(args, EngineSettings), args.arch)
 
 
+def _run(args: argparse.Namespace) -> int:
+    from warmpix.cli.run import run
+
+    run(args.words, args.is_module, [name for name in ("report", "check") if getattr(args, name)])
+
+
 def _word(text: str) -> str:
     return text.strip().lower()
 
@@ -131,10 +137,26 @@ def _add_decode_flags(decode: argparse.ArgumentParser) -> None:
     _add_flags(decode, EngineSettings)
 
 
+def _add_run_flags(run: argparse.ArgumentParser) -> None:
+    add = run.add_argument
+    add("--report", action="store_true", help="print at exit which images stayed on the host")
+    add("--check", action="store_true", help="compare the first batches with the plain program's")
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
+    add("words", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="with its own arguments")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="warmpix", description=warmpix.__doc__)
     parser.add_argument("--version", action="version", version=warmpix.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    run = commands.add_parser(
+        "run",
+        help="run a PyTorch program, with its loaders' images made on the GPU",
+        usage="%(prog)s [-h] [--report] [--check] (SCRIPT | -m MODULE) ...",
+        allow_abbrev=False,
+    )
+    _add_run_flags(run)
+    run.set_defaults(run=_run)
     serve = commands.add_parser(
         "serve",
         help="run the REST service",

@@ -1,19 +1,17 @@
 """The iterator of both loaders."""
 
-import copy
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, NamedTuple, NoReturn, Self
 
 from warmpix.core.finalizers import finalize
-from warmpix.core.interrupts import CHECK_SECONDS, Deferred, checkpoint
+from warmpix.core.interrupts import Deferred
 from warmpix.core.signals import is_from_handler
 from warmpix.errors import ForkedError
 from warmpix.torch.batch_maker import BatchMaker
-from warmpix.torch.calls import CallQueue, Promised
+from warmpix.torch.calls import CallQueue, outputs_of, wait_for
 from warmpix.torch.jobs import Assembled, Job, Jobs, Outputs
 from warmpix.torch.progress import Pass
 
@@ -22,19 +20,6 @@ class Begun(NamedTuple):
     this: Pass
     jobs: Jobs
     in_step: bool  # whether other ranks count on a batch for each step
-
-
-class _StartedJob(NamedTuple):
-    job: Job
-    outputs: list[Promised]  # by request
-
-
-def _ends_soon(call: Future[Any]) -> bool:
-    try:
-        call.exception(CHECK_SECONDS)
-    except TimeoutError:
-        return False
-    return True
 
 
 class Batches:
@@ -48,13 +33,13 @@ class Batches:
         self._loader, self._maker = loader, maker
         self._begin: Callable[[], Begun] | None = begin
         self._begun: Begun | None = None
-        self._steps = deque[_StartedJob | Exception]()
+        self._steps = deque[Job | Exception]()
         self._calls: CallQueue | None = None  # from the first job that has images
         self._pid, self._ended = os.getpid(), False
         self._per_call = self._most_per_call = 1  # jobs
         self._spare: Job | None = None  # the latest job that was not wholly bad
         # Of the latest batch, which a prefetcher's stream may read until the next is asked for.
-        self._lent: Outputs = ()
+        self._lent: Any = ()
         self._owed = deque[Job]()  # jobs that have no batch yet
         self._nothing_good = True
 
@@ -97,8 +82,8 @@ class Batches:
         while not (made := self._repeated(this)):
             if (step := self._next_step(jobs)) is None:
                 return None
-            job, self._lent = step
-            made = self._maker.finish(job, self._lent)
+            job, outputs = self._lent = step
+            made = self._maker.finish(job, outputs)
             if made or in_step:
                 self._owed.append(job)
             else:
@@ -108,6 +93,8 @@ class Batches:
                 break
             if in_step and self._spare is None:
                 self._spare = next(filter(self._maker.make, map(jobs.seeded, jobs.skipped())), None)
+        if self._spare:
+            self._spare.keep()
         this.count(self._owed.popleft(), gave=True)
         this.finished = self._ended and not (self._steps or self._owed)
         return made
@@ -133,20 +120,18 @@ class Batches:
             self._take(jobs, self._per_call)
         if not self._steps:
             return None
-        if isinstance(self._steps[0], Exception):
+        if self._calls and not self._ended:
+            for early in jobs.arrived(self._maker.prefetch + 1 - len(self._steps)):
+                self._submit([jobs.seeded(early)])
+        if isinstance(job := self._steps[0], Exception):
+            del job  # or the traceback would be a cycle
             raise self._steps.popleft()  # type: ignore[misc]
-        job, outputs = self._steps[0]
-        if outputs and not outputs[0].place:
-            self._adapt(is_late=not outputs[0].call.done())
+        if job.promised and not job.promised[0].place:
+            self._adapt(is_late=not job.promised[0].call.done())
         with Deferred():
-            for call, _ in outputs:
-                while not _ends_soon(call):
-                    checkpoint()
+            wait_for(job)
             self._steps.popleft()
-            for error in filter(None, [call.exception() for call, _ in outputs]):
-                # A copy, or a cycle through the future would keep the batches that are ready.
-                raise copy.copy(error).with_traceback(error.__traceback__) from error.__cause__
-            return job, [call.result()[place] for call, place in outputs]
+            return job, outputs_of(job)
 
     def _adapt(self, is_late: bool) -> None:
         """Joins more small batches into a call while the program has to wait, and else fewer.
@@ -175,13 +160,16 @@ class Batches:
             self._start(group)
 
     def _start(self, group: list[Job]) -> None:
-        outputs: list[list[Promised]] = [[]] * len(group)
-        if first := next((job for job in group if job.requests), None):
-            caller = self._maker.caller
-            self._most_per_call = caller.how_many_like(first)
-            with Deferred():
-                if self._calls is None:
-                    self._calls = CallQueue(caller)
-                    finalize(self, self._calls.finalize, at_exit=True)
-                outputs = self._calls.submit(group)
-        self._steps.extend(map(_StartedJob, group, outputs))
+        self._submit([job for job in group if job.needs_engine and job.promised is None])
+        self._steps.extend(group)
+
+    def _submit(self, jobs: list[Job]) -> None:
+        if not jobs:
+            return
+        caller = self._maker.caller
+        self._most_per_call = caller.how_many_like(jobs[0])
+        with Deferred():
+            if self._calls is None:
+                self._calls = CallQueue(caller)
+                finalize(self, self._calls.finalize, at_exit=True)
+            self._calls.submit(jobs)

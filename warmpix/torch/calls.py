@@ -1,5 +1,6 @@
 """A loader's calls of its engine."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -13,6 +14,7 @@ import numpy as np
 
 from warmpix.api.tensors import Batch
 from warmpix.core.finalizers import has_interrupted_package
+from warmpix.core.interrupts import CHECK_SECONDS, checkpoint
 from warmpix.core.threads import ThreadPool
 from warmpix.engine.batch_writer import BatchSpec
 from warmpix.engine.task_queue import TaskQueue
@@ -26,6 +28,8 @@ from warmpix.torch.high_byte import HighByteWarner
 from warmpix.torch.jobs import Job, Outputs, Request
 from warmpix.torch.outputs import Output, SideStreams
 from warmpix.torch.placeholders import ViewTransforms, views_of
+from warmpix.torch.recorded_job import RecordedJob
+from warmpix.torch.replay import Replay
 
 # A call costs the host much the same for few images as for many, so batches are joined.
 _MOST_JOINED_IMAGES = 512
@@ -90,6 +94,8 @@ class Caller:
 
     def make(self, job: Job, redraw: int = 0) -> Outputs:
         """Makes a job's images on this thread. Each `redraw` gives other random draws."""
+        if isinstance(job, RecordedJob):
+            return _Replaying(self, job).run()
         return [_JoinedRequests(self, [request], redraw).run()[0] for request in job.requests]
 
 
@@ -145,11 +151,53 @@ class _JoinedRequests:
         return [tuple(outputs[request::count]) for request in range(count)]
 
 
+class _Replaying:
+    """A recorded job's call. The job keeps the result, so this gives one request with no views."""
+
+    def __init__(self, caller: Caller, job: RecordedJob) -> None:
+        self._engine = caller.engine
+        self._replay = job.replay = Replay(job.recording, caller.side)
+
+    def task(self) -> Any:
+        return self._replay.task()
+
+    def run(self) -> _Made:
+        return self.split(self._engine.run(self.task()))
+
+    def split(self, result: Any) -> _Made:
+        self._replay.finish(result)
+        return [()]
+
+
 class Promised(NamedTuple):
     """One request's outputs, as they will come from a call."""
 
     call: Future[_Made]
     place: int  # among that call's requests
+
+
+def _ends_soon(call: Future[Any]) -> bool:
+    try:
+        call.exception(CHECK_SECONDS)
+    except TimeoutError:
+        return False
+    return True
+
+
+def wait_for(job: Job) -> None:
+    """Blocks until a job's calls have ended. Call it within `Deferred`."""
+    for call, _ in job.promised or ():
+        while not _ends_soon(call):
+            checkpoint()
+
+
+def outputs_of(job: Job) -> Outputs:
+    """Takes the outputs of a job whose calls have ended, or raises the error of one."""
+    promised, job.promised = job.promised or [], None
+    for error in filter(None, [call.exception() for call, _ in promised]):
+        # A copy, or a cycle through the future would keep the batches that are ready.
+        raise copy.copy(error).with_traceback(error.__traceback__) from error.__cause__
+    return [call.result()[place] for call, place in promised]
 
 
 class CallQueue:
@@ -160,18 +208,22 @@ class CallQueue:
         self._tasks: TaskQueue | None = caller.engine.new_queue() if caller.has_queue else None
         self._threads = None if self._tasks else ThreadPool("loader", _MOST_THREADS)
 
-    def submit(self, jobs: list[Job]) -> list[list[Promised]]:
-        """Starts on the jobs' requests, in one call if they are alike. Does not block."""
+    def submit(self, jobs: list[Job]) -> None:
+        """Starts on the jobs, in one call if their requests are alike. Does not block."""
         requests = [request for job in jobs for request in job.requests]
         fits = len(requests) == len(jobs) <= min(map(self._caller.how_many_like, jobs))
+        start = functools.partial(_JoinedRequests, self._caller)
         if fits and len({request.views for request in requests}) == 1:
-            made = map(Promised, itertools.repeat(self._start(requests)), itertools.count())
+            made = map(Promised, itertools.repeat(self._start(start(requests))), itertools.count())
         else:
-            made = map(Promised, (self._start([one]) for one in requests), itertools.repeat(0))
-        return [list(itertools.islice(made, len(job.requests))) for job in jobs]
+            made = (Promised(self._start(start([one])), 0) for one in requests)  # type: ignore[assignment]
+        for job in jobs:
+            if isinstance(job, RecordedJob):
+                job.promised = [Promised(self._start(_Replaying(self._caller, job)), 0)]
+            else:
+                job.promised = list(itertools.islice(made, len(job.requests)))
 
-    def _start(self, requests: list[Request]) -> Future[_Made]:
-        call = _JoinedRequests(self._caller, requests)
+    def _start(self, call: _JoinedRequests | _Replaying) -> Future[_Made]:
         if self._tasks:
             return self._tasks.submit(call.task, call.split)
         assert self._threads is not None

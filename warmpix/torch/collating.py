@@ -1,25 +1,18 @@
-"""Runs a user's `collate_fn`, and makes a job of the placeholders in its batch."""
+"""Makes a job of the placeholders in a collated batch."""
 
-import functools
-import os
 import pickle
-import warnings
-import zlib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
 
 from warmpix.errors import InvalidArgumentError
 from warmpix.ops.seeds import words_from
-from warmpix.sources.keys import Key
 from warmpix.torch.batch_segment import BatchSegment
 from warmpix.torch.calls import ragged
-from warmpix.torch.containers import replaced
+from warmpix.torch.containers import copied, replaced
 from warmpix.torch.jobs import Assembled, Job, NothingLeft, Outputs, Request, bad_rows, without
 from warmpix.torch.placeholders import (
     DeferredImage,
@@ -120,35 +113,16 @@ def _both(first: ViewTransforms, second: ViewTransforms) -> ViewTransforms:
     return views_of(first.transforms + second.transforms, first.mode)
 
 
-def _placeholders_in(value: Any) -> list[Placeholder]:
+def placeholders_in(value: Any) -> list[Placeholder]:
     found: list[Placeholder] = []
-    replaced(value, Placeholder, found.append)
+    if Placeholder.are_in_use:
+        replaced(value, Placeholder, found.append)
     return found
 
 
-def _copied(samples: list[Any]) -> list[Any]:
+def copied_samples(samples: list[Any]) -> list[Any]:
     """Copies samples: `collate_fn` may change them, and a tensor's view pickles its whole base."""
-
-    def copy(one: Any) -> Any:
-        if isinstance(one, Placeholder):
-            return one
-        return one.clone() if isinstance(one, torch.Tensor) else one.copy()
-
-    return [replaced(sample, (torch.Tensor, np.ndarray), copy) for sample in samples]
-
-
-def _sample_of(source: Any) -> bytes:
-    """A few bytes that tell a file from most others, whether it is given by its path or not."""
-    if isinstance(source, bytes):
-        size = len(source)
-        return b"%d" % size + source[size // 2 : size // 2 + 48] + source[max(size - 48, 0) :]
-    if isinstance(source, Key):
-        return source.encode()
-    if isinstance(source, str) and os.path.isfile(source):
-        with suppress(OSError), open(source, "rb", 0) as file:
-            size, read = os.path.getsize(source), functools.partial(os.pread, file.fileno(), 48)
-            return b"%d" % size + read(size // 2) + read(max(size - 48, 0))
-    return b""
+    return [copied(sample, Placeholder) for sample in samples]
 
 
 class CollatedJob(Job):
@@ -157,7 +131,7 @@ class CollatedJob(Job):
     collate_fn: Callable[[Any], Any]  # which is set in the loader's process
 
     def __init__(self, batch: Any, samples: list[Any], keep_samples: bool) -> None:
-        plan = _Planner(_placeholders_in(batch))
+        plan = _Planner(placeholders_in(batch))
         self.requests, self._names, self._given = plan.requests, plan.names, plan.given
         self._batch = replaced(batch, Placeholder, plan.selection)
         self._owners = [np.full(len(request.sources), -1) for request in self.requests]
@@ -222,7 +196,7 @@ class CollatedJob(Job):
     def _collated_without(self, gone: set[int]) -> Any:
         """Collates again without `gone`: only `collate_fn` knows what a sample becomes."""
         samples: Any = self._samples
-        samples = pickle.loads(samples) if isinstance(samples, bytes) else _copied(samples)
+        samples = pickle.loads(samples) if isinstance(samples, bytes) else copied_samples(samples)
         kept = [
             replaced(s, _RowSelection, self._revived)
             for at, s in enumerate(samples)
@@ -281,37 +255,3 @@ class CollatedJob(Job):
         ):
             return getattr(batch, "_make", type(batch))(map(shortened, batch))
         return shortened(batch)
-
-
-@dataclass
-class Collator:
-    """A `collate_fn` for torch's DataLoader that returns jobs. It uses no CUDA."""
-
-    collate_fn: Callable[[Any], Any]
-    batches: bool  # whether it is given a list of samples
-    skips: bool
-    has_received: bool = False
-
-    def __call__(self, given: Any, with_digest: bool = False) -> CollatedJob:
-        # A copy, since `collate_fn` may take the samples apart. `__getitems__` may give anything.
-        listed = self.batches and isinstance(given, list | tuple)
-        samples = replaced(list(given), Placeholder, lambda one: one) if listed else []
-        samples = _copied(samples) if self.skips else samples
-        job = CollatedJob(self.collate_fn(given), samples, self.skips)
-        if with_digest:
-            files = (file for request in job.requests for file in request.sources)  # type: ignore[union-attr]
-            job.digest = zlib.crc32(b"".join(map(_sample_of, files)))
-        if get_worker_info() is not None:
-            job.pack()
-        return job
-
-    def receive(self, job: CollatedJob) -> None:
-        """Takes a job over in the loader's process."""
-        job.collate_fn = self.collate_fn
-        if not self.has_received and job.has_host_images_only:
-            warnings.warn(
-                "the batch has no placeholders, so warmpix decodes nothing. Unless the data set is "
-                "a plain ImageFolder, give it warmpix.torch.defer(transform) as its transform",
-                stacklevel=2,
-            )
-        self.has_received = True

@@ -35,11 +35,23 @@ def replaced(value: Any, kind: Any, change: Callable[[Any], Any], depth: int = _
         found.append(member)
         return change(member)
 
-    members = replaced(_members_of(value), kind, noting, depth)
+    members = replaced(members_of(value), kind, noting, depth)
     return _like(value, members) if found else value
 
 
-def _members_of(value: Any) -> list[Any] | dict[Any, Any]:
+def copied(value: Any, kept: Any = ()) -> Any:
+    """`value` with copies of its arrays and tensors, but for instances of `kept`."""
+
+    def copy(one: Any) -> Any:
+        if isinstance(one, kept):
+            return one
+        return one.clone() if isinstance(one, torch.Tensor) else one.copy()
+
+    return replaced(value, (torch.Tensor, np.ndarray), copy)
+
+
+def members_of(value: Any) -> list[Any] | dict[Any, Any]:
+    """The items of a sequence or mapping, or the attributes of any other object."""
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, Mapping):

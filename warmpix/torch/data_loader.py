@@ -2,23 +2,23 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch.utils import data
 
+from warmpix.errors import InvalidArgumentError
 from warmpix.frontends.transform import OnError, check_call
 from warmpix.sources.keys import Colour, Mode, Options, StoreFilter
-from warmpix.torch.accelerate_collate import FinishingCollate
-from warmpix.torch.accelerate_dataset import twin_of
 from warmpix.torch.arguments import check_engine, whole_number
 from warmpix.torch.base_loader import BaseLoader
 from warmpix.torch.batch_maker import BatchMaker
 from warmpix.torch.batches import Begun
-from warmpix.torch.collating import Collator
 from warmpix.torch.epochs import Passes
+from warmpix.torch.fetching import Fetcher
+from warmpix.torch.finishing import Finisher
 from warmpix.torch.folders import Folders
-from warmpix.torch.loader_parts import tell_epoch
+from warmpix.torch.hooks import FinishingCollate, hook_iterators
+from warmpix.torch.loader_parts import length_of, name_of, tell_epoch
 
 if TYPE_CHECKING:
     from warmpix import Client, Engine
@@ -27,17 +27,21 @@ _Sample = TypeVar("_Sample", covariant=True)
 
 
 class DataLoader(BaseLoader, data.DataLoader, Generic[_Sample]):  # type: ignore[misc]
-    """Takes torch's arguments, and puts a tensor wherever a batch has placeholders from `defer`.
+    """Takes torch's arguments and any data set, and has an engine make the batches' images.
 
-    An ImageFolder needs no `defer`. The tensors are torch's own, on the engine's device, and
-    valid on any stream; the host blocks only if the loader falls behind. Targets stay on the host.
+    The tensors are torch's own, on the engine's device, and valid on any stream; the host blocks
+    only if the loader falls behind. Targets stay on the host.
 
+    record: whether to run the data set's own code under the recorder, which gives torch's batches
+        and draws. None does so unless the images are deferred, or a reader knows an ImageFolder's
+        pipeline. False leaves the images that a data set opens itself on the host.
     engine: by default, one that such loaders share, opened on the device that is current at the
         first batch. It caches a data set only if that fits beside the model.
     seed: decides order and draws, with the epoch's number. Without it, the global generators do.
     prefetch: batches that are made ahead, on a side stream.
     on_error: "skip" leaves samples with bad files out, warns, and lists them in `errors`.
     exif: off by default, as in ImageFolder. It and the other options are those of `Engine.batch`.
+        They do not apply to recorded images, for which the data set's code decides.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class DataLoader(BaseLoader, data.DataLoader, Generic[_Sample]):  # type: ignore
         multiprocessing_context: Any = None,
         generator: Any = None,
         *,
+        record: bool | None = None,
         engine: "Engine | Client | None" = None,
         seed: int | None = None,
         prefetch: int = 2,
@@ -72,37 +77,50 @@ class DataLoader(BaseLoader, data.DataLoader, Generic[_Sample]):  # type: ignore
             check_engine(engine)
         check_call(None, on_error)
         if isinstance(collate_fn, FinishingCollate):  # a framework is rebuilding the loader
-            pin_memory = pin_memory or collate_fn.maker.pin
-            collate_fn = collate_fn.collator.collate_fn
-        # A loader that is built from these attributes must not pin the finished images.
+            collate_fn = collate_fn._collate_fn
         super().__init__(
-            twin_of(dataset) if Folders.of(dataset) else dataset, batch_size, shuffle, sampler,
-            batch_sampler, num_workers, collate_fn, False, drop_last, timeout, worker_init_fn,
-            multiprocessing_context, generator, **more,
+            dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn,
+            pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator,
+            **more,
         )  # fmt: skip
         # Lightning rebuilds a loader from the attributes that are named as its arguments.
-        self.engine, self.on_error = engine, on_error
+        self.record, self.engine, self.on_error = record, engine, on_error
         self.seed = None if seed is None else whole_number("seed", seed)
         self.prefetch = whole_number("prefetch", prefetch)
         self.exif, self.store_size, self.store_filter = exif, store_size, store_filter
         self.allow_truncated, self.background, self.mode = allow_truncated, background, mode
 
         options = Options(exif, store_size, allow_truncated, background, store_filter, mode)
-        self._maker = BatchMaker(engine, options, self.prefetch, on_error, pin_memory)
-        self._maker.length = _length_of(self) if engine is None else 0
-        self.errors = self._maker.errors
+        self._maker = maker = BatchMaker(engine, options, self.prefetch, on_error, name_of(self))
+        maker.records, maker.warning = _recording(record, engine, options)
+        maker.pin, maker.length = pin_memory, length_of(self) if engine is None else 0
+        self._record = False if maker.warning else record  # as `Folders.of` takes it
+        Folders.of(dataset, self._record)  # which may refuse a step
+        self.errors = maker.errors
         _ = self._passes  # which notes the thread and the generators
-        self.collate_fn: Any = FinishingCollate(self._collator(), self._maker, self.seed or 0)
+        fetcher_of = functools.partial(Fetcher.of, record=self._record)
+        finisher = Finisher(maker, self.seed or 0)
+        self.collate_fn = FinishingCollate(vars(self)["collate_fn"], fetcher_of, finisher)
+
+    @property
+    def collate_fn(self) -> Any:
+        hook_iterators()  # whoever asks may be building a loader of torch's from this one
+        return vars(self)["collate_fn"]
+
+    @collate_fn.setter
+    def collate_fn(self, given: Any) -> None:
+        self.__dict__["collate_fn"] = given  # where Lightning looks for it
 
     @functools.cached_property
     def _passes(self) -> Passes:
         return Passes(self._progress)
 
-    def _collator(self) -> Collator:
-        given = self.collate_fn
-        if isinstance(given, FinishingCollate):
-            return given.collator
-        return Collator(given, self.batch_sampler is not None, self.on_error == "skip")
+    def report(self) -> dict[str, Any]:
+        """Counts the `images` of the batches given so far, and those that stayed `on_host`.
+
+        `reasons` counts the latter by the line of code that needed their pixels.
+        """
+        return self._maker.report.counts.as_dict()
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next pass, here and in a sampler or data set that has `set_epoch`."""
@@ -121,14 +139,29 @@ class DataLoader(BaseLoader, data.DataLoader, Generic[_Sample]):  # type: ignore
         self._passes.load(self, state)
 
     def _prepare_pass(self) -> Callable[[], Begun]:
-        self._maker.pin = self._maker.pin or self.pin_memory
-        return self._passes.prepare(self, self._collator())
+        given, batches = vars(self)["collate_fn"], self.batch_sampler is not None
+        collate_fn = given._collate_fn if isinstance(given, FinishingCollate) else given
+        self._maker.pin = self.pin_memory
+        return self._passes.prepare(
+            self, self._maker.collator(collate_fn, batches, self.num_workers)
+        )
 
 
-def _length_of(loader: Any) -> int:
-    """How many different samples the loader may give, or 0 if that is not known."""
-    with suppress(TypeError, NotImplementedError):
-        if not isinstance(loader.dataset, data.IterableDataset):
-            is_subset = isinstance(loader.sampler, data.SubsetRandomSampler | list | range)
-            return min(map(len, [loader.dataset, *[loader.sampler] * is_subset]))
-    return 0
+def _recording(record: Any, engine: Any, options: Options) -> tuple[bool, str | None]:
+    """Whether a loader records, and its warning for a data set that opens its images itself."""
+    if record is not None and not isinstance(record, bool):
+        raise InvalidArgumentError(f"record must be None, True or False, not {record!r:.80}")
+    usual = vars(Options(exif=False))
+    names = ", ".join(name for name, value in vars(options).items() if value != usual[name])
+    is_client = engine is not None and not hasattr(engine, "new_queue")
+    remedy = "give the data set warmpix.torch.defer(transform) as its transform"
+    if record and is_client:
+        raise InvalidArgumentError("record=True needs an Engine: a Client cannot make recordings")
+    if record and names:
+        raise InvalidArgumentError(
+            f"record=True cannot obey {names}: the data set's own code decides a recorded image"
+        )
+    if is_client and record is None:
+        return False, f"a Client decodes only deferred images, and the batch has none; {remedy}"
+    ignored = f"{names} does not apply to images that a data set opens itself; to use it, {remedy}"
+    return record is not False, ignored if names else None

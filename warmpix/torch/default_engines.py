@@ -4,7 +4,6 @@ A loader's engine starts with no cache. It gets room for a data set once the mod
 steps, and only if the whole set fits, since shuffled epochs gain little from a part.
 """
 
-import math
 import os
 import threading
 import weakref
@@ -73,8 +72,8 @@ _shared: dict[tuple[int, str | None], weakref.ref[SharedEngine]] = {}  # by proc
 class CacheShare:
     """A loader's part in the shared engine. `size` is the room that it has been given."""
 
-    def __init__(self) -> None:
-        key = os.getpid(), current_device()
+    def __init__(self, device: str | None) -> None:
+        key = os.getpid(), device or current_device()
         if (shared := _shared[key]() if key in _shared else None) is None:
             _shared[key] = weakref.ref(shared := SharedEngine(key[1]))
         self._shared, self.engine, self.size = shared, shared.engine, 0
@@ -88,10 +87,9 @@ class CacheShare:
         if not (length and self._shared.grows and self._steps < max(_SHARES)):
             return
         self._steps += 1
-        counts = [len(request.sources) for request in job.requests]
-        self._samples += max(counts) if job.indices is None else len(job.indices)
-        for views in outputs:
-            self._bytes += sum(aligned(math.prod(one.shape or [0])) for one in views[0].results())
+        size, samples = job.decoded(outputs)
+        self._samples += (samples if job.indices is None else len(job.indices)) or 1
+        self._bytes += size
         estimate = self._bytes * length / self._samples
         if (most := _SHARES.get(self._steps)) and estimate > self.size:
             self._shared.make_room(self, aligned(int(estimate * _SLACK)), most)

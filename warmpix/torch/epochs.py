@@ -6,7 +6,7 @@ from typing import Any
 from warmpix.torch import randomness
 from warmpix.torch.arguments import rank_and_world_size
 from warmpix.torch.batches import Begun
-from warmpix.torch.collating import Collator
+from warmpix.torch.collator import Collator
 from warmpix.torch.loader_parts import generators_of, sampler_epoch_of, seeds_of, tell_epoch
 from warmpix.torch.pass_opener import Opener
 from warmpix.torch.progress import Pass, Progress

@@ -1,62 +1,124 @@
 """Runs a data set and its `collate_fn` under a loader of torch's own, which gives jobs."""
 
+import dataclasses
 import functools
 import itertools
+import operator
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import UnidentifiedImageError
 from torch.utils import data
 
 from warmpix.core.signals import is_from_handler
-from warmpix.torch.collating import CollatedJob, Collator
+from warmpix.errors import (
+    CorruptImageError,
+    NotAnImageError,
+    UnreadablePathError,
+    WarmpixError,
+    as_resource_error,
+)
+from warmpix.torch.arrivals import jobs_to_start
+from warmpix.torch.collator import Collator
+from warmpix.torch.fetch_hook import Fetch, Fetching
 from warmpix.torch.folders import Folders
-from warmpix.torch.jobs import Job, Jobs
+from warmpix.torch.jobs import EmptyJob, Job, Jobs, NothingLeft, without
 from warmpix.torch.pairing import watching_generators
 from warmpix.torch.placeholders import check_paired
 from warmpix.torch.progress import Pass, saved_generators
 from warmpix.torch.randomness import Borrowed, Draws, States, mark_as_private
+from warmpix.torch.recorded_job import RecordedJob
+from warmpix.torch.recording import is_from_bad_file
 from warmpix.torch.sampling import Order, SamplerStep
 
 _SPARES = 4  # of a stream's skipped jobs
 
 
-@dataclass
+def _refusal(error: Exception) -> WarmpixError | None:
+    """Our error for one with which Pillow has refused a file, and None for any other."""
+    if is_from_handler(error) or as_resource_error(error) or not is_from_bad_file(error):
+        return None
+    if isinstance(error, UnidentifiedImageError):
+        return NotAnImageError(str(error))
+    is_unreadable = isinstance(error, OSError) and error.errno is not None
+    return (UnreadablePathError if is_unreadable else CorruptImageError)(str(error))
+
+
 class Fetcher:
     """A data set that turns each step into a job. So a job knows its step, in whatever
     order the workers answer."""
 
-    dataset: Any
-    folders: Folders | None
-    collator: Collator
-    is_checked: bool = False
+    def __init__(self, dataset: Any, collator: Collator, folders: Folders | None) -> None:
+        self.dataset, self.folders = dataset, folders
+        self.collator = dataclasses.replace(collator, recorder=None) if folders else collator
+        self.collator.checks *= not folders
+        self._is_checked = False
 
-    def _first_checked(self, fetch: Callable[[], Any], count: int) -> Any:
+    @classmethod
+    def of(cls, dataset: Any, collator: Collator, record: bool | None) -> "Fetcher":
+        return cls(dataset, collator, Folders.of(dataset, record))
+
+    def _first_checked(self, count: int, fetch: Callable[..., Any], *given: Any) -> Any:
         """Fetches samples, and checks that the first pair no image with work on the host."""
-        if self.is_checked or not count:
-            return fetch()
-        samples, pairs = watching_generators(fetch, count)
+        if self._is_checked or not count:
+            return fetch(*given)
+        samples, pairs = watching_generators(functools.partial(fetch, *given), count)
         if pairs:
             check_paired(samples)
-        self.is_checked = True
+        self._is_checked = True
         return samples
 
-    def __getitem__(self, step: SamplerStep | None) -> CollatedJob | None:
+    def _one(self, index: Any) -> Any:
+        return self._first_checked(1, operator.getitem, self.dataset, index)
+
+    def _together(self, indices: Any) -> Any:
+        return self._first_checked(len(indices), self.dataset.__getitems__, indices)
+
+    def _each(self, fetch: Fetch, indices: Any, refused: dict[int, Any]) -> list[Any]:
+        """Fetches one index at a time. If the loader skips, it leaves out those with bad files."""
+        samples = []
+        for place, index in enumerate(indices):
+            try:
+                samples.append(fetch(index))
+            except Exception as error:
+                if not (self.collator.skips and (refusal := _refusal(error))):
+                    raise
+                refused[place] = f"sample {index}", refusal
+        if refused and not samples:
+            raise NothingLeft
+        return samples
+
+    def _samples(self, indices: Any, refused: dict[int, Any]) -> Any:
+        batches = self.collator.batches
+        if self.folders:
+            return self.folders.samples(indices) if batches else self.folders.samples([indices])[0]
+        if not batches:
+            return self._each(self._one, [indices], refused)[0]
+        if not getattr(self.dataset, "__getitems__", None):
+            return self._each(self._one, indices, refused)
+        try:
+            return self._together(indices)
+        except Exception as error:
+            if not (self.collator.skips and _refusal(error)):
+                raise
+        self._each(lambda index: self._together([index]), indices, refused)
+        return self._together(without(indices, refused))
+
+    def job(self, indices: Any) -> Job:
+        refused: dict[int, Any] = {}
+        try:
+            job = self.collator(functools.partial(self._samples, indices, refused))
+        except NothingLeft:
+            job = EmptyJob()
+        job.refused = refused
+        return job
+
+    def __getitem__(self, step: SamplerStep | None) -> Job | None:
         if step is None:
             return None
-        dataset, indices = self.dataset, step.indices
-        if self.folders:
-            batches = self.collator.batches
-            given = self.folders.samples(indices) if batches else self.folders.samples([indices])[0]
-        elif not self.collator.batches:
-            given = self._first_checked(lambda: dataset[indices], 1)
-        elif getattr(dataset, "__getitems__", None):
-            given = self._first_checked(lambda: dataset.__getitems__(indices), len(indices))
-        else:
-            fetches = (functools.partial(dataset.__getitem__, index) for index in indices)
-            given = [self._first_checked(fetch, 1) for fetch in fetches]
-        job = self.collator(given)
+        job = self.job(step.indices)
         job.number, job.digest = step.number, step.digest
         if worker := data.get_worker_info():
             job.generators = {worker.id: States.current()}
@@ -64,20 +126,35 @@ class Fetcher:
 
 
 @dataclass
-class StreamCollator:
-    """A `collate_fn` for streams. It gives a job whose digest tells its files, the states that a
-    worker's generators had before it, and those of them that the stream has drawn from."""
+class StreamCollator(Fetching):
+    """A `collate_fn` for streams. It gives a job whose digest tells its files, with the states that
+    a worker's generators had before it, and those of them that the stream has drawn from."""
 
     collator: Collator
     draws: Draws | None = None  # since the job before
 
-    def __call__(self, given: Any) -> tuple[CollatedJob, dict[int, States], set[str]]:
-        before, now = self.draws, Draws()
-        assert before is not None
-        job, worker = self.collator(given, with_digest=True), data.get_worker_info()
+    def fetch_for(self, dataset: Any, start: Callable[[], Fetch]) -> Fetch:
+        fetch = self.collator.in_scope(start)
+        return lambda indices: self._job(functools.partial(fetch, indices))
+
+    def __call__(self, given: Any) -> Job:
+        """Serves a torch whose fetchers are not known. The stream is then not recorded."""
+        return self._job(lambda: given)
+
+    def _job(self, fetch: Callable[[], Any]) -> Job:
+        before, drew = self.draws, set[str]()
+
+        def samples() -> Any:
+            assert before is not None
+            given = fetch()
+            drew.update(before.libraries(Draws()))
+            return given
+
+        job, worker = self.collator(samples, with_digest=True), data.get_worker_info()
         self.draws = Draws()
         job.generators = {worker.id: self.draws.states} if worker else {}
-        return job, dict.fromkeys(job.generators, before.states), before.libraries(now)
+        job.drawn = {worker.id: before.states} if worker and before else {}, drew
+        return job
 
 
 @dataclass
@@ -112,8 +189,10 @@ class StepSampler:
         return self.coming
 
 
-def as_it_is(job: Any) -> Any:
-    return job
+def _must_keep_pace(loader: Any, this: Pass, job: Job) -> bool:
+    """Tells whether workers must get no further than torch's. Persistent ones would otherwise draw
+    other numbers after a pass that is left early."""
+    return loader.persistent_workers and not this.start["private"] and isinstance(job, RecordedJob)
 
 
 class IndexedJobs(Jobs):
@@ -127,7 +206,7 @@ class IndexedJobs(Jobs):
         self._order, self._borrowed, self._loader = order, borrowed, loader
         self._overtakes = loader.num_workers > 0 and not getattr(loader, "in_order", True)
         self._indices: dict[int, Any] = {}
-        self._home = this.home
+        self._this, self._keeps_pace = this, False
         # Empty steps, so that each step of a resumed pass goes to the worker that it would have.
         empty = [None] * (this.place.batches % (loader.num_workers or 1))
         loader.sampler.coming = itertools.chain(empty, _noted(order, self._indices))
@@ -137,22 +216,27 @@ class IndexedJobs(Jobs):
         self._order.advance()
 
     def is_ready(self) -> bool:
-        return bool(self._loader.num_workers or self._borrowed) and self._order.is_ready()
+        runs_apart = self._loader.num_workers or self._borrowed
+        return bool(runs_apart) and not self._keeps_pace and self._order.is_ready()
+
+    def arrived(self, count: int) -> list[Job]:
+        return jobs_to_start(self._jobs, count)
 
     def take(self) -> Job | None:
         borrowed, fetch = self._borrowed, functools.partial(next, filter(None, self._jobs), None)
-        job: CollatedJob | None = (
-            borrowed.run_unless_prefetching(fetch, self._home) if borrowed else fetch()
+        job: Job | None = (
+            borrowed.run_unless_prefetching(fetch, self._this.home) if borrowed else fetch()
         )
         if job is None:
             return None
         job.overtakes = self._overtakes
+        self._keeps_pace = _must_keep_pace(self._loader, self._this, job)
         job.generators = {0: borrowed.states} if borrowed else job.generators
         return self._received(job, self._indices.pop(job.number))
 
-    def _received(self, job: CollatedJob, indices: Any) -> Job:
+    def _received(self, job: Job, indices: Any) -> Job:
         collator = self._loader.dataset.collator
-        job.indices = indices if collator.batches else [indices]
+        job.indices = without(indices if collator.batches else [indices], job.refused)
         collator.receive(job)
         return job
 
@@ -180,6 +264,7 @@ class StreamJobs(Jobs):
     def __init__(self, loader: Any, this: Pass, borrowed: Borrowed | None) -> None:
         self._loader, self._this, self._borrowed = loader, this, borrowed
         self._number = self._digest = 0
+        self._keeps_pace = False
         self._started: set[int] = set()  # workers
         self._skipped: list[Job] = []  # the first, and the latest few
         self._jobs = self._run(lambda: iter(loader))
@@ -216,28 +301,33 @@ class StreamJobs(Jobs):
             self._borrowed = None
 
     def is_ready(self) -> bool:
-        return bool(self._loader.num_workers or self._borrowed)
+        return bool(self._loader.num_workers or self._borrowed) and not self._keeps_pace
+
+    def arrived(self, count: int) -> list[Job]:
+        # The seeds of deferred images depend on a job's number, which it gets when it is taken.
+        return [job for job in jobs_to_start(self._jobs, count) if not job.requests]
 
     def take(self) -> Job | None:
         start = self._this.start
         if not (self._number or self.is_ready() or "first" in start):
             start["first"] = States.current().saved()
         try:
-            job, before, drew = self._run(self._next)
+            job: Job | None = self._run(self._next)
         except Exception:
             start["errors"] = start.get("errors", 0) + (self._number >= self._this.place.batches)
             raise
         if job is not None:
-            self._note_generators(before, drew)
+            self._note_generators(*job.drawn)
+            self._keeps_pace = _must_keep_pace(self._loader, self._this, job)
             self._digest = zlib.crc32(b"%d" % (job.digest or 0), self._digest)
             job.number, job.digest, self._number = self._number, self._digest, self._number + 1
             self._loader.collate_fn.collator.receive(job)
-        return job  # type: ignore[no-any-return]
+        return job
 
     def _next(self) -> Any:
         if not self._loader.num_workers:
             self._loader.collate_fn.draws = Draws()
-        return next(self._jobs, (None, {}, set()))
+        return next(self._jobs, None)
 
     def _note_generators(self, before: dict[int, States], drew: set[str]) -> None:
         start = self._this.start

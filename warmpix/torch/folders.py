@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
+from warmpix.errors import InvalidArgumentError
 from warmpix.torch.containers import replaced
 from warmpix.torch.jobs import Request, without
 from warmpix.torch.listed_jobs import ListedJob
@@ -18,16 +19,10 @@ from warmpix.torch.placeholders import DeferredTransform, as_deferred, as_placeh
 from warmpix.torch.sampling import SamplerStep
 
 
-def users_own(dataset: Any) -> Any:
-    """The data set that a loader's `dataset` stands for."""
-    return dataset._twin_of if "_twin_of" in vars(type(dataset)) else dataset
-
-
 def _works_as(dataset: Any, kind: Any) -> bool:
     """Whether a data set is a `kind` that has not overridden how samples are fetched."""
-    own = users_own(dataset)
     return isinstance(dataset, kind) and all(
-        getattr(type(own), name, None) is getattr(kind, name, None)
+        getattr(type(dataset), name, None) is getattr(kind, name, None)
         for name in ("__getitem__", "__getitems__")
     )
 
@@ -94,12 +89,22 @@ class Folders:
         return Folders, (self._dataset,)
 
     @classmethod
-    def of(cls, dataset: Any) -> Self | None:
-        """Finds a data set's ImageFolders, or None. Refuses a step that cannot be reproduced."""
-        if not any(map(_is_plain_folder, _leaves(dataset))):
+    def of(cls, dataset: Any, record: bool | None) -> Self | None:
+        """Finds a data set's ImageFolders, or None if the data set is to run as it is.
+
+        A step that no reader knows is refused if `record` is False, or beside a deferred transform.
+        """
+        leaves = [leaf for leaf in _leaves(dataset) if _is_plain_folder(leaf)]
+        must_read = record is False or any(_holds_deferred(leaf.transform) for leaf in leaves)
+        if not leaves or (record and not must_read):
             return None
         folders = cls(dataset)
-        folders._deferred_of_leaves()
+        try:
+            folders._deferred_of_leaves()
+        except InvalidArgumentError:
+            if must_read:
+                raise
+            return None
         return folders
 
     def _deferred_of(self, folder: Any) -> Any:
@@ -113,9 +118,6 @@ class Folders:
     def _deferred_of_leaves(self) -> list[Any]:
         leaves = _leaves(self._dataset)
         return [self._deferred_of(leaf) if _is_plain_folder(leaf) else None for leaf in leaves]
-
-    def transforms(self) -> list[Any]:
-        return [leaf.transform for leaf in _leaves(self._dataset) if _is_plain_folder(leaf)]
 
     def only_deferred(self) -> DeferredTransform | None:
         """The deferred transform of all samples, if they are all in folders and share one."""

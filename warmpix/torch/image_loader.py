@@ -187,7 +187,7 @@ class ImageLoader(BaseLoader):
         self._shuffle, self._random_flip, self._drop_last = shuffle, random_flip, drop_last
         options = Options(exif, store_size, allow_truncated, background, store_filter, mode)
         prefetch = whole_number("prefetch", prefetch)
-        self._maker = BatchMaker(engine, options, prefetch, on_error)
+        self._maker = BatchMaker(engine, options, prefetch, on_error, "an ImageLoader")
         self.errors = self._maker.errors
 
     def _place(self) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.utils import data
 
 
 def parts_of(loader: Any) -> list[Any]:
@@ -39,3 +40,20 @@ def tell_epoch(loader: Any, epoch: int) -> None:
     for part in parts_of(loader):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
+
+
+def length_of(loader: Any) -> int:
+    """How many different samples the loader may give, or 0 if that is not known."""
+    with suppress(TypeError, NotImplementedError):
+        if not isinstance(loader.dataset, data.IterableDataset):
+            is_subset = isinstance(loader.sampler, data.SubsetRandomSampler | list | range)
+            return min(map(len, [loader.dataset, *[loader.sampler] * is_subset]))
+    return 0
+
+
+def name_of(loader: Any) -> str:
+    """Words that tell a program's loaders apart."""
+    length = length_of(loader)
+    return f"the loader of {type(loader.dataset).__name__}" + f" ({length:,} samples)" * (
+        length > 0
+    )

@@ -17,11 +17,13 @@ import functools
 import threading
 from typing import Any
 
+import torch
 from torch.utils import data
 
 from warmpix.torch import randomness
 from warmpix.torch.arguments import rank_and_world_size
-from warmpix.torch.collating import Collator
+from warmpix.torch.collator import Collator
+from warmpix.torch.fetch_hook import as_it_is, hook_fetchers
 from warmpix.torch.fetching import (
     Fetcher,
     IndexedJobs,
@@ -29,9 +31,8 @@ from warmpix.torch.fetching import (
     StreamCollator,
     StreamJobs,
     WorkerStart,
-    as_it_is,
 )
-from warmpix.torch.folders import Folders, folder_job, users_own
+from warmpix.torch.folders import Folders, folder_job
 from warmpix.torch.jobs import Job, Jobs
 from warmpix.torch.listed_jobs import ListedJobs
 from warmpix.torch.loader_parts import generators_of, parts_of
@@ -119,7 +120,9 @@ class Opener:
         jobs.seed = functools.partial(_seed, this, isinstance(jobs, ListedJobs))
         return jobs
 
-    def _torchs_loader(self, loader: Any, this: Pass, dataset: Any, **more: Any) -> Any:
+    def _torchs_loader(
+        self, loader: Any, this: Pass, dataset: Any, collator: Collator, **more: Any
+    ) -> Any:
         if self._persistent is not None:
             return self._persistent
         generators = loaded_generators(this.start.get("workers", {}))
@@ -129,6 +132,9 @@ class Opener:
             loader.worker_init_fn, this.start["private"], generators, more["collate_fn"]
         )
         given = {name: getattr(loader, name) for name in _FOR_WORKERS if hasattr(loader, name)}
+        # Images that stay on the host are too large to pin on the program's thread.
+        is_recorded = collator.recorder is not None and collator.recorder.is_on
+        given["pin_memory"] = loader.pin_memory and is_recorded and torch.cuda.is_available()
         inner = data.DataLoader(dataset, worker_init_fn=start, **given | more)
         self._persistent = inner if loader.persistent_workers else None
         return inner
@@ -138,8 +144,8 @@ class Opener:
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         order = Order(sampler, loader.generator, this, workers and workers * loader.prefetch_factor)
         this.is_at_end = order.is_at_end
-        dataset = users_own(loader.dataset)
-        folders = Folders.of(dataset)  # anew, since steps may have been changed in place
+        dataset = loader.dataset
+        folders = Folders.of(dataset, loader._record)  # anew: steps may have been changed in place
         stacks = collator.batches and collator.collate_fn is data.default_collate
         # A target_transform may draw, and then must have a worker's generators or the loader's.
         may_draw = folders and (workers or start["private"]) and folders.changes_targets
@@ -147,9 +153,8 @@ class Opener:
             return ListedJobs(order, functools.partial(folder_job, folders, deferred))
 
         more = {"batch_size": None, "sampler": StepSampler(), "collate_fn": as_it_is}
-        if workers and not order.runs_freely:  # which leaves some of its window for prefetching
-            more["prefetch_factor"] = loader.prefetch_factor - (loader.prefetch_factor > 1)
-        inner = self._torchs_loader(loader, this, Fetcher(dataset, folders, collator), **more)
+        fetcher = Fetcher(dataset, collator, folders)
+        inner = self._torchs_loader(loader, this, fetcher, fetcher.collator, **more)
         # Workers whose generators are not known must not repeat the draws of the epoch's start.
         step = 0 if place.generators else place.batches
         inner.generator, borrowed = order.for_workers, None
@@ -170,9 +175,10 @@ class Opener:
             raise this.refusal("with in_order=False, a stream does not repeat its order")
         start["source"] = "torch" if loader.generator is None else "generators"
         start["in_order"] = in_order
+        hook_fetchers()
         more = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
         inner = self._torchs_loader(
-            loader, this, loader.dataset, collate_fn=StreamCollator(collator), **more
+            loader, this, loader.dataset, collator, collate_fn=StreamCollator(collator), **more
         )
         inner._IterableDataset_len_called = loader._IterableDataset_len_called
         saved = States.load(start["globals"]) if "globals" in start else None

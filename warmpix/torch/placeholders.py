@@ -65,6 +65,7 @@ class Placeholder(torch.Tensor):  # type: ignore[misc]
 
     picks: list[tuple[DeferredImage, int]]  # for each image, with the number of its view
     stacked: bool
+    are_in_use = False  # whether this process has made any, so that batches must be searched
 
     @property
     def shape(self) -> Any:
@@ -123,6 +124,8 @@ def _refuse(use: str) -> NoReturn:
 def placeholder(picks: list[tuple[DeferredImage, int]], stacked: bool = False) -> Placeholder:
     made: Placeholder = torch.Tensor._make_subclass(Placeholder, _NO_VALUES)
     made.picks, made.stacked = picks, stacked
+    if not Placeholder.are_in_use:
+        Placeholder.are_in_use = True
     return made
 
 

@@ -5,7 +5,7 @@ import pickle
 import traceback
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import PIL
 import torch
@@ -26,12 +26,17 @@ UNCHECKED, CHECKED, STOPPED = range(3)
 _KNOWN = {"Pillow": (PIL, (11, 3), (13, 0)), "torch": (torch, (2, 4), (2, 14))}
 
 
-class Slot(NamedTuple):
+@dataclass(slots=True)
+class Slot:
     """Takes a tensor's place in a batch until the device has made it."""
 
     number: int
     kind: type
     attributes: dict[str, Any]
+
+    def pin_memory(self) -> "Slot":
+        """Lets torch, and a batch's own `pin_memory`, pin the tensors around it."""
+        return self
 
 
 @dataclass
@@ -55,6 +60,11 @@ class Recording:
     @property
     def files(self) -> int:
         return len(self.program.bounds) - 1 if self.program else 0
+
+    @property
+    def file_bytes(self) -> int:
+        """The size of those files together, which tells most batches apart."""
+        return int(self.program.bounds[-1] - self.program.bounds[0]) if self.program else 0
 
 
 def _unknown_library() -> str:

@@ -130,5 +130,7 @@ class Replay:
                 self._tensors = tensors
         tensors = list(map(side.handed_over, tensors))
         return replaced(
-            self._recording.batch, Slot, lambda slot: with_class(tensors[slot.number], *slot[1:])
+            self._recording.batch,
+            Slot,
+            lambda slot: with_class(tensors[slot.number], slot.kind, slot.attributes),
         )

@@ -199,10 +199,6 @@ class Order:
         self._due += 1
         self._draw_to(self._due + self._window)
 
-    @property
-    def runs_freely(self) -> bool:
-        return self._free > 0
-
     def is_ready(self) -> bool:
         """Tells whether `take` may be called before the program asks for another batch."""
         return bool(self._steps) or self._ended or self._drawn < self._free
