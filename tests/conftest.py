@@ -2,6 +2,7 @@ import os
 import signal
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -85,6 +86,12 @@ def device(request):
 @pytest.fixture
 def engine(open_engine, device):
     return open_engine(device)
+
+
+@pytest.fixture
+def on_device(engine):
+    """Puts a NumPy array on the engine's device."""
+    return np.asarray if engine.device == "cpu" else pytest.importorskip("cupy").asarray
 
 
 @pytest.fixture(params=["emulated", GPU])

@@ -36,9 +36,9 @@ def test_a_box_outside_the_image_is_black_and_transparent(engine):
         assert_same(got, values_of(expected), image.mode)
 
 
-def test_a_sliver_with_alpha_is_premultiplied_too(engine):
-    image = image_in("RGBA", 0, 3, 400)
-    got = engine.transform(values_of(image), Transform(resize=(30_000, 200), crop=(9, 200)))
+def test_a_sliver_with_alpha_is_premultiplied_too(engine, on_device):
+    image, spec = image_in("RGBA", 0, 3, 400), Transform(resize=(30_000, 200), crop=(9, 200))
+    got = engine.transform(on_device(values_of(image)), spec)
     assert_same(got.numpy()[0], values_of(image.resize((200, 30_000), 2))[14_996:15_005])
 
 

@@ -19,11 +19,6 @@ SPECS = [
 ]
 
 
-@pytest.fixture
-def on_device(engine):
-    return np.asarray if engine.device == "cpu" else pytest.importorskip("cupy").asarray
-
-
 @pytest.mark.parametrize("spec", SPECS)
 def test_tensors_leases_and_copies_give_the_batch_of_their_files(engine, on_device, spec):
     call = {"seeds": range(4), "flips": [True, False] * 2}

@@ -81,7 +81,7 @@ def test_running_out_of_memory_fails_that_request_alone():
 
 @pytest.mark.gpu
 def test_a_batch_that_no_gpu_holds_fails_alone():
-    with Server("--device", "cuda:0", "--max-output-size", "4TiB") as server:
+    with Server("--device", "cuda:0", "--max-output-size", "4TiB", "--max-work", 10**13) as server:
         key = server.http.post("/v1/decode", content=jpeg(0)).headers["x-image-key"]
         body = {"keys": [key] * 4096, "transform": {"resize": [10_000, 10_000]}}
         problem(server.http.post("/v1/batch", json=body), 503, "out_of_memory")
@@ -93,7 +93,7 @@ def test_a_batch_that_no_gpu_holds_fails_alone():
 def test_a_batch_that_is_just_too_large_leaves_the_gpu_to_others(open_engine):
     import cupy
 
-    engine = open_engine("cuda:0", max_output_size="4TiB")
+    engine = open_engine("cuda:0", max_output_size="4TiB", max_work=10**13)
     count = cupy.cuda.runtime.memGetInfo()[1] // (3 * 10_000**2) + 1
     with pytest.raises(warmpix.OutOfMemoryError):
         engine.batch([jpeg(0)] * count, warmpix.Transform(resize=(10_000, 10_000)))
