@@ -19,7 +19,8 @@ SIDES = {  # of each recipe's views
 PREFETCH = 2  # batches; the default of both loaders
 PACE = 5000  # images a second
 
-_HEAD_START = PREFETCH + 3  # more batches than a feed has ready when its turn begins
+# More batches than a feed has ready when its turn begins, though it makes two in each call.
+_HEAD_START = 2 * (PREFETCH + 2)
 _LEAST_TIMED, _LEAST_PACED = 12, 8
 
 
