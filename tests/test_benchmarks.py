@@ -207,19 +207,21 @@ def test_the_loop_needs_its_share_the_lead_and_the_pace(ours, dali, pace, outcom
 def test_tables_replace_what_is_between_their_markers(whole_run, tmp_path):
     results = json.loads((whole_run / "speed.json").read_text())
     first, second, page = tmp_path / "1.json", tmp_path / "2.json", tmp_path / "page.md"
-    failed = verdict("folder-files", [1], [1]) | {"outcome": "failed"}
+    failed = verdict("folder-default", [1], [1]) | {"outcome": "failed"}
     first.write_text(json.dumps(results | {"rows": [failed, verdict("get-key", [3], [2])]}))
-    second.write_text(json.dumps(results | {"rows": [verdict("folder-files", [12_345], [10_000])]}))
+    second.write_text(
+        json.dumps(results | {"rows": [verdict("folder-default", [12_345], [10_000])]})
+    )
     page.write_text(MARKED)
 
     done = run("benchmarks.speed.tables", first, "--pages", page)
-    assert (done.stderr, page.read_text()) == ("there are no figures for folder-files\n", MARKED)
+    assert (done.stderr, page.read_text()) == ("there are no figures for folder-default\n", MARKED)
 
     for _ in range(2):
         assert not run("benchmarks.speed.tables", first, second, "--pages", page).returncode
     headlines, everything = page.read_text().split("middle\n")
     assert "stale" not in headlines
-    assert headlines.count("from files | 12,300/s | DALI: 10,000/s | 1.23x |\n") == 1
+    assert headlines.count("nothing set | 12,300/s | DALI: 10,000/s | 1.23x |\n") == 1
     assert "`get`" not in headlines
     assert everything.count("| 1.23x | 1.23 to 1.23 |\n") == 1
     assert everything.count("`get` by key | 3.00/s |  |  |  |\n") == 1

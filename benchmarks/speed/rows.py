@@ -17,7 +17,7 @@ PEER_NAMES = {
 _LOADER_FILES, _LOADER_CACHE = 44, 4
 _FEW_ENTRIES, _THREADS = 10_000, 32
 # The README's rows, all of the DataLoader that it shows.
-_HEADLINES = {"folder-files", "folder-cached", "train-timm", "train-dino", "train-shards"}
+_HEADLINES = {"folder-default", "folder-cached", "train-timm", "train-dino", "train-shards"}
 
 
 @dataclass(frozen=True)
