@@ -65,6 +65,12 @@ class Core:
     def pixel_access(self, read_only: int) -> Any:
         return _PixelAccess(self, read_only) if self.node else self.real.pixel_access(read_only)
 
+    def setmode(self, mode: str) -> None:
+        """Adds an alpha, for Pillow 12 and earlier. They convert what this refuses."""
+        if self.node:
+            raise ValueError
+        self.real.setmode(mode)
+
     def split(self) -> Any:
         return tuple(map(self.getband, range(self.bands)))
 
@@ -126,7 +132,8 @@ def _recorded(verb: Callable[..., Node | None], arguments: tuple[Any, ...]) -> N
 
 def _method(name: str, verb: Callable[..., Node | None], writes: bool) -> Callable[..., Any]:
     def call(core: Core, *arguments: Any) -> Any:
-        if not (node := core.node and _recorded(verb, (core, *arguments))):
+        reads_itself = writes and arguments and arguments[0] is core  # Pillow 11 then smears
+        if reads_itself or not (node := core.node and _recorded(verb, (core, *arguments))):
             return getattr(core.realised(), name)(*map(_real, arguments))
         if not writes:
             return Core(node)

@@ -92,7 +92,8 @@ def _adjusted(core: Any, name: str, factor: float) -> Any:
 
 @replaces(_ON_PILLOW, *[f"adjust_{name}" for name in (*_ENHANCERS, "hue")])
 def _adjust(real: Any, img: Any, *more: Any, **named: Any) -> Any:
-    name, factor = real.__name__.removeprefix("adjust_"), more[0] if len(more) == 1 else None
+    name = real.__name__.removeprefix("adjust_")
+    factor: Any = more[0] if len(more) == 1 else None
     is_plain = type(factor) is float and abs(factor) <= (0.5 if name == "hue" else 1000)
     if not is_plain or (node := _node_of(img, "RGB")) is None or node.depth >= images.DEEPEST:
         return real(img, *more, **named)
