@@ -25,7 +25,8 @@ raise KeyError(sys.stdin.read())
 
 TRAIN = """
 import glob, os, random, sys, time
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if sys.argv[1] not in ("cuda", "cpu"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 import numpy as np, torch
 from PIL import Image, ImageDraw
 from torch.utils.data import DataLoader, IterableDataset
@@ -67,13 +68,15 @@ class Knowing(Photos):
         image, _ = super().__getitem__(n)
         return {"image": image, "label": int(type(image) is torch.Tensor)}
 
-def train(rank=0, workers=1):
+def train(rank=0, workers=1, device="cpu"):
     torch.manual_seed(0), random.seed(0)
-    model = torch.nn.Linear(3 * 8 * 8, 2)
+    model = torch.nn.Linear(3 * 8 * 8, 2).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    loader = DataLoader(Photos(), 2, shuffle=True, num_workers=workers)
+    loader = DataLoader(Photos(), 2, True, num_workers=workers, pin_memory=device != "cpu")
     for epoch in range(2):
         for images, labels in loader:
+            print(images.device, file=sys.stderr)
+            images, labels = (one.to(device, non_blocking=True) for one in (images, labels))
             loss = torch.nn.functional.cross_entropy(model(images.flatten(1)), labels)
             optimizer.zero_grad(), loss.backward(), optimizer.step()
             print(loss.item().hex())
@@ -85,6 +88,8 @@ if __name__ == "__main__":
         Piped.pipe = os.pipe()
         print([batch.sum().item() for batch in DataLoader(Packed(), 2)])
         print([len(list(DataLoader(one, 2))) for one in (Timed(), Piped(), range(4))])
+    elif sys.argv[1] in ("cuda", "cpu"):
+        train(device=sys.argv[1])
     elif sys.argv[1] == "spawn":
         torch.multiprocessing.spawn(train, (0,))
     else:
@@ -150,6 +155,16 @@ def test_training_has_the_same_losses_and_is_reported_and_checked(folder):
     ):
         assert re.search(said, ours.stderr), ours.stderr
     assert "range" not in ours.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_beside_a_gpu_images_come_where_the_model_is(folder, device):
+    plain = python(folder, "train.py", device, check=True)
+    ours = python(folder, *RUN, "--check", "train.py", device)
+    assert (ours.returncode, ours.stdout) == (0, plain.stdout), ours.stderr
+    assert re.findall("^(cuda|cpu)", ours.stderr, re.MULTILINE) == [device] * 6
+    assert "batches: 2 equal" in ours.stderr
 
 
 def test_a_difference_fails_the_check_even_if_the_program_catches_everything(folder):

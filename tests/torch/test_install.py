@@ -97,6 +97,24 @@ def test_images_come_on_the_gpu_and_may_still_be_pinned(workers, monkeypatch):
         assert (images.pin_memory().is_cuda, labels.is_pinned()) == (True, True)
 
 
+class Pinning:
+    def __init__(self, samples):
+        self.images, self.labels = data.default_collate(samples)
+
+    def pin_memory(self):
+        self.images, self.labels = self.images.pin_memory(), self.labels.pin_memory()
+        return self
+
+
+def test_a_batch_may_pin_itself(default, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 100)
+    install()
+    batches = iter(data.DataLoader(Pairs(fixed), 14, collate_fn=Pinning))
+    batches._pin_memory = True  # as where there is a GPU
+    batch = next(batches)
+    assert_equal([batch.images, batch.labels], [expected(range(14)), torch.arange(100, 114)])
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_loader_without_images_is_left_alone(monkeypatch, workers):

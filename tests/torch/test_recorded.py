@@ -82,8 +82,9 @@ def test_images_come_on_the_engines_device_and_targets_on_the_host(engine, worke
     options = {"batch_size": 5, "num_workers": workers}
     ours = epochs_of(DataLoader(own(), engine=engine, pin_memory=True, **options))
     assert_equal(ours, epochs_of(data.DataLoader(own(), **options)))
+    has_gpu = torch.cuda.is_available()
     for (images, labels), _ in ours:
-        assert (str(images.device), labels.is_pinned()) == (engine.device, images.is_cuda)
+        assert (str(images.device), labels.is_pinned()) == (engine.device, has_gpu)
     assert engine.stats()["decodes"] == len(FILES)
 
 

@@ -20,6 +20,9 @@ class _Arrivals:
         self.items = deque[Any]()  # (index, data)
         self._error: Exception | None = None
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
     def drain(self) -> None:
         while self._error is None:
             try:

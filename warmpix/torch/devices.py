@@ -12,6 +12,12 @@ from warmpix.settings import EngineSettings
 class ProgramsDevice:
     """Follows a program through one pass. It does not start CUDA."""
 
+    _card: tuple[int, str] | None = None  # torch's current one, and the answer then
+
+    @functools.cached_property
+    def _count(self) -> int:
+        return int(torch.cuda.device_count())
+
     @functools.cached_property
     def _chosen(self) -> str:
         return EngineSettings.load().device
@@ -19,9 +25,6 @@ class ProgramsDevice:
     @functools.cached_property
     def _has_model(self) -> bool:
         return torch.nn.Parameter in map(type, gc.get_objects())
-
-    def __init__(self) -> None:
-        self._card: tuple[int, str] | None = None  # torch's current one, and the answer then
 
     def now(self) -> str:
         """The device that `WARMPIX_DEVICE` names, or else the GPU that the program uses.
@@ -32,7 +35,7 @@ class ProgramsDevice:
             return self._chosen
         if self._card and self._card[0] == torch.cuda.current_device():
             return self._card[1]
-        count, is_started = torch.cuda.device_count(), torch.cuda.is_initialized()
+        count, is_started = self._count, torch.cuda.is_initialized()
         current = torch.cuda.current_device() if is_started else 0
         cards = range(count if is_started else 0)
         used = {card: size for card in cards if (size := torch.cuda.memory_reserved(card))}
