@@ -128,6 +128,14 @@ def test_a_loader_without_images_is_left_alone(monkeypatch, workers):
     assert next(iter(data.DataLoader([samples], None, collate_fn=lambda same: same))) is samples
 
 
+def test_images_that_begin_late_in_a_pass_are_recorded_from_their_second_batch(default):
+    install()
+    batches = list(data.DataLoader(data.ConcatDataset([range(40), Pairs(fixed)])))
+    assert_equal(torch.cat(batches[:40]), torch.arange(40))
+    assert_equal(torch.cat([images for images, _ in batches[40:]]), expected(range(14)))
+    assert default.stats()["decodes"] == 13
+
+
 def test_our_loader_and_its_parts_change_no_other(default):
     ours = DataLoader(Pairs(fixed), 7)
     list(data.DataLoader(Pairs(fixed), 7))
@@ -176,13 +184,15 @@ def test_loaders_inside_a_data_set_stay_right(both_ways, workers):
     both_ways(run)
 
 
-def test_a_fork_of_a_process_that_has_used_cuda_stays_on_the_host(default, monkeypatch):
+def test_a_fork_of_a_process_that_has_used_cuda_stays_on_the_host(default, monkeypatch, capsys):
     install()
     begun = iter(data.DataLoader(Pairs(fixed), 14))
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    monkeypatch.setenv("WARMPIX_RUN", "report")
     for loader in begun, data.DataLoader(Pairs(fixed), 14), DataLoader(Pairs(fixed), 14):
         assert_equal(next(iter(loader))[0], expected(range(14)))
     assert default.stats()["decodes"] == 0
+    assert "Pairs (14 samples) is neither recorded nor checked: a fork" in capsys.readouterr().err
 
 
 def test_an_unknown_iterator_or_torch_warns_and_is_left_alone(default, monkeypatch):

@@ -38,11 +38,19 @@ def _sample_of(source: Any) -> bytes:
     return b""
 
 
+def is_in_bad_fork() -> bool:
+    """Tells whether this is a fork of a process that has used CUDA, or has only asked for it."""
+    return bool(getattr(torch.cuda, "_is_in_bad_fork", bool)())
+
+
+def is_nested() -> bool:
+    """Tells whether a loader is running its data set or its `collate_fn` on this thread."""
+    return get_worker_info() is not None or getattr(_thread, "is_fetching", False)
+
+
 def is_cut_off() -> bool:
-    """Tells whether a loader must give its batches on the host: because a data set is using it, or
-    because this is a fork of a process that has used CUDA."""
-    is_nested = get_worker_info() is not None or getattr(_thread, "is_fetching", False)
-    return is_nested or bool(getattr(torch.cuda, "_is_in_bad_fork", bool)())
+    """Tells whether a loader that is used here must give its batches on the host."""
+    return is_nested() or is_in_bad_fork()
 
 
 @dataclass

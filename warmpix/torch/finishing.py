@@ -5,11 +5,13 @@ the two stays torch's: order, draws, workers, errors and saved states.
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
 from torch.utils import data
 
 from warmpix.core.finalizers import finalize
@@ -25,12 +27,14 @@ from warmpix.torch.jobs import Job, Outputs
 from warmpix.torch.recorded_job import RecordedJob
 from warmpix.torch.seeding import seed_by_draws
 
+_IMAGELESS_BATCHES = 32
+
 
 @dataclass
 class JobFetching(Fetching):
     """Takes the place of an iterator's `collate_fn`. A batch without images stays a batch.
 
-    `fetcher_of` makes what fetches by index in place of torch's fetcher, if anything does.
+    A loader that is built from ours has `fetcher_of`, which fetches by index as ours does.
     """
 
     collator: Collator
@@ -38,10 +42,39 @@ class JobFetching(Fetching):
 
     def fetch_for(self, dataset: Any, start: Callable[[], Fetch]) -> Fetch:
         collator, fetch = self.collator, self.collator.in_scope(start)
-        if self.fetcher_of and not isinstance(dataset, data.IterableDataset):
-            fetcher = self.fetcher_of(dataset, collator)
-            return lambda indices: _sent(fetcher.job(indices))
-        return lambda indices: _sent(collator(functools.partial(fetch, indices)))
+        if self.fetcher_of is None:
+            return _Dozing(collator, fetch)
+        if isinstance(dataset, data.IterableDataset):
+            return lambda indices: _sent(collator(functools.partial(fetch, indices)))
+        fetcher = self.fetcher_of(dataset, collator)
+        return lambda indices: _sent(fetcher.job(indices))
+
+
+class _Dozing:
+    """Fetches jobs, but fetches as torch does while a pass seems to have no images.
+
+    The recorder's scope costs as much as a small batch. So it is left out if a pass's first batches
+    have no images, until Pillow makes one. That batch stays on the host.
+    """
+
+    def __init__(self, collator: Collator, fetch: Fetch) -> None:
+        self._collator, self._fetch = collator, fetch
+        self._plain = Collator(collator.collate_fn, collator.batches, collator.skips)
+        self._patience: float = _IMAGELESS_BATCHES
+
+    def __call__(self, indices: Any) -> Any:
+        if self._patience:
+            sent = _sent(self._collator(functools.partial(self._fetch, indices)))
+            self._patience = math.inf if isinstance(sent, Job) else self._patience - 1
+            return sent
+        made = _images_made()
+        batch = self._plain.in_scope(lambda: self._plain.collate_fn(self._fetch(indices)))
+        self._patience = _IMAGELESS_BATCHES * (_images_made() != made)  # perhaps on another thread
+        return batch
+
+
+def _images_made() -> int:
+    return int(Image.core.get_stats()["new_count"])
 
 
 def _sent(job: Job) -> Any:

@@ -15,12 +15,13 @@ from torch.utils.data import dataloader, get_worker_info
 from warmpix.core.finalizers import finalize
 from warmpix.sources.keys import Options
 from warmpix.torch.batch_maker import BatchMaker
-from warmpix.torch.collator import Collator, is_cut_off
+from warmpix.torch.collator import Collator, is_cut_off, is_in_bad_fork, is_nested
 from warmpix.torch.devices import ProgramsDevice
 from warmpix.torch.fetch_hook import Fetching, as_it_is, hook_fetchers
 from warmpix.torch.fetching import Fetcher
 from warmpix.torch.finishing import Finisher, JobFetching, NextData
 from warmpix.torch.loader_parts import length_of, name_of
+from warmpix.torch.reports import note_left_alone
 
 _PREFETCH = 2
 # An iterator's methods that see jobs, and the modules in which they only pass them on.
@@ -108,10 +109,14 @@ def hook_iterators() -> bool:
 
 def _take_over(iterator: Any, loader: Any) -> None:
     given: Any = getattr(iterator, "_collate_fn", None)
-    is_ours = isinstance(given, FinishingCollate)
-    gives_jobs = given is as_it_is or isinstance(given, Fetching)  # within our DataLoader
-    is_served = is_ours or (_is_installed and not gives_jobs and not is_cut_off())
-    if not (is_served and _is_known(iterator)):
+    if not isinstance(given, FinishingCollate):
+        gives_jobs = given is as_it_is or isinstance(given, Fetching)  # within our DataLoader
+        if not _is_installed or gives_jobs or is_nested():
+            return
+        if is_in_bad_fork():
+            note_left_alone(name_of(loader), "a fork of a process that has used CUDA cannot use it")
+            return
+    if not _is_known(iterator):
         return
     if isinstance(given, FinishingCollate):
         finisher, fetcher_of, before = given._finisher, given._fetcher_of, lambda: None

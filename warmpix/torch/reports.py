@@ -1,5 +1,6 @@
 """What each loader has made, and what `warmpix run --report` and `--check` print of that."""
 
+import functools
 import multiprocessing.util
 import os
 import sys
@@ -19,7 +20,8 @@ def is_asked_for(flag: str) -> bool:
 
 
 def _say(*lines: str) -> None:
-    rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
+    number = os.environ.get("RANK") or os.environ.get("LOCAL_RANK")
+    rank = f" (rank {number})" if number else ""
     with suppress(OSError, ValueError, AttributeError):  # the program may have closed it
         sys.stderr.write("".join(f"warmpix{rank}: {line}\n" for line in lines))
         sys.stderr.flush()
@@ -76,6 +78,13 @@ def _at_exit() -> None:
         with suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
         os._exit(1)
+
+
+@functools.cache
+def note_left_alone(name: str, cause: str) -> None:
+    """Says once why a loader does not record, if `warmpix run` asks for reports or checks."""
+    if is_asked_for("report") or is_asked_for("check"):
+        _say(f"{name} is neither recorded nor checked: {cause}")
 
 
 def print_at_exit() -> None:
