@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from warmpix.ops.op import PADDINGS, Checkpoint, pixel_op
-from warmpix.ops.pixels import as_image, as_pixels, fill_of
+from warmpix.ops.pixels import as_image, as_pixels, fill_of, input_of
 
 _FLIPS = Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.FLIP_LEFT_RIGHT
 _LARGEST_CELL = 1 << 24
@@ -36,6 +36,13 @@ def crop(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image
         outside, pixels = places == pixels.shape[axis], pixels.take(places, axis, mode="clip")
         pixels.swapaxes(0, axis)[outside] = fill_of(op["fill"], pixels.shape[2])
     return as_image(pixels, image.mode)
+
+
+@pixel_op(takes_indices=True, input_sizes=lambda op: tuple(4 * op["size"]))
+def take(image: Image.Image, op: np.void, checkpoint: Checkpoint) -> Image.Image:
+    """Takes the rows and the columns that its two inputs list, as int32."""
+    rows, columns = (input_of(op, at, int(op["size"][at]), dtype=np.int32) for at in range(2))
+    return as_image(as_pixels(image)[rows][:, columns], image.mode)
 
 
 @pixel_op(takes_indices=True)

@@ -10,7 +10,7 @@ import numpy as np
 from warmpix.device.base import Ints
 from warmpix.ops.geometry import crop, flip
 from warmpix.ops.op import PADDINGS
-from warmpix.ops.resize.views import Views
+from warmpix.ops.resize.views import Views, is_of_values
 from warmpix.pipeline.table import Entry, PixelOps, Resizes
 
 _CONSTANT = PADDINGS.index("constant")
@@ -43,6 +43,8 @@ def _fold_before(before: Entry, resizes: Resizes) -> bool:
         return False
     axes, corners = resizes.views["axes"], corners_of(before)
     is_black = (before.variant == _CONSTANT) & (before.fill == 0)
+    if (of_values := is_of_values(resizes.views)[at]).any():  # where black need not be zero
+        is_black = is_black & ~of_values
     if is_black is not True:
         is_inside = ((corners >= 0) & (corners + before.size <= before.sides)).all(axis=1)
         if not (is_black | is_inside).all():

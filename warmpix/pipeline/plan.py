@@ -4,7 +4,7 @@ A row has a list of steps, and may start from another row's result, which then h
 Memory is named by places, which are offsets into numbered spaces, and get their addresses late.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from warmpix.core.images import IMAGE_WORDS
 from warmpix.device.base import Ints
 from warmpix.ops.convert import Conversion
 from warmpix.ops.op import OPS, Floats
-from warmpix.ops.resize.spec import ResizeSpec
+from warmpix.ops.resize.spec import Arithmetic, ResizeSpec
 from warmpix.pipeline.table import OpTable
 
 # Spaces: none, the plan's own data, its scratch, and from there on one for each of its outputs.
@@ -25,9 +25,12 @@ FILE, LEVEL, TARGET, CONVERSION = range(IMAGE_WORDS, IMAGE_WORDS + 4)
 # A step. Those of one turn and kind are added to a table together.
 ROW, TURN, KIND, VARIANT, MODE, FILL = range(6)
 SIZE, INPUTS, VALUES = slice(6, 8), slice(8, 10), slice(10, 18)
-RESIZES = {"pillow": -1, "region": -2, "torch": -3}  # kinds, besides those of pixel ops
+# Kinds, besides those of pixel ops.
+RESIZES = {"pillow": -1, "torch": -2, "torch_float": -3, "region": -4, "values": -5}
 
-_PILLOW, _TORCH = ResizeSpec(), ResizeSpec(arithmetic="torch")
+_SPECS = {
+    RESIZES[name]: ResizeSpec(arithmetic=name) for name in get_args(Arithmetic) if name in RESIZES
+}
 
 
 class Plan(NamedTuple):
@@ -65,8 +68,7 @@ def _add(table: OpTable, rows: Ints, whole: Ints, values: Floats) -> None:
         table.add(
             rows, OPS[kind], *values.T, size=size, variant=variant, inputs=whole[:, INPUTS], **more
         )
-    elif kind == RESIZES["region"]:
-        table.resize(rows, _PILLOW, sizes=size, filters=variant, regions=values[:, :4].copy())
     else:
-        spec = _TORCH if kind == RESIZES["torch"] else _PILLOW
-        table.resize(rows, spec, sizes=size, filters=variant)
+        regions = values[:, :4].copy() if kind == RESIZES["region"] else None
+        spec = _SPECS.get(kind, _SPECS[RESIZES["pillow"]])
+        table.resize(rows, spec, None, size, variant, regions, kind == RESIZES["values"])

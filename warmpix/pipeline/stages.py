@@ -15,7 +15,7 @@ from warmpix.core.images import CHANNELS, MODES
 from warmpix.device.base import Ints, aligned
 from warmpix.ops.chains import plan_chains
 from warmpix.ops.op import OP, Records
-from warmpix.ops.resize.views import Views
+from warmpix.ops.resize.views import Views, is_of_values
 from warmpix.pipeline.table import Entry, OpTable, PixelOps, Resizes
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -120,6 +120,7 @@ def stages_of(table: OpTable, fused: list[Entry], wanted: Mask | None) -> list[S
         # A last resize converts as well, unless its image is yet to be padded or cut up.
         sizes = (last[rows] - number) | table.outputs["cells"][rows]
         if sizes.any():
+            assert not sizes[is_of_values(records)].any()
             window = records["axes"]["window"]
             sizes = aligned(window[:, 0] * window[:, 1] * CHANNELS[records["mode"]]) * (sizes > 0)
         stages.append(ResizeStage(rows, sizes, records))

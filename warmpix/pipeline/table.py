@@ -18,7 +18,7 @@ from warmpix.ops.convert import Conversion
 from warmpix.ops.op import Floats, PixelOp, Records
 from warmpix.ops.pack import PIECE
 from warmpix.ops.resize.spec import ResizeSpec
-from warmpix.ops.resize.views import Views, oversized, plan, set_regions
+from warmpix.ops.resize.views import TORCH_VALUES, Views, oversized, plan, set_regions
 
 
 class PixelOps(NamedTuple):
@@ -113,16 +113,23 @@ class OpTable:
         sizes: Ints | None = None,
         filters: Ints | None = None,
         regions: Floats | None = None,
+        of_values: bool = False,
     ) -> None:
         """Adds a resize. `sizes` and `filters`, one for each row, take the place of the spec's.
 
         `regions` are (top, left, bottom, right) within the images, as the `box` of Pillow's
         `resize`. They go only with Pillow's arithmetic.
+
+        With `of_values`, the rows are converted first, and then resized as torch resizes float32.
+        Neither box nor crop may pad, and only `store` may follow: without cells, and by a
+        conversion to float32 that keeps the channels as they are.
         """
         which = slice(None) if len(rows) == len(self.rows) else rows
         views, longest = plan(self._latest[which], spec, boxes, sizes)
         if filters is not None:
             views["filter"] = filters
+        if of_values:
+            views["arithmetic"] = TORCH_VALUES
         if regions is not None:
             set_regions(views, regions)
         self.sides[which], self.longest = views["axes"]["window"], max(self.longest, longest)

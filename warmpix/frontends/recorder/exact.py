@@ -7,7 +7,10 @@ import torch
 
 # Ops on single values. Those that a maths library approximates are not here: the CPU's result for
 # those even depends on where a value lies.
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "abs", "round", "floor", "ceil", "trunc"}
+_ARITHMETIC = {
+    *("add", "sub", "rsub", "mul", "div", "reciprocal"),
+    *("neg", "abs", "round", "floor", "ceil", "trunc"),
+}
 _CHOOSING = {
     *("_to_copy", "clone", "eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill"),
     *("clamp", "clamp_min", "clamp_max", "minimum", "maximum", "logical_not", "logical_and"),
@@ -15,10 +18,11 @@ _CHOOSING = {
 }
 _ONLY_ON_TABLES = {"floor_divide", "remainder", "bitwise_left_shift", "bitwise_right_shift"}
 _MOVING = {
-    *("copy", "fill", "zero", "cat", "stack", "flip", "roll", "repeat", "amin", "amax"),
+    *("copy", "fill", "zero", "cat", "stack", "flip", "roll", "rot90", "repeat", "amin", "amax"),
     *("constant_pad_nd", "reflection_pad2d", "replication_pad2d"),
     *("index", "index_put", "index_select"),
 }
+_SMALL_RESULT = 128  # its height and width together, for torch's resizes
 _WHOLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _FULL = {*_WHOLE, torch.float32, torch.float64}
 DTYPES = {*_FULL, torch.float16, torch.bfloat16}
@@ -94,13 +98,27 @@ def with_true_division(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return dividend, torch.scalar_tensor(divisor, dtype=dtype, device="cpu")
 
 
-def nearest_by_index(op: Any, tensor: Any, size: Any, *scales: Any) -> Any:
+def nearest_places(
+    op: Any, shape: Any, strides: Any, dtype: Any, size: Any, down: Any = None, across: Any = None
+) -> tuple[Any, Any]:
+    """Lists the rows and the columns that a nearest resize takes on the CPU.
+
+    It has two loops, which round differently. One is for small results and for four or more
+    channels that lie together, so the lines that are resized here are made to take the same.
+    """
+    is_together = tuple(strides[1:]) == (1, shape[1] * shape[3], shape[1])
+    channels = 4 if is_together and shape[1] > 3 else 1
+    dtype, taken = torch.promote_types(dtype, torch.float32), []
+    for axis in range(2):
+        sides, small = [1, 1], [min(side, _SMALL_RESULT) for side in size]
+        sides[axis], small[axis] = shape[2 + axis], size[axis]
+        places = torch.arange(sides[axis], dtype=dtype, device="cpu").repeat_interleave(channels)
+        made = op(places.view(1, *sides, channels).permute(0, 3, 1, 2), small, down, across)
+        taken.append(made[0, 0].select(1 - axis, 0).long())
+    return taken[0], taken[1]
+
+
+def nearest_by_index(op: Any, tensor: Any, *args: Any) -> Any:
     """Resizes by taking the rows and columns that the CPU's op takes."""
-    for dimension in (2, 3):
-        places = torch.arange(tensor.shape[dimension], dtype=torch.float32, device="cpu")
-        line = (lambda length: (length, 1)) if dimension == 2 else (lambda length: (1, length))
-        own = [*scales, None, None][dimension - 2]
-        own_scales = (own, None) if dimension == 2 else (None, own)
-        taken = op(places.view(1, 1, *line(-1)), line(size[dimension - 2]), *own_scales)
-        tensor = tensor.index_select(dimension, taken.view(-1).long())
-    return tensor
+    rows, columns = nearest_places(op, tensor.shape, tensor.stride(), tensor.dtype, *args)
+    return tensor.index_select(2, rows).index_select(3, columns)

@@ -5,6 +5,7 @@ several calls into one op.
 """
 
 import math
+import operator
 import struct
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -13,14 +14,16 @@ from warmpix.ops import blur, colour, compose, geometry
 from warmpix.ops.op import FILTERS, PADDINGS, PixelOp
 
 Size: TypeAlias = tuple[int, int]  # height and width
-# Besides the pixel ops: a file, given bytes, one colour, and three kinds of resize.
-Kind: TypeAlias = PixelOp | Literal["file", "pixels", "colour", "pillow", "region", "torch"]
+Resize: TypeAlias = Literal["pillow", "region", "torch", "torch_float", "values"]  # as in a plan
+# Besides the pixel ops and the resizes: a file, given bytes, and one colour.
+Kind: TypeAlias = PixelOp | Resize | Literal["file", "pixels", "colour"]
 
 SAME_LEVELS = bytes(range(256))
 SMOOTH = (1, 1, 1, 1, 5, 1, 1, 1, 1)  # the weights that the sharpness enhancer takes its base by
 
 _LONGEST_SIDE, _MOST_PIXELS = 1 << 16, 1 << 26
 _CONSTANT, _GREY = PADDINGS.index("constant"), colour.RECOLOURINGS.index("grey")
+_description = operator.attrgetter("op", "size", "values", "variant", "fill", "inputs")
 
 
 class Picture:
@@ -45,6 +48,15 @@ class Picture:
     def then(self, op: Kind, *values: float, size: Size | None = None, **more: Any) -> "Picture":
         """Applies an op that keeps the channels."""
         return Picture(op, self, size or self.size, self.channels, values, **more)
+
+
+def are_same(first: Picture, second: Picture) -> bool:
+    """Tells whether two are one, or the same part of one. A view's is made anew for each op."""
+    while first is not second and first.op in (geometry.crop, colour.lookup):
+        if _description(first) != _description(second):
+            return False
+        first, second = first.source, second.source
+    return first is second
 
 
 def fits(height: int, width: int) -> bool:

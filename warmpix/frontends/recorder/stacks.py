@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warmpix.frontends.recorder import pictures
+from warmpix.frontends.recorder import exact, pictures, probes
 from warmpix.frontends.recorder.pictures import Picture
 from warmpix.frontends.recorder.tape import laid_out
+from warmpix.ops import geometry
 
 IMAGE, CHANNEL, ROW, COLUMN = range(4)  # the axes
 _ORDERS = {True: (IMAGE, CHANNEL, ROW, COLUMN), False: (IMAGE, ROW, COLUMN, CHANNEL)}
@@ -30,6 +31,20 @@ class Table:
     def rows(self) -> list[bytes]:
         return [row.tobytes() for row in self.values.contiguous().view(torch.uint8).numpy()]
 
+    @functools.cached_property
+    def has_finite_floats(self) -> bool:
+        return self.values.dtype == torch.float32 and bool(self.values.isfinite().all())
+
+    def levels_of(self, values: Sequence[Any]) -> list[int]:
+        """Finds a level for each channel that stands for its value, and keeps all through float32.
+        Raises a ValueError if there is none."""
+        return [row.index(value) for row, value in zip(self._floats, values, strict=True)]
+
+    @functools.cached_property
+    def _floats(self) -> list[list[float]]:
+        floats = self.values.float()
+        return floats.tolist() if torch.equal(floats.to(self.values.dtype), self.values) else []
+
 
 @functools.cache
 def plain_table(channels: int) -> Table:
@@ -43,7 +58,10 @@ def _picked(table: Table, picks: Ints) -> Table:
 
 
 class Stack(NamedTuple):
-    """Pictures of one size, one after another: planar, or with each pixel's channels together."""
+    """Pictures of one size, one after another: planar, or with each pixel's channels together.
+
+    A resize of "values" comes after its table, so nothing more can be done to such a stack.
+    """
 
     pictures: Sequence[Picture]
     tables: Sequence[Table]
@@ -100,8 +118,21 @@ def _locate(sides: Ints, planar: bool, shape: Ints, strides: Ints, offset: int) 
     return tuple(axes), starts, tuple(lengths)
 
 
+def _expanded(one: Seen | None, shape: Ints, at: int) -> Seen | None:
+    """Repeats a view of one channel along a dimension, as a grey image is made to have three."""
+    if one is None or CHANNEL in one.axes or shape[at] > 4:
+        return None
+    axes = *one.axes[:at], CHANNEL, *one.axes[at + 1 :]
+    return Seen(one.stack.picked((0,) * shape[at]), axes, False)
+
+
 def seen(stack: Stack, shape: Ints, strides: Ints, offset: int) -> Seen | None:
-    first = stack.pictures[0]
+    if (first := stack.pictures[0]).op == "values":
+        return None
+    for at in range(len(shape)) if 0 in strides else ():
+        if not strides[at] and shape[at] > 1:
+            one = seen(stack, (*shape[:at], 1, *shape[at + 1 :]), strides, offset)
+            return _expanded(one, shape, at)
     sides = len(stack.pictures), first.channels, *first.size
     if (place := _locate(sides, stack.planar, shape, strides, offset)) is None:
         return None
@@ -135,7 +166,9 @@ def order_of(shape: Ints, strides: Ints, memory_format: Any = None) -> Ints:
         return tuple(dimensions)
     if memory_format == torch.channels_last:
         return 0, 2, 3, 1
-    return tuple(sorted(dimensions, key=lambda at: (-strides[at], shape[at] == 1)))
+    moved = filter(strides.__getitem__, dimensions)  # one that is expanded keeps its place
+    order = iter(sorted(moved, key=lambda at: (-strides[at], shape[at] == 1)))
+    return tuple([next(order) if strides[at] else at for at in dimensions])
 
 
 def suggested_order(shape: Ints, strides: Ints) -> Ints:
@@ -177,7 +210,10 @@ def by_table(op: Any, args: list[Any], kwargs: Any, operands: list[Seen]) -> lis
     stack, axes, _ = operands[0]
     channels = stack.pictures[0].channels
     for other in operands[1:]:
-        if other.axes != axes or other.stack.pictures != stack.pictures:
+        own = other.stack.pictures
+        if other.axes != axes or len(own) != len(stack.pictures):
+            return None
+        if not all(map(pictures.are_same, own, stack.pictures)):
             return None
     if COLUMN not in axes:
         return None
@@ -249,15 +285,40 @@ def padded(seen: Seen, shape: Ints, strides: Ints, sides: Ints, value: Any = 0) 
     return as_new(stack, seen.axes, (*shape[:-2], *size), suggested_order(shape, strides))
 
 
+def may_resize(picture: Picture, size: Ints) -> bool:
+    """torch's antialiased resize has faults of its own at a width of one."""
+    return min(size) > 1 and pictures.fits(max(size[0], picture.size[0]), size[1])
+
+
 def resized(
     filter: str, seen: Seen, shape: Ints, strides: Ints, size: Any, *options: Any
 ) -> Made | None:
-    """Does torch's antialiased resize of bytes. It has faults of its own at a width of one."""
-    if any(options) or not (_holds_planes(seen) and seen.stack.pictures[0].channels % 2):
+    """Does torch's antialiased resize of bytes or of float32."""
+    stack, first, size = seen.stack, seen.stack.pictures[0], tuple(size)
+    if any(options) or len(shape) != 4 or seen.axes[2:] != (ROW, COLUMN):
         return None
-    if min(size := tuple(size)) < 2 or not pictures.fits(max(size[0], shape[2]), size[1]):
+    if not (first.channels % 2 and may_resize(first, size)):
         return None
-    stack = seen.stack.baked().changed(lambda one: pictures.resized(one, "torch", size, filter))
+    if _holds_planes(seen):
+        stack = stack.baked().changed(lambda one: pictures.resized(one, "torch", size, filter))
+    elif all(table.has_finite_floats for table in stack.tables) and probes.resizes_floats(filter):
+        stack = stack.changed(lambda one: pictures.resized(one, "values", size, filter))
+    else:
+        return None
+    return as_new(stack, seen.axes, (*shape[:2], *size), suggested_order(shape, strides))
+
+
+def nearest(
+    op: Any, seen: Seen, shape: Ints, strides: Ints, size: Any, *scales: Any
+) -> Made | None:
+    if len(shape) != 4 or seen.axes[2:] != (ROW, COLUMN):
+        return None
+    if min(size := tuple(size)) < 2 or not pictures.fits(*size):
+        return None
+    dtype = seen.stack.tables[0].values.dtype
+    taken = exact.nearest_places(op, shape, strides, dtype, size, *scales)
+    inputs = tuple(places.int().numpy().tobytes() for places in taken)
+    stack = seen.stack.changed(lambda one: one.then(geometry.take, size=size, inputs=inputs))
     return as_new(stack, seen.axes, (*shape[:2], *size), suggested_order(shape, strides))
 
 

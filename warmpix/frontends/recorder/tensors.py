@@ -20,7 +20,8 @@ from warmpix.frontends.recorder.tape import Call, Cell, Ref, Storage, mapped, pl
 
 Form = tuple[Ints, Ints, int]  # shape, strides and offset
 
-_CPU = torch.device("cpu")
+_ATEN, _CPU = torch.ops.aten, torch.device("cpu")
+_LONGEST_LOOKUP = 1024
 _FILLS = {"empty": 0, "zeros": 0, "ones": 1}
 _ON_ONE_STACK: dict[str, Callable[..., Made | None]] = {
     "flip": stacks.flipped,
@@ -28,6 +29,8 @@ _ON_ONE_STACK: dict[str, Callable[..., Made | None]] = {
     "_upsample_bilinear2d_aa": functools.partial(stacks.resized, "bilinear"),
     "_upsample_bicubic2d_aa": functools.partial(stacks.resized, "bicubic"),
     "_upsample_lanczos2d_aa": functools.partial(stacks.resized, "lanczos"),
+    "upsample_nearest2d": functools.partial(stacks.nearest, _ATEN.upsample_nearest2d),
+    "_upsample_nearest_exact2d": functools.partial(stacks.nearest, _ATEN._upsample_nearest_exact2d),
 }
 
 
@@ -269,6 +272,25 @@ def by_table(op: Any, args: Any, kwargs: Any, writes: bool) -> LazyTensor | None
     return made and record(op, args, kwargs, made)
 
 
+def _looked_up(indices: Any, values: list[Any], dtype: Any) -> Any:
+    return torch.tensor(values, dtype=dtype, device=_CPU)[indices]
+
+
+def _lookup(table: Any, indices: list[Any]) -> LazyTensor | None:
+    """Records `table[image]`, unless the table lacks a level that the image could have."""
+    image = indices[0]
+    if type(table) is not torch.Tensor or table.dim() != 1 or len(table) > _LONGEST_LOOKUP:
+        return None
+    if len(indices) > 1 or image.dtype not in (torch.int32, torch.int64) or table.requires_grad:
+        return None
+    if not (table.is_cpu and image.is_contiguous()):
+        return None
+    try:
+        return by_table(_looked_up, (image, table.tolist(), table.dtype), {}, False)
+    except IndexError:
+        return None
+
+
 def repeated_as_channels(plane: LazyTensor, count: int) -> LazyTensor | None:
     """Stacks copies of one channel along a last dimension."""
     if not (seen := plane.seen()) or seen.axes != (stacks.ROW, stacks.COLUMN) or count > 4:
@@ -332,6 +354,8 @@ def _recorded(op: Any, args: Any, kwargs: Any, traits: exact.Traits, tensors: li
         kwargs = {key: kwargs[key] for key in ("dtype", "memory_format") if kwargs.get(key)}
     is_tabular = traits.on_values and "out" not in kwargs and exact.has_one_result(kwargs)
     if is_tabular and (result := by_table(op, args, kwargs, target is not None)) is not None:
+        return result
+    if name == "index" and not kwargs and (result := _lookup(*args)) is not None:
         return result
     if made := _as_stack(name, args, kwargs):
         return record(op, args, kwargs, made)

@@ -111,21 +111,24 @@ OP(saturation, 1) {
   });
 }
 
-// The base weighs the pixel 5 and its eight neighbours 1 each. The border stays as it is.
+// Weighs the pixel 5 and its eight neighbours 1 each. The border stays as it is.
+DEVICE u32 smoothed(Image source, u32 y, u32 x) {
+  if (!y || !x || y + 1 == source.height || x + 1 == source.width) return source.at(y, x);
+  i32 sums[3] = {};
+#pragma unroll
+  for (u32 i = 0; i < 9; ++i) {
+    const u32 other = source.at(y + i / 3 - 1, x + i % 3 - 1);
+#pragma unroll
+    for (u32 c = 0; c < 3; ++c) sums[c] += (i == 4 ? 5 : 1) * level_of(other, c);
+  }
+  return each_channel(3, [&](u32 c) { return (sums[c] + 6) / 13; });
+}
+
 OP(sharpness, 1) {
   const float factor = task.op.values[0];
-  const Image source = task.source;
   task.paint([&](u32 y, u32 x) {
-    const u32 pixel = source.at(y, x);
-    if (!y || !x || y + 1 == source.height || x + 1 == source.width) return pixel;
-    i32 sums[3] = {};
-#pragma unroll
-    for (u32 i = 0; i < 9; ++i) {
-      const u32 other = source.at(y + i / 3 - 1, x + i % 3 - 1);
-#pragma unroll
-      for (u32 c = 0; c < 3; ++c) sums[c] += (i == 4 ? 5 : 1) * level_of(other, c);
-    }
-    return each_colour(pixel, source.channels, [&](u32 c) { return enhanced((sums[c] + 6) / 13, level_of(pixel, c), factor); });
+    const u32 pixel = task.source.at(y, x), base = smoothed(task.source, y, x);
+    return each_colour(pixel, task.source.channels, [&](u32 c) { return enhanced(level_of(base, c), level_of(pixel, c), factor); });
   });
 }
 

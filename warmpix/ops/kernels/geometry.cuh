@@ -16,6 +16,11 @@ OP(crop, 1) {
   });
 }
 
+OP(take, 1) {
+  const i32 *const rows = (const i32*)task.op.inputs[0], *const columns = (const i32*)task.op.inputs[1];
+  task.paint([&](u32 y, u32 x) { return task.source.at(rows[y], columns[x]); });
+}
+
 OP(transpose, 1) {
   enum { ROTATE_90 = 2, ROTATE_180, ROTATE_270, TRANSPOSE, TRANSVERSE };
   const Image source = task.source;

@@ -4,7 +4,7 @@
 
 enum Mode { MODE_RGB, MODE_L, MODE_P, MODE_LA, MODE_RGBA };  // as in core/images.py
 enum Filter { NEAREST, BILINEAR, BICUBIC, LANCZOS, BOX, HAMMING };
-enum Arithmetic { PILLOW, TORCH, TORCH_FLOAT, OPENCV };
+enum Arithmetic { PILLOW, TORCH, TORCH_FLOAT, OPENCV, TORCH_VALUES };
 
 #define CHANNELS_OF(mode) (0x42113u >> 4 * (mode) & 15)
 

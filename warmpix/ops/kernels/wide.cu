@@ -9,7 +9,8 @@
 // torch's antialiased resize of floats has Pillow's taps and weights, worked out in float32. The
 // rounding is that of its x86 builds: the cubic is fused, and in a sum, the taps after the first go
 // in fours that are not fused, and up to three that are left over and are. The result is clamped,
-// and rounded half to even.
+// and rounded half to even. TORCH_VALUES instead resizes the floats that the conversion gives for the
+// source's bytes, and writes the result as it is.
 
 // In a table of OpenCV's, the two weights are those of the first tap and the last, which may be one.
 DEVICE void write_opencv_taps(const Axis& axis, bool is_across, i64 i, i32* column) {
@@ -85,7 +86,7 @@ DEVICE void float_sums(Taps taps, Read read, float (&sums)[N]) {
 }
 
 template <u32 N>
-DEVICE void widen_tile(const View view, const i32* weights, i32* between) {
+DEVICE void widen_tile(const View view, const i32* weights, i32* between, const Conversion* conversions) {
   const Axis &down = view.axes[0], &across = view.axes[1];
   const uint2 place = place_in(view, 0, across.window);
   if (place.x >= across.window) return;
@@ -103,20 +104,26 @@ DEVICE void widen_tile(const View view, const i32* weights, i32* between) {
       opencv_sums(taps, read, 0, sums);
       for (u32 c = 0; c < N; ++c) to[c] = sums[c] >> 4;
     } else {
+      const auto convert = [&](u32 tap, float (&values)[N]) {
+        const float* const table = (const float*)conversions[view.conversion].values;
+        for (u32 c = 0; c < N; ++c) values[c] = table[256 * c + line[N * tap + c]];
+      };
       float sums[N] = {};
-      float_sums(taps, read, sums);
+      if (view.arithmetic == TORCH_VALUES) float_sums(taps, convert, sums);
+      else float_sums(taps, read, sums);
       for (u32 c = 0; c < N; ++c) ((float*)to)[c] = sums[c];
     }
   }
 }
 
-KERNEL(PASS_THREADS) first_wide_pass(const View* views, i64 count, const i32* weights, i32* between) {
+KERNEL(PASS_THREADS)
+first_wide_pass(const View* views, i64 count, const i32* weights, i32* between, const Conversion* conversions) {
   const View& view = view_of_tile(views, count, 0);
   switch (CHANNELS_OF(view.mode)) {
-    case 1: return widen_tile<1>(view, weights, between);
-    case 2: return widen_tile<2>(view, weights, between);
-    case 3: return widen_tile<3>(view, weights, between);
-    case 4: return widen_tile<4>(view, weights, between);
+    case 1: return widen_tile<1>(view, weights, between, conversions);
+    case 2: return widen_tile<2>(view, weights, between, conversions);
+    case 3: return widen_tile<3>(view, weights, between, conversions);
+    case 4: return widen_tile<4>(view, weights, between, conversions);
   }
 }
 
@@ -148,6 +155,11 @@ DEVICE void finish_wide_tile(const View view, const i32* weights, const i32* bet
     } else {
       float sums[N] = {};
       float_sums(taps, Rows<float, N>{(const float*)first, pitch}, sums);
+      if (view.arithmetic == TORCH_VALUES) {
+        const u64 index = y * across.window + place.x, area = down.window * across.window;
+        for (u32 c = 0; c < N; ++c) ((float*)view.target)[converter.format.planar ? c * area + index : N * index + c] = sums[c];
+        continue;
+      }
       for (u32 c = 0; c < N; ++c) levels[c] = (i32)rintf(sums[c]);
     }
     store(view, place.x, y, pack_clamped(levels[0], levels[1 % N], levels[2 % N], levels[3 % N]), converter);

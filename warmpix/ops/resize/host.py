@@ -10,11 +10,19 @@ from warmpix.core import interrupts
 from warmpix.core.images import CHANNELS, MODES
 from warmpix.device.base import Bytes, Ints
 from warmpix.ops.convert import Conversion
-from warmpix.ops.op import ARITHMETICS, FILTERS, Checkpoint
+from warmpix.ops.op import ARITHMETICS, FILTERS, Checkpoint, Floats
 from warmpix.ops.pixels import as_image, as_pixels, fill_of, pixels_at, turned_grey
 from warmpix.ops.resize.sizing import shrunk_sizes
 from warmpix.ops.resize.spec import ResizeSpec
-from warmpix.ops.resize.views import Views, is_wide, lay_out, oversized, pixels_between, plan
+from warmpix.ops.resize.views import (
+    Views,
+    is_of_values,
+    is_wide,
+    lay_out,
+    oversized,
+    pixels_between,
+    plan,
+)
 from warmpix.ops.resize.window import resize_window
 
 _MOST_WASTED = 1 << 21  # pixels that Pillow may make outside the window, beyond as many as in it
@@ -111,6 +119,17 @@ def _content(view: np.void, checkpoint: Checkpoint) -> Bytes:
     return pixels
 
 
+def _resized_values(view: np.void, conversion: Conversion, checkpoint: Checkpoint) -> Floats:
+    """Makes the window of a view of values. It and the box have no padding."""
+    axes = view["axes"]
+    (top, left), (height, width) = axes["box_start"], axes["box"]
+    pixels = pixels_at(view["source"], axes["image"], view["mode"])[top:, left:][:height, :width]
+    values = conversion.values.view(np.float32)[np.arange(pixels.shape[2]), pixels]
+    rows, columns = map(range, axes["window_start"], axes["window_start"] + axes["window"])
+    how = FILTERS[view["filter"]], "torch_float", False, checkpoint
+    return resize_window(values, tuple(axes["resized"].tolist()), (rows, columns), *how)
+
+
 def work_bytes(views: Views) -> int:
     """Measures the largest image that is made on the way to any one view."""
     box, resized, window = (
@@ -123,10 +142,17 @@ def work_bytes(views: Views) -> int:
 
 def on_host(checkpoint: Checkpoint, views: Views, conversions: Sequence[Conversion]) -> None:
     lay_out(views)
-    for view in views:
+    for view, of_values in zip(views, is_of_values(views), strict=True):
         checkpoint()
         conversion, (down, across) = conversions[view["conversion"]], view["axes"]["reverse"]
-        pixels = conversion.in_order(_content(view, checkpoint))
+        if of_values:
+            pixels = _resized_values(view, conversion, checkpoint)
+        else:
+            pixels = conversion.in_order(_content(view, checkpoint))
+        pixels = pixels[:: 1 - 2 * down, :: 1 - 2 * across]
         height, width, depth = pixels.shape
         planes = conversion.planes_at(view["target"], 1, depth, 1, height, width)
-        conversion.write(planes, pixels[:: 1 - 2 * down, :: 1 - 2 * across], checkpoint)
+        if of_values:
+            planes[:, 0, 0] = pixels.view(np.uint32).transpose(2, 0, 1)
+        else:
+            conversion.write(planes, pixels, checkpoint)

@@ -23,5 +23,5 @@ def on_device(launcher: Launcher, views: Views, conversions: Sequence[Conversion
     scratch, (rows, values) = launcher.scratch_with(tables, 4 * words, 4 * words_between)
     with scratch as (_, weights, between):
         weigh(stream, 2 * count, rows, weights)
-        first_pass(stream, first_tiles, rows, count, weights, between)
+        first_pass(stream, first_tiles, rows, count, weights, between, *([values] if wide else []))
         second_pass(stream, second_tiles, rows, count, weights, between, values)

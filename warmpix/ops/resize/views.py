@@ -24,6 +24,8 @@ SUPPORTS = {"nearest": 0, "box": 0.5, "bilinear": 1, "hamming": 1, "bicubic": 2,
 Views: TypeAlias = NDArray[Any]
 
 _REACHES = np.ceil([SUPPORTS[name] for name in FILTERS]).astype(np.int64)
+TORCH_VALUES = ARITHMETICS.index("torch_values")
+
 _NEAREST, _PILLOW = FILTERS.index("nearest"), ARITHMETICS.index("pillow")
 _LONGEST_SIDE = 1 << 20  # the weights of one side are worked out by one thread block
 _LONGEST_RESIZED = 1 << 24  # takes a JPEG's longest sliver to a shorter side of 256
@@ -92,6 +94,11 @@ def axes_for(sides: Any, spec: ResizeSpec) -> Views:
     images = np.zeros((len(sides), IMAGE_WORDS), np.int64)
     images[:, SIDES] = sides
     return plan(images, spec)[0]["axes"]
+
+
+def is_of_values(views: Views) -> NDArray[np.bool_]:
+    """Tells which views resize their conversion's floats, rather than bytes."""
+    return np.asarray(views["arithmetic"] == TORCH_VALUES)
 
 
 def is_wide(views: Views) -> NDArray[np.bool_]:

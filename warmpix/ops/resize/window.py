@@ -77,7 +77,7 @@ def _pass(
 
 
 def resize_window(
-    pixels: NDArray[np.uint8],
+    pixels: NDArray[Any],
     resized: tuple[int, int],
     wanted: tuple[range, range],
     filter: str,
@@ -87,7 +87,7 @@ def resize_window(
 ) -> NDArray[Any]:
     """The `wanted` rows and columns of `pixels` resized to `resized`.
 
-    They are bytes, but for torch's float arithmetic, whose results have yet to be rounded.
+    All are bytes, but that torch's float arithmetic takes float32 too, and gives it unrounded.
     """
     axes = list(zip(pixels.shape, resized, wanted, strict=False))
     if arithmetic == "opencv":
