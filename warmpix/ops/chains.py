@@ -4,6 +4,7 @@ import numpy as np
 
 from warmpix.core.images import CHANNELS
 from warmpix.device.base import Bytes, Ints, aligned
+from warmpix.ops import blur, colour, compose, geometry, tensors, warp  # noqa: F401 (they fill OPS)
 from warmpix.ops.launcher import Launcher, number_blocks
 from warmpix.ops.op import KERNEL_SOURCE, OPS, PASSES, Checkpoint, Records
 from warmpix.ops.pixels import as_image, as_pixels, pixels_at

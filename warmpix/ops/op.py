@@ -1,7 +1,7 @@
 """The kernels' source, and the declaration of a pixel op.
 
 A pixel op has two parts of one name: an `OP` in a file of the folder `kernels`, and its reference,
-a function under `@pixel_op` that does the same on the host. Nothing else lists it.
+a function under `@pixel_op` that does the same on the host. chains.py imports its file.
 """
 
 import re
