@@ -5,6 +5,7 @@ import ctypes
 import io
 import pickle
 import random
+import struct
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -79,6 +80,7 @@ NEED_PIXELS = {
     "ImageStat.__init__": lambda image: ImageStat.Stat(image).mean,
     "Image.__getstate__": lambda image: to_tensor(copy.deepcopy(image)),
     "torch.pow": lambda image: to_tensor(image) ** 2.2,
+    "ndarray.__str__": lambda image: "%s" % np.array(image),  # noqa: UP031
     "Tensor.tolist": lambda image: to_tensor(image).tolist(),
     "pickle": lambda image: pickle.loads(pickle.dumps(to_tensor(image))),
     "a PIL image in the batch": lambda image: image,
@@ -138,20 +140,38 @@ GOOD_FILES = [
 ]
 
 
+def attempt(data):
+    try:
+        return to_tensor(open_image(io.BytesIO(data)).convert("RGB"))
+    except Exception as error:
+        return type(error)
+
+
 @pytest.mark.parametrize("allows_truncated", [False, True])
 def test_a_program_catches_bad_files_as_ever(engine, monkeypatch, allows_truncated):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", allows_truncated)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10_000)
-
-    def attempt(data):
-        try:
-            return to_tensor(open_image(io.BytesIO(data)).convert("RGB"))
-        except Exception as error:
-            return type(error)
-
     got, counts = both_ways(engine, lambda: [attempt(damaged(seed)) for seed in range(400)])
     assert sum(isinstance(one, type) for one in got) > 50
     assert counts.images - counts.on_host > 50
+
+
+def png_of(stream):
+    """A grey PNG of 4 x 3 pixels whose checksums are right, whatever it holds."""
+    chunks = b"IHDR" + struct.pack(">IIB4x", 4, 3, 8), b"IDAT" + stream, b"IEND"
+    sealed = [(len(one) - 4).to_bytes(4) + one + zlib.crc32(one).to_bytes(4) for one in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(sealed)
+
+
+@pytest.mark.parametrize("allows_truncated", [False, True])
+def test_a_program_catches_a_png_from_a_faulty_writer(cpu, monkeypatch, allows_truncated):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", allows_truncated)
+    good = zlib.compress(rows := b"\1abcd" * 3)
+    short, bad_filter = zlib.compress(rows[:-2]), zlib.compress(rows[:10] + b"\7abcd")
+    streams = good, good[:5], good[:-1] + b"?", b"no stream", short, bad_filter
+    got, counts = both_ways(cpu, lambda: [attempt(png_of(one)) for one in streams])
+    assert got.count(OSError) == (0 if allows_truncated else 5)
+    assert counts.on_host == 5
 
 
 def test_the_native_search_for_markers():
@@ -211,6 +231,30 @@ def test_nothing_is_replaced_afterwards_or_lazy_on_other_threads():
     assert type(made[0]) is torch.Tensor
     for now, then in zip(members(), before, strict=True):
         assert [name for name in then if now[name] is not then[name]] == []
+
+
+def test_images_outlive_a_loader_within_a_data_set():
+    expected = opened().rotate(5)
+    with Recorder(), Recorder():
+        kept = opened().rotate(5)
+    ImageDraw.Draw(kept).point((0, 0), "red"), ImageDraw.Draw(expected).point((0, 0), "red")
+    assert kept.tobytes() == expected.tobytes()
+
+
+def scripted(image):
+    return T.functional.normalize(image, [0.5], [2.0]) + torch.ones(3, 1, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_compilers_and_pickle_know_the_replaced_functions(cpu):
+    table = {np.array: 1, torch.zeros: 2}  # such as Numba's
+
+    def make():
+        image, zeros = to_tensor(opened()), pickle.loads(pickle.dumps(torch.zeros))
+        return torch.jit.script(scripted)(image), table[np.array], table[zeros]
+
+    recorded(cpu, make)  # before TorchScript has it in its cache
+    both_ways(cpu, make)
 
 
 def record(recorder):

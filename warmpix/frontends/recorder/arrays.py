@@ -156,16 +156,16 @@ def _operator(name: str, is_recorded: bool) -> Callable[..., Any]:
     return method
 
 
-for _is_recorded, _names in (
-    (True, "add sub mul truediv floordiv mod and or xor lshift rshift"),
-    (False, "pow matmul"),
-):
-    for _name in [f"__{kind}{name}__" for name in _names.split() for kind in ("", "r", "i")]:
-        setattr(LazyArray, _name, _operator(_name, _is_recorded))
-for _name in [f"__{name}__" for name in ["eq", "ne", "lt", "le", "gt", "ge", "neg", "invert"]]:
-    setattr(LazyArray, _name, _operator(_name, True))
-for _name in [f"__{name}__" for name in ["setitem", "delitem", "pos", "bool", "iter", "contains"]]:
-    setattr(LazyArray, _name, _operator(_name, False))
+def _in_all_forms(names: str) -> list[str]:
+    return [form + name for name in names.split() for form in ("", "r", "i")]
+
+
+_RECORDED = _in_all_forms("add sub mul truediv floordiv mod and or xor lshift rshift")
+_RECORDED += "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert"
+_ON_HOST = _in_all_forms("pow matmul")
+_ON_HOST += "setitem", "pos", "bool", "iter", "contains", "repr", "str"
+for _name in _RECORDED + _ON_HOST:
+    setattr(LazyArray, f"__{_name}__", _operator(f"__{_name}__", _name in _RECORDED))
 
 
 def _judge(function: Any) -> bool | None:

@@ -186,7 +186,7 @@ def _get_im(image: Any) -> Any:
 def _set_im(image: Any, core: Any) -> None:
     image._im = core
     if type(core) is Core and thread.session:
-        thread.session.lazy_images.append(weakref.ref(image))
+        thread.lazy_images.append(weakref.ref(image))
 
 
 _IM = property(_get_im, _set_im)
@@ -215,7 +215,7 @@ def _kept_class(kind: type) -> type:
 
 def guard_survivors(session: Session) -> None:
     """Has the lazy images that outlive a scope guard their `im`, as Pillow's class did in it."""
-    references, session.lazy_images = session.lazy_images, []
+    references, thread.lazy_images = thread.lazy_images, []
     for reference in references:
         if (image := reference()) is not None and type(image._im) is Core:
             _set_class(image, _kept_class(image.__class__))

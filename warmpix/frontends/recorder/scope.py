@@ -12,17 +12,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 
-_LIBRARIES = (
-    "warmpix",
-    "PIL",
-    "torch",
-    "numpy",
-    "contextlib",
-    "functools",
-)  # whose lines no report names
+from torch.jit._builtins import _find_builtin, _register_builtin
+
+# No report names a line of these.
+_LIBRARIES = ("warmpix", "PIL", "torch", "numpy", "contextlib", "functools")
 _LOADERS = ("torch.utils.data._utils.fetch", "warmpix.torch.")
 
 
@@ -51,7 +47,6 @@ class Session:
     def __init__(self) -> None:
         self.counts = Counts()
         self.has_images = False  # until then, nothing that might be no picture is made lazy
-        self.lazy_images: list[weakref.ref[Any]] = []  # of the open scope
         self.refusal = ""  # why images are only counted, and not made lazy
 
     def note_host_decode(self) -> None:
@@ -61,9 +56,11 @@ class Session:
 class _Thread(threading.local):
     session: Session | None = None  # while it records
     cause = ""  # of the work that it is doing on the host
+    scopes = 0  # that it has left, without those within others
 
     def __init__(self) -> None:
         self.outer: list[Session | None] = []
+        self.lazy_images: list[weakref.ref[Any]] = []  # of the open scope
 
 
 thread = _Thread()
@@ -155,6 +152,7 @@ def enter(session: Session) -> None:
 def leave() -> bool:
     """Tells whether this thread has stopped recording."""
     thread.session = thread.outer.pop()
+    thread.scopes += not thread.outer
     _patches.remove_scope()
     return thread.session is None
 
@@ -167,17 +165,46 @@ def replace(owner: Any, name: Any, make: Callable[[Any], Any]) -> None:
     _patches.wanted.append((owner, name, functools.lru_cache(1)(make)))
 
 
+class _Builtin:
+    """Replaces a C function, and equals it. Numba and torch look such functions up in tables,
+    which they may read, or fill for good, during a scope."""
+
+    def __init__(self, real: Any, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, real)
+        self._real, self._function = real, function
+        if op := _find_builtin(real):  # TorchScript goes by identity
+            _register_builtin(self, op)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if thread.session is None:
+            return self._real(*args, **kwargs)
+        return self._function(self._real, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._real
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+    def __reduce__(self) -> Any:
+        return self._real.__reduce__()
+
+
 def replaces(owner: Any, *names: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Has a function stand for others on a thread that records. It is given the real one first."""
 
     def declare(function: Callable[..., Any]) -> Callable[..., Any]:
         def make(real: Any) -> Any:
+            if isinstance(real, BuiltinFunctionType):
+                return _Builtin(real, function)
+
             @functools.wraps(real)
             def replacement(*args: Any, **kwargs: Any) -> Any:
                 if thread.session is None:
                     return real(*args, **kwargs)
                 return function(real, *args, **kwargs)
 
+            vars(replacement)["__prepare_scriptable__"] = lambda: real
             return replacement
 
         for name in names:

@@ -5,6 +5,7 @@ A program may catch the error of a bad file, so any doubtful one is decoded wher
 
 import functools
 import re
+import struct
 import zlib
 
 from PIL import Image
@@ -18,6 +19,7 @@ _SKIPPED = {*range(0xE0, 0xF0), 0xFE}
 _MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
 _SMALL = 8
 _MOST_SEGMENTS = 256
+_PNG_CHANNELS, _LAST_PNG_FILTER = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}, 4  # channels by colour type
 
 
 @has_native
@@ -58,17 +60,32 @@ def _decodes(data: bytes, mode: str) -> bool:
 
 
 def end_of_png_data(data: bytes) -> int | None:
-    """Finds the end of a PNG's last IDAT, if those are in one run, and all chunks are whole."""
-    view, at, end = memoryview(data), 8, None
+    """Finds the end of a PNG's last IDAT, if those are in one run and hold all its rows, and all
+    chunks are whole."""
+    view, at, end, parts = memoryview(data), 8, None, list[memoryview]()
     while at + 12 <= len(data):
         kind, after = data[at + 4 : at + 8], at + 8 + int.from_bytes(data[at : at + 4])
         if data[after : after + 4] != zlib.crc32(view[at + 4 : after]).to_bytes(4):
             return None
         if kind == b"IEND":
-            return end
+            return end if _has_all_rows(data, b"".join(parts)) else None
         if kind == b"IDAT":
             if end not in (None, at - 4):
                 return None
             end = after
+            parts.append(view[at + 8 : after])
         at = after + 4
     return None
+
+
+def _has_all_rows(png: bytes, stream: bytes) -> bool:
+    """A faulty writer gives right checksums to a bad stream. An interlaced one is not examined."""
+    try:
+        kind, width, height, depth, colour, interlaced = struct.unpack_from(">4sIIBB2xB", png, 12)
+        if kind != b"IHDR" or interlaced:
+            return False
+        row = 1 + (width * depth * _PNG_CHANNELS[colour] + 7) // 8
+        rows = (inflater := zlib.decompressobj()).decompress(stream, height * row + 1)
+    except (struct.error, zlib.error, KeyError, OverflowError):
+        return False
+    return inflater.eof and len(rows) == height * row and max(rows[::row]) <= _LAST_PNG_FILTER
