@@ -67,6 +67,10 @@ def on_another_thread(image):
         return threads.submit(lambda: to_tensor(image.rotate(5)) + 1).result()
 
 
+def as_text(image):
+    return len("%s" % np.array(image))  # noqa: UP031
+
+
 NEED_PIXELS = {
     "ImageDraw": drawn_on,
     "numpy.array": by_opencv,
@@ -80,7 +84,7 @@ NEED_PIXELS = {
     "ImageStat.__init__": lambda image: ImageStat.Stat(image).mean,
     "Image.__getstate__": lambda image: to_tensor(copy.deepcopy(image)),
     "torch.pow": lambda image: to_tensor(image) ** 2.2,
-    "ndarray.__str__": lambda image: "%s" % np.array(image),  # noqa: UP031
+    "ndarray.__str__": as_text,
     "Tensor.tolist": lambda image: to_tensor(image).tolist(),
     "pickle": lambda image: pickle.loads(pickle.dumps(to_tensor(image))),
     "a PIL image in the batch": lambda image: image,
