@@ -49,6 +49,22 @@ def pytest_addoption(parser):
 def pytest_terminal_summary(terminalreporter, config):
     if cache := getattr(config, "cache", None):
         cache.set(PASSED, [report.nodeid for report in terminalreporter.stats.get("passed", ())])
+    for title, outcomes in _tallies(terminalreporter).items():
+        terminalreporter.section(title)
+        for rank, (outcome, names) in enumerate(sorted(outcomes.items(), key=lambda o: -len(o[1]))):
+            shown = f": {', '.join(sorted(names))}" if rank else ""
+            terminalreporter.line(f"{len(names)} {outcome}{shown}")
+
+
+def _tallies(reporter):
+    """Sorts tests' last parameters by the last value that each gave to a user property."""
+    tallies = {}
+    for kind in ("passed", "failed", "skipped"):
+        for report in reporter.stats.get(kind, ()):
+            for title, outcome in dict(getattr(report, "user_properties", ())).items():
+                name = report.nodeid.rstrip("]").rpartition("-")[2]
+                tallies.setdefault(title, {}).setdefault(outcome, []).append(name)
+    return tallies
 
 
 def pytest_collection_modifyitems(config, items):

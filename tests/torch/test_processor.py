@@ -1,4 +1,4 @@
-"""`Processor` against transformers' image processors."""
+"""`Processor` on the image processors that it reads into a Transform."""
 
 import itertools
 import sys
@@ -27,6 +27,7 @@ torch = import_torch()
 pytest.importorskip("torchvision")
 transformers = pytest.importorskip("transformers")
 
+from tests.support.processors import assert_same_inputs, build, expected_of  # noqa: E402
 from warmpix.torch import Processor  # noqa: E402
 
 
@@ -83,29 +84,21 @@ PUBLISHED = [
 backends = pytest.mark.parametrize("backend", ["torchvision", "pil"])
 
 
-def build(name, backend="torchvision", **settings):
-    suffix = "Pil" if backend == "pil" else ""
-    return getattr(transformers, f"{name}ImageProcessor{suffix}")(**settings)
-
-
 def small_clip():
     return build("CLIP", **VARIANTS[0][1])
 
 
-def expected_of(reference, files, **arguments):
-    images = [opened(data) for data in files]
-    if not reference.do_convert_rgb:
-        images = [image.convert("RGB") for image in images]
-    return reference(images, return_tensors="pt", **arguments)
-
-
 def compare(processor, reference, files, **arguments):
-    got, expected = processor(files), expected_of(reference, files, **arguments)
-    assert isinstance(got, transformers.BatchFeature)
-    assert set(got) == set(expected)
-    for name, tensor in got.items():
-        assert str(tensor.device) == processor.engine.device
-        assert_same_tensor(tensor, torch.as_tensor(expected[name]), f"in {name} of {reference}")
+    assert processor.transform
+    expected = expected_of(reference, files, **arguments)
+    assert_same_inputs(processor(files), expected, processor.engine.device, f"of {reference}")
+
+
+def check_that_it_is_not_read(processor, reference, words, **arguments):
+    """A call then runs the processor's own code."""
+    with pytest.raises(warmpix.InvalidArgumentError, match=words):
+        processor.batch(MADE[:1])
+    assert_same_inputs(processor(MADE[:1]), expected_of(reference, MADE[:1], **arguments), "cpu")
 
 
 @backends
@@ -184,6 +177,10 @@ def test_on_a_client(shares, tmp_path):
             reference = build(name, **settings)
             compare(Processor(reference, client), reference, MADE)
         check_that_deep_greyscale_warns_once(client)
+        with pytest.raises(warmpix.InvalidArgumentError, match="it has steps of its own"):
+            Processor(build("Gemma3"), client)
+        with pytest.raises(warmpix.InvalidArgumentError, match="takes a list of files"):
+            Processor(small_clip(), client)(opened(MADE[0]))
         with default_dtype("float64"):
             reference = build("CLIP", **VARIANTS[2][1])
             compare(Processor(reference, client), reference, MADE[:2])
@@ -226,8 +223,7 @@ def test_a_library_that_has_changed_is_noticed(open_engine, monkeypatch, method,
     monkeypatch.setattr(transformers.CLIPImageProcessor, method, changed)
     processor = Processor(small_clip(), open_engine("cpu"))
     for _ in range(2):
-        with pytest.raises(warmpix.InvalidArgumentError, match="in its pixel_values differ"):
-            processor(MADE[:1])
+        check_that_it_is_not_read(processor, small_clip(), "in its pixel_values differ")
 
 
 @pytest.mark.parametrize("name", ["Detr", "Sam"])
@@ -238,7 +234,7 @@ def test_a_change_that_shows_only_in_shrinking_is_noticed(open_engine, monkeypat
         lambda *given, **options: resize(*given, **options | {"antialias": False}),
     )
     with pytest.raises(warmpix.InvalidArgumentError, match="in its pixel_values differ"):
-        Processor(build(name), open_engine("cpu"))(MADE[:1])
+        Processor(build(name), open_engine("cpu")).batch(MADE[:1])
 
 
 @pytest.mark.parametrize(
@@ -254,7 +250,7 @@ def test_a_change_of_qwens_cap_is_noticed(open_engine, monkeypatch, cap, really)
         lambda *given, **rest: sizing(*given, **rest | {"max_pixels": really}),
     )
     with pytest.raises(warmpix.InvalidArgumentError, match="on test images"):
-        Processor(reference, engine)(MADE[:1])
+        Processor(reference, engine).batch(MADE[:1])
 
 
 @backends
@@ -279,11 +275,10 @@ def test_settings_that_are_changed_later_take_effect(open_engine):
         compare(processor, reference, MADE[:2])
     assert processor.transform.max_area == 4000
     reference.rescale_factor = 0.5
-    with pytest.raises(warmpix.InvalidArgumentError, match="rescale_factor"):
-        processor(MADE[:2])
+    check_that_it_is_not_read(processor, reference, "rescale_factor")
 
 
-def test_an_unknown_setting_is_refused_unless_it_has_its_default(open_engine, monkeypatch):
+def test_an_unknown_setting_is_not_read_unless_it_has_its_default(open_engine, monkeypatch):
     class WithMore(transformers.CLIPImageProcessor.valid_kwargs, total=False):
         largest_input: int
 
@@ -291,11 +286,9 @@ def test_an_unknown_setting_is_refused_unless_it_has_its_default(open_engine, mo
     reference = build("CLIP", **VARIANTS[0][1], left_in_the_config=True)
     compare(processor := Processor(reference, open_engine("cpu")), reference, MADE[:1])
     reference.largest_input = 5000
-    with pytest.raises(warmpix.InvalidArgumentError, match="it has largest_input=5000"):
-        processor(MADE[:1])
+    check_that_it_is_not_read(processor, reference, "it has largest_input=5000")
     reference.largest_input, reference.center_crop = None, lambda image, size: image
-    with pytest.raises(warmpix.InvalidArgumentError, match="method center_crop"):
-        processor(MADE[:1])
+    check_that_it_is_not_read(processor, reference, "method center_crop")
 
 
 @backends
@@ -335,40 +328,53 @@ def test_no_background_is_as_after_convert(open_engine):
     assert_same_tensor(got["pixel_values"], expected["pixel_values"])
 
 
-def test_what_is_refused(open_engine):
-    class Own(transformers.CLIPImageProcessor):
-        pass
+def test_a_class_is_read_by_what_it_does(open_engine):
+    class Other(transformers.CLIPImageProcessor):
+        image_mean = (0.1, 0.2, 0.3)
 
-    class Multimodal:
-        image_processor = small_clip()
+        def describe(self):
+            return "another"
+
+    for reference in (Other(**VARIANTS[0][1]), build("Blip", size=square(20))):
+        compare(Processor(reference, open_engine("cpu")), reference, MADE)
+
+
+def test_what_is_not_read(open_engine):
+    class Own(transformers.CLIPImageProcessor):
+        def preprocess(self, images, **arguments):
+            return super().preprocess([image.rotate(180) for image in images], **arguments)
 
     engine = open_engine("cpu")
     for reference, arguments, words in [
-        (build("Blip"), {}, "BlipImageProcessor: the known image processors"),
-        (Own(), {}, "Own: the known"),
-        (Multimodal(), {}, "pass its image_processor"),
+        (build("Gemma3"), {}, "Gemma3ImageProcessor: it has steps of its own"),
+        (Own(), {}, "Own: it has steps"),
         (build("CLIP", rescale_factor=1 / 127.5), {}, "rescale_factor"),
         (build("CLIP", resample=0), {}, "not 'nearest'"),
-        (build("CLIP", size={"longest_edge": 9}), {}, "its size is"),
         (build("GotOcr2", size={"height": 8, "width": 9}), {"crop_to_patches": True}, "9x8"),
+    ]:
+        processor = Processor(reference, engine, **arguments)
+        check_that_it_is_not_read(processor, reference, words, **arguments)
+    for reference, arguments, words in [
+        (build("CLIP", size={"longest_edge": 9}), {}, "its size is"),
         (build("ConvNext", size={"shortest_edge": 9}, crop_pct=0), {}, "its crop_pct"),
-        (build("CLIP", do_normalize=False), {"dtype": torch.uint8}, "gives floats"),
         (build("CLIP"), {"max_pixels": 9999}, "would not use max_pixels"),
     ]:
         with pytest.raises(warmpix.InvalidArgumentError, match=words):
-            Processor(reference, engine, **arguments)
+            Processor(reference, engine, **arguments).batch(MADE[:1])
     with pytest.raises(warmpix.InvalidArgumentError, match=r"warmpix\.torch\.Processor"):
         warmpix.Transform.like(small_clip())
 
 
 def test_bad_calls(open_engine):
-    processor = Processor(small_clip(), open_engine("cpu"))
+    engine = open_engine("cpu")
+    with pytest.raises(warmpix.InvalidArgumentError, match="not a processor of transformers"):
+        Processor("google/vit-base-patch16-224", engine)
+    with pytest.raises(warmpix.InvalidArgumentError, match="gives floats"):
+        Processor(build("CLIP", do_normalize=False), engine, dtype=torch.uint8)(MADE[:1])
     for images, options, words in [
-        (opened(MADE[0]), {}, "is a PIL image"),
-        ([opened(MADE[0])], {}, "give its path or its bytes"),
-        (MADE, {"return_tensors": "np"}, "must be pt"),
         (MADE, {"mode": "unchanged"}, "a Processor reads RGB"),
         (MADE, {"out": np.empty(1)}, "takes no out"),
+        ([opened(MADE[0])], {"store_size": 9}, "store_size cannot be given"),
     ]:
         with pytest.raises(warmpix.InvalidArgumentError, match=words):
-            processor(images, **options)
+            Processor(small_clip(), engine)(images, **options)

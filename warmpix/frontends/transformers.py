@@ -1,7 +1,8 @@
 """transformers' image processors, on their torchvision and PIL backends.
 
-A model is an entry of `_MODELS`: a function from its settings to a Transform's fields, and one from
-the finished batch to whatever its dict has besides `pixel_values`.
+A class that keeps its backend's steps is read as that. One with steps of its own is an entry of
+`_MODELS`: a function from its settings to a Transform's fields, and one from the finished batch to
+whatever its dict has besides `pixel_values`.
 """
 
 import inspect
@@ -193,16 +194,12 @@ class _Family(NamedTuple):
 
 
 _MODELS = {
-    "Bit": _Family(_plain),
-    "CLIP": _Family(_plain),
     "ConvNext": _Family(_convnext),
     "Detr": _Family(lambda given: _resize(given) | _pad(given), _detr_extras),
     "GotOcr2": _Family(_internvl, lambda batch, spec, send: {"num_patches": send(batch.counts)}),
     "Qwen2VL": _Family(_qwen, _qwen_extras),
     "Sam": _Family(_sam, _sam_extras),
-    "Siglip": _Family(_plain),
     "Siglip2": _Family(_siglip2, _siglip2_extras),
-    "ViT": _Family(_plain),
 }
 
 
@@ -228,16 +225,33 @@ def _values(given: _Attributes) -> Fields:
     return fields | {"scaling": "none"}
 
 
+def _changes_nothing(kind: type) -> bool:
+    """Tells whether a class adds only defaults and methods that its bases do not call. Those of
+    transformers restate `preprocess` for its documentation."""
+    restated = {"__init__", "preprocess"} if _is_of_a_model(kind) else {"__init__"}
+    own = {name for name, member in vars(kind).items() if hasattr(member, "__get__")} - restated
+    return not any(hasattr(base, name) for name in own for base in kind.__bases__)
+
+
+def _is_of_a_model(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.models.")
+
+
 def _model_of(processor: Any) -> _Family:
-    kind = type(processor)
+    """Finds the first class that does anything of its own."""
     if hasattr(processor, "image_processor"):
         raise Unsupported("it handles more than images; pass its image_processor")
-    name = kind.__name__.removesuffix("Pil").removesuffix("ImageProcessor")
-    if not kind.__module__.startswith("transformers.models.") or name not in _MODELS:
-        raise Unsupported(f"the known image processors are those of {', '.join(_MODELS)}")
     if getattr(processor, "backend", None) not in ("pil", "torchvision"):
         raise Unsupported("it has no known backend; it may be from an older transformers")
-    return _MODELS[name]
+    for kind in type(processor).__mro__:
+        name = kind.__name__.removesuffix("Pil").removesuffix("ImageProcessor")
+        if _is_of_a_model(kind) and name in _MODELS:
+            return _MODELS[name]
+        if kind.__module__ == "transformers.image_processing_backends":
+            return _Family(_plain)
+        if len(kind.__bases__) > 1 or not _changes_nothing(kind):
+            break
+    raise Unsupported("it has steps of its own, for which there is no Transform")
 
 
 def read_processor(processor: Any, arguments: Mapping[str, Any]) -> tuple[Transform, Extras]:
@@ -254,9 +268,8 @@ def read_processor(processor: Any, arguments: Mapping[str, Any]) -> tuple[Transf
 
 def settings_of(processor: Any, arguments: Mapping[str, Any]) -> str:
     """A text that changes with anything that `read_processor` or the processor's call may read."""
-    named = {
-        name: getattr(processor, name, None) for name in processor.valid_kwargs.__annotations__
-    }
+    names = getattr(getattr(processor, "valid_kwargs", None), "__annotations__", ())
+    named = {name: getattr(processor, name, None) for name in names}
     settings = vars(processor) | named | dict(arguments)
     # An array's own text leaves digits out.
     arrays = [value.tolist() for value in settings.values() if hasattr(value, "tolist")]

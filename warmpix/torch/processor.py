@@ -1,56 +1,254 @@
-"""A Hugging Face image processor, run by an engine."""
+"""A Hugging Face processor, run by an engine."""
 
 import copy
 import dataclasses
 import functools
+import inspect
+import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
-from PIL import Image
+from torch.utils.data import get_worker_info
 
 from warmpix.api.tensors import Batch
-from warmpix.device.base import View
+from warmpix.engine.engine import Engine
 from warmpix.errors import InvalidArgumentError
+from warmpix.frontends.recorder.scope import thread
+from warmpix.frontends.recorder.tensors import LazyTensor
 from warmpix.frontends.transform import OnError, Transform
-from warmpix.frontends.transformers import Extras, read_processor, settings_of
+from warmpix.frontends.transformers import settings_of
 from warmpix.sources.keys import Options
 from warmpix.sources.kinds import Source
-from warmpix.torch import probing
 from warmpix.torch.arguments import check_engine
+from warmpix.torch.containers import replaced
 from warmpix.torch.default_engines import engine_for_processor
 from warmpix.torch.high_byte import HighByteWarner
+from warmpix.torch.outputs import SideStreams
+from warmpix.torch.processor_inputs import Opener, are_files, has_keys, listed
+from warmpix.torch.processor_reading import Reading, sent
+from warmpix.torch.recording import Counts, Recorder
+from warmpix.torch.replay import Replay
 
 if TYPE_CHECKING:
-    from warmpix import Client, Engine
+    from warmpix import Client
 
 _OPTIONS = {"boxes", "flips", *(field.name for field in dataclasses.fields(Options))}
+_OPENERS_OPTIONS = {"exif", "background"}
+_TAKING_IMAGES = ("preprocess", "process_images", "apply_chat_template")
+_MOST_READINGS = 16
 
 
-class _Reading:
-    """What a processor does with the settings that it has now."""
+def _taken(arguments: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: arguments.pop(name) for name in names & arguments.keys()}
 
-    def __init__(self, processor: Any, arguments: dict[str, Any], dtype: Any) -> None:
-        self.exact, self.extras = read_processor(processor, arguments)
-        self.settings = settings_of(processor, arguments)
-        self.transform = dataclasses.replace(self.exact, dtype=dtype or self.exact.dtype)
-        if self.transform.dtype == "uint8" != self.exact.dtype:
-            raise InvalidArgumentError("the processor gives floats, so dtype cannot be uint8")
-        self.options: dict[str, Any] | None = None  # known once the check has passed
+
+@contextmanager
+def _unrecorded() -> Iterator[None]:
+    """Leaves a loader's scope, if this thread is in one."""
+    session, thread.session = thread.session, None
+    try:
+        yield
+    finally:
+        thread.session = session
+
+
+def _for_device(tensor: Any) -> Any:
+    """Has the device make a mask too, which no image has been copied into."""
+    tensor.memory.is_image = True
+    return tensor
+
+
+class _Runner:
+    """Runs a processor's calls: by a Transform if it can be read into one, and else recorded."""
+
+    def __init__(self, processor: Any, engine: Any, dtype: Any, arguments: dict[str, Any]) -> None:
+        self.processor, self.given, self.dtype, self.arguments = processor, engine, dtype, arguments
+        self.is_whole = hasattr(processor, "image_processor")
+        self.counts, self._pid = Counts(), os.getpid()
+        self._engine, self._lock, self._high_byte = engine, threading.RLock(), HighByteWarner()
+        self._readings: dict[str, Reading | str] = {}  # by settings; else why there is none
+        self._recorder, self._own = Recorder(), threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves an Engine behind."""
+        client = None if isinstance(self.given, Engine) else self.given
+        return _Runner, (self.processor, client, self.dtype, self.arguments), {"_pid": self._pid}
+
+    def __deepcopy__(self, memo: Any) -> "_Runner":
+        processor, arguments = copy.deepcopy((self.processor, self.arguments), memo)
+        return _Runner(processor, self._engine, self.dtype, arguments)
+
+    @property
+    def engine(self) -> Any:
+        with self._lock:
+            if self._engine is None:
+                self._engine = engine_for_processor()
+            return self._engine
+
+    @functools.cached_property
+    def _side(self) -> SideStreams:
+        return SideStreams(self.engine.backend)
+
+    @property
+    def has_client(self) -> bool:
+        return not isinstance(self.given, Engine | None)
+
+    def reading(self, arguments: dict[str, Any], checks: bool = True) -> Reading:
+        """Reads the processor, unless it had these settings before. Raises if it cannot be."""
+        settings = settings_of(self.processor, arguments)
+        with self._lock:
+            if len(self._readings) > _MOST_READINGS:
+                self._readings.clear()
+            if isinstance(found := self._readings.get(settings), str):
+                raise InvalidArgumentError(found)
+            try:
+                found = found or Reading(self.processor, arguments, self.dtype)
+                if checks:
+                    with _unrecorded():
+                        found.check(self.engine)
+            except InvalidArgumentError as error:
+                self._readings[settings] = str(error)
+                raise
+            self._readings[settings] = found
+            return found
+
+    def batch(self, reading: Reading, images: Any, options: dict[str, Any]) -> tuple[Any, Batch]:
+        if options.get("mode", "RGB") != "RGB":
+            raise InvalidArgumentError("a Processor reads RGB; for masks, use `Engine.batch`")
+        with _unrecorded():
+            inputs, batch = reading.run(self.engine, images, options)
+        self._high_byte.check(batch)
+        self._count(Counts(len(batch.indices)))
+        return inputs, batch
+
+    def _count(self, counts: Counts) -> None:
+        with self._lock:
+            self.counts += counts
+
+    def call(self, name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        keywords, is_chat = self.arguments | keywords, name == "apply_chat_template"
+        if is_chat and not keywords.get("tokenize"):
+            text_only = {key: keywords[key] for key in keywords.keys() - _OPENERS_OPTIONS}
+            return self.processor.apply_chat_template(*args, **text_only)
+        if keywords.pop("on_error", "raise") != "raise":
+            raise InvalidArgumentError("to skip bad sources, use `batch`, which tells which")
+        device = keywords.pop("device", None)
+        own = _parameters_of(getattr(type(self.processor), "preprocess", None))  # such as `boxes`
+        options = _taken(keywords, _OPENERS_OPTIONS if self.is_whole else _OPTIONS - {*own})
+        first = "conversation" if is_chat else "images"
+        args, keywords = self._named(name, first, args, keywords)
+        if not (self.is_whole or is_chat):
+            keywords.setdefault("return_tensors", "pt")
+        if not is_chat and keywords.get(first) is not None:
+            keywords[first] = listed(keywords[first])
+        is_elsewhere = get_worker_info() and self._pid != os.getpid() and not self.has_client
+        is_loaders = thread.session is not None or is_elsewhere
+        needs_engine = options.keys() - _OPENERS_OPTIONS or has_keys(keywords.get(first))
+        is_quick = not is_loaders or (needs_engine and not is_elsewhere)
+        if is_quick and (inputs := self._quickly(args, keywords, options)) is not None:
+            return inputs if device is None else inputs.to(device)
+        if "out" in keywords or "stream" in keywords:  # which the real one would pass over
+            raise InvalidArgumentError("a Processor's call takes no out, and no stream")
+        if unknown := sorted(options.keys() - _OPENERS_OPTIONS):
+            raise InvalidArgumentError(
+                f"{unknown[0]} cannot be given to a call that runs the processor's own code"
+            )
+        make = functools.partial(self._make, name, first, args, keywords, options)
+        if is_loaders:  # which makes the tensors, ahead of its program
+            return make()
+        inputs = self._recorded(make)
+        target = torch.device(device or self.engine.device)
+        return replaced(inputs, torch.Tensor, lambda tensor: sent(tensor, target))
+
+    def _named(self, name: str, first: str, args: Any, keywords: Any) -> tuple[Any, Any]:
+        """Gives the arguments up to the images by their names."""
+        names = _parameters_of(getattr(type(self.processor), name, None))
+        count = names.index(first) + 1 if first in names else 0
+        if not args[count:] or not count:
+            return args[count:], keywords | dict(zip(names[:count], args, strict=False))
+        if len(args) <= len(names):
+            return (), keywords | dict(zip(names, args, strict=False))
+        return args[1:], keywords | {first: args[0]}
+
+    def _quickly(self, args: Any, keywords: dict[str, Any], options: dict[str, Any]) -> Any:
+        """Runs the call by a Transform, or else returns None."""
+        arguments = dict(keywords)
+        images, kind = arguments.pop("images", None), arguments.pop("return_tensors", None)
+        is_usual = not (self.is_whole or args) and kind == "pt" and are_files(images)
+        if self.has_client:
+            if not is_usual:
+                raise InvalidArgumentError(
+                    "over a Client, a Processor takes a list of files, and gives pt tensors"
+                )
+            return self.batch(self.reading(arguments), images, options)[0]
+        reading = None
+        with suppress(InvalidArgumentError):
+            reading = self.reading(arguments) if is_usual else None
+        return reading and self.batch(reading, images, options)[0]
+
+    def _make(self, name: str, first: str, args: Any, keywords: Any, options: Any) -> Any:
+        """Runs the processor's own code."""
+        own = self.processor.image_processor if self.is_whole else self.processor
+        converts = keywords.get("do_convert_rgb", getattr(own, "do_convert_rgb", None))
+        opener, keywords = Opener(not converts, self.is_whole, **options), dict(keywords)
+        if keywords.get(first) is not None:
+            opened = opener.images if first == "images" else opener.messages
+            keywords[first] = opened(keywords[first])
+            args = (keywords.pop(first), *args) if args else args
+        inputs = getattr(self.processor, name)(*args, **keywords)
+        if self.dtype is not None and isinstance(inputs, MutableMapping):
+            dtype = getattr(torch, Transform(dtype=self.dtype).dtype)
+            for key, value in list(inputs.items()):
+                cast = functools.partial(_cast, dtype, key == "pixel_values")
+                inputs[key] = replaced(value, torch.Tensor, cast)
+        replaced(inputs, LazyTensor, _for_device)
+        return inputs
+
+    def _recorded(self, make: Callable[[], Any]) -> Any:
+        if not hasattr(self._own, "recorder"):  # copies share whether the check has passed
+            self._own.recorder = copy.copy(self._recorder)
+        recorder = self._own.recorder
+        with recorder:
+            inputs = make()
+        recording = recorder.pack(inputs)
+        self._count(recording.counts)
+        if not recording.has_images:
+            return recording.batch
+        replay = Replay(recording, self._side)
+        return replay.finish(self.engine.run(replay.task())).batch(recorder)
+
+
+def _cast(dtype: Any, is_pixels: bool, tensor: Any) -> Any:
+    if dtype == torch.uint8 and tensor.is_floating_point():
+        raise InvalidArgumentError("the processor gives floats, so dtype cannot be uint8")
+    return tensor.to(dtype) if is_pixels or tensor.is_floating_point() else tensor
+
+
+@functools.cache
+def _parameters_of(method: Any) -> list[str]:
+    """Lists the parameters after `self` that may be given by place."""
+    with suppress(TypeError, ValueError):
+        parameters = list(inspect.signature(method).parameters.values())[1:]
+        return [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+    return []
 
 
 class Processor:
-    """Gives what `processor(images, return_tensors="pt")` gives for PIL images, from their files.
+    """Stands in for a Hugging Face processor or image processor, and gives its CPU's results.
 
-    The tensors are torch's own, on the engine's device, and valid on the current torch stream. The
-    first call compares a few generated images with the real processor, and raises if they differ.
-    When its settings or torch's default type have changed, a call reads and compares them anew.
+    Where that takes PIL images, this also takes their files. The tensors are torch's own, on the
+    engine's device, and valid on the current torch stream. The first call is compared with the real
+    libraries. Other attributes are read from the real processor, and set on it.
 
     engine: by default, a new one on the current device, with a small cache.
-    dtype: of `pixel_values`, as if `.to(dtype)` followed.
-    arguments: keywords of the processor's call, such as `crop_to_patches=True`.
+    dtype: of `pixel_values` and other floats, as if `.to(dtype)` followed.
+    arguments: keywords for every call, such as `crop_to_patches=True`.
     """
+
+    _runner: _Runner
 
     def __init__(
         self,
@@ -60,98 +258,73 @@ class Processor:
         dtype: Any = None,
         **arguments: Any,
     ) -> None:
-        self._processor, self._arguments, self._dtype = processor, arguments, dtype
-        self._reading = _Reading(processor, arguments, dtype)
-        if engine is None:
-            engine = engine_for_processor()
-        check_engine(engine)
-        self.engine: Any = engine
-        self._device = torch.device(self.engine.device)
-        self._lock, self._high_byte = threading.Lock(), HighByteWarner()
+        if type(processor) is Processor:
+            processor = processor._runner.processor
+        if not callable(processor) or not hasattr(processor, "to_dict"):
+            raise InvalidArgumentError(f"{processor!r:.80} is not a processor of transformers")
+        if engine is not None:
+            check_engine(engine)
+        if dtype is not None:
+            Transform(dtype=dtype)
+        vars(self)["_runner"] = runner = _Runner(processor, engine, dtype, arguments)
+        if runner.has_client:
+            runner.reading(arguments, checks=False)
 
-    def _current(self) -> _Reading:
-        if settings_of(self._processor, self._arguments) != self._reading.settings:
-            self._reading = _Reading(self._processor, self._arguments, self._dtype)
-        return self._reading
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The real one's, since transformers asks `isinstance`."""
+        return type(self._runner.processor)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_runner" or name.startswith("__"):
+            raise AttributeError(name)
+        found = getattr(self._runner.processor, name)
+        if name not in _TAKING_IMAGES:
+            return found
+        return functools.wraps(found)(lambda *args, **more: self._runner.call(name, args, more))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._runner.processor, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._runner.processor, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(Processor), *dir(self._runner.processor)})
+
+    def __repr__(self) -> str:
+        return f"Processor({self._runner.processor!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _around, (self._runner,)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """Takes the real call's arguments, and options of `Engine.batch`, such as `exif`."""
+        return self._runner.call("__call__", args, keywords)
+
+    @property
+    def engine(self) -> Any:
+        return self._runner.engine
 
     @property
     def transform(self) -> Transform:
-        """The Transform that a call runs."""
-        return self._current().transform
-
-    def __call__(
-        self, images: Source | Iterable[Source], *, return_tensors: str = "pt", **options: Any
-    ) -> Any:
-        """The processor's BatchFeature. `options` are those of `Engine.batch`, such as `exif`."""
-        if return_tensors != "pt":
-            raise InvalidArgumentError(f"return_tensors must be pt, not {return_tensors!r:.80}")
-        if options.get("on_error", "raise") != "raise":
-            raise InvalidArgumentError("to skip bad sources, use `batch`, which tells which")
-        return self.batch(images, **options)[0]
+        """The Transform that a call with files runs. Raises if the processor is not read."""
+        return self._runner.reading(self._runner.arguments, checks=False).transform
 
     def batch(
-        self, images: Source | Iterable[Source], *, on_error: OnError = "raise", **options: Any
+        self, images: Source | Iterable[Source], *, on_error: OnError = "raise", **keywords: Any
     ) -> tuple[Any, Batch]:
-        """As a call, but also returns the engine's batch, for `indices`, `errors`, `geometry`."""
-        if unknown := sorted(options.keys() - _OPTIONS):
-            raise InvalidArgumentError(
-                f"a Processor's call takes no {unknown[0]}; "
-                "give the real processor's keywords to Processor(...)"
-            )
-        if options.get("mode", "RGB") != "RGB":
-            raise InvalidArgumentError("a Processor reads RGB; for masks, use `Engine.batch`")
-        if isinstance(images[0] if isinstance(images, list) and images else images, Image.Image):
-            raise InvalidArgumentError("the source is a PIL image; give its path or its bytes")
-        with self._lock:
-            reading = self._current()
-            if reading.options is None:
-                reading.options = self._check(reading)
-        options = reading.options | options | {"on_error": on_error}
-        inputs, batch = self._run(images, reading.transform, reading.extras, **options)
-        self._high_byte.check(batch)
-        return inputs, batch
+        """As a call, but also returns the engine's batch, for `indices`, `errors`, `geometry`.
+        Raises if the processor is not read into a Transform."""
+        options, runner = _taken(keywords, _OPTIONS) | {"on_error": on_error}, self._runner
+        return runner.batch(runner.reading(runner.arguments | keywords), images, options)
 
-    def _check(self, reading: _Reading) -> dict[str, Any]:
-        """Compares with the real processor on test images. Returns the options with which the
-        engine reads images as that does."""
-        # A copy, since a processor keeps tensors that it made under another default type.
-        processor, spec = copy.copy(self._processor), reading.exact
-        reference = functools.partial(processor, return_tensors="pt", **self._arguments)
-        images, options = probing.images_for(spec), {}
-        if self._arguments.get("do_convert_rgb", processor.do_convert_rgb):
-            images.append(probing.with_alpha(images[0]))
-            options["background"] = probing.background_of(reference, images[0].size)
-        ours, batch = self._run(list(map(probing.encoded, images)), spec, reading.extras, **options)
-        for result in batch.results:
-            self.engine.remove(result.key)
-        difference = probing.difference(ours, reference(images))
-        if difference := difference or probing.difference_at_cap(spec, reference):
-            raise InvalidArgumentError(
-                f"cannot reproduce {type(processor).__name__} as it is installed: "
-                f"on test images, {difference}"
-            )
-        return options
+    def report(self) -> dict[str, Any]:
+        """Counts the files of this process's calls, and says why some were decoded on the host."""
+        return self._runner.counts.as_dict()
 
-    def _run(
-        self, sources: Any, spec: Transform, extras: Extras, **options: Any
-    ) -> tuple[Any, Batch]:
-        from transformers import BatchFeature
 
-        made = []
-
-        def allocate(shape: tuple[int, ...]) -> View:
-            """Allocates by torch, which keeps freed memory of any size for the next batch."""
-            made.append(torch.empty(shape, dtype=getattr(torch, spec.dtype), device=self._device))
-            return View(made[0].data_ptr(), shape, spec.values.dtype, made[0])  # DLPack is slower
-
-        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-        batch = self.engine.batch(sources, spec, out=allocate, stream=stream, **options)
-        pixels = made[0][: batch.shape[0]] if made else allocate(batch.shape).owner
-        inputs = {"pixel_values": pixels, **extras(batch, spec, self._send)}
-        return BatchFeature(inputs), batch
-
-    def _send(self, array: Any) -> Any:
-        tensor = torch.from_numpy(array)
-        if self._device.type == "cuda":  # from pinned memory, or the copy would wait for the batch
-            return tensor.pin_memory().to(self._device, non_blocking=True)
-        return tensor
+def _around(runner: _Runner) -> Processor:
+    processor = object.__new__(Processor)
+    vars(processor)["_runner"] = runner
+    return processor

@@ -2,22 +2,25 @@
 
 C code, such as OpenCV's, reads an array's memory unasked, so no true array can be lazy. A stand-in
 is given only to a function that does no more than index it, compute with it, and hand it to NumPy,
-or to what makes a tensor or an image of it. Any doubt counts as an escape.
+or to what makes a tensor or an image of it, or return it to a function that does no more. Any doubt
+counts as an escape.
 """
 
 import ast
 import functools
+import inspect
 import itertools
 import linecache
 from collections.abc import Callable, Iterable
-from types import CodeType, FrameType, ModuleType
-from typing import Any
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, Literal
 
 _PLAIN_ATTRIBUTES = {"shape", "ndim", "dtype", "size"}
 _FUNCTIONS = ast.FunctionDef | ast.Lambda
 
 # Tells of a function that is given a stand-in whether it may return one. None if it is unknown.
 Judge = Callable[[Any], bool | None]
+_Fate = Literal["stays", "is returned", "escapes"]
 
 
 class _Escapes(Exception):
@@ -32,6 +35,7 @@ class _Flow:
         self._locals = set(frame.f_code.co_varnames) - set(frame.f_code.co_cellvars)
         self._ever: set[str] = set()
         self._at_jumps: set[str] = set()
+        self.is_returned = False
 
     def _function(self, name: ast.expr) -> Any:
         """Finds a global, or a member of a global module."""
@@ -112,7 +116,9 @@ class _Flow:
             for handler in node.handlers:
                 live = live | self.run(handler.body, set(self._ever))
             return live | self.run(node.finalbody, set(self._ever)) if node.finalbody else live
-        if self.holds(node, live):
+        if isinstance(node, ast.Return) and node.value:
+            self.is_returned |= self.holds(node.value, live)
+        elif self.holds(node, live):
             raise _Escapes
         if isinstance(node, ast.Break | ast.Continue):
             self._at_jumps |= live
@@ -133,28 +139,40 @@ def _find(node: ast.AST, end: Any, function: Any = None) -> tuple[ast.Call, Any]
     return next(filter(None, inner), None)
 
 
-def _stays_within(frame: FrameType, judge: Judge) -> bool:
+def _fate(frame: FrameType, judge: Judge, callee: CodeType | None) -> _Fate:
+    """Follows the value of a frame's call, which is of `callee` if that returns a stand-in."""
     code = frame.f_code
     _, line, _, column = list(code.co_positions())[frame.f_lasti // 2]
     try:
         tree = _tree("".join(linecache.getlines(code.co_filename, frame.f_globals)))
         call, function = _find(tree, (line, column)) or (None, None)
         if call is None or getattr(function, "name", "<lambda>") != code.co_name or not function:
-            return False
+            return "escapes"
         flow = _Flow(call, frame, judge)
-        if not judge(flow._function(call.func)) and getattr(call.func, "attr", "") != "numpy":
-            return False  # C code, such as `map`, has made the call
+        called = flow._function(call.func)
+        if callee:
+            is_direct = type(called) is FunctionType and called.__code__ is callee
+        else:
+            is_direct = bool(judge(called)) or getattr(call.func, "attr", "") == "numpy"
+        if not is_direct:  # C code, such as `map`, may have made the call
+            return "escapes"
         flow.run([function.body] if isinstance(function, ast.Lambda) else function.body, set())
     except (_Escapes, SyntaxError, ValueError):
-        return False
-    return True
+        return "escapes"
+    if not flow.is_returned:
+        return "stays"
+    return "escapes" if code.co_flags & inspect.CO_GENERATOR else "is returned"
 
 
-_known: dict[tuple[CodeType, int], bool] = {}
+_known: dict[tuple[CodeType, int, CodeType | None], _Fate] = {}
 
 
-def stays_within(frame: FrameType, judge: Judge) -> bool:
+def stays_within(frame: FrameType | None, judge: Judge, callee: CodeType | None = None) -> bool:
     """Tells whether the call that a frame is making may be answered with a stand-in."""
-    if (key := (frame.f_code, frame.f_lasti)) not in _known:
-        _known[key] = _stays_within(frame, judge)
-    return _known[key]
+    if frame is None:
+        return False
+    if (key := (frame.f_code, frame.f_lasti, callee)) not in _known:
+        _known[key] = _fate(frame, judge, callee)
+    if _known[key] == "is returned":
+        return stays_within(frame.f_back, judge, frame.f_code)
+    return _known[key] == "stays"
