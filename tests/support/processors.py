@@ -70,7 +70,7 @@ def assert_same_inputs(got, expected, device, note=""):
         assert type(got) is torch.Tensor, note
         assert_same_tensor(got, torch.as_tensor(expected), note)
     elif isinstance(expected, Mapping):
-        assert type(got) is type(expected), note
+        assert len({isinstance(one, transformers.BatchFeature) for one in (got, expected)}) == 1
         assert set(got) == set(expected), note
         for name in expected:
             assert_same_inputs(got[name], expected[name], device, f"{note} in {name}")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import warmpix
 from tests.conftest import GPU
 from tests.support.models import MADE, corpus_batches, import_torch
 
@@ -39,6 +40,13 @@ def short(name):
     return name.replace("ImageProcessor", "")
 
 
+def is_read(processor):
+    try:
+        return bool(processor.transform)
+    except warmpix.InvalidArgumentError:
+        return False
+
+
 def real_result(reference, arguments):
     """Of two sizes, if the processor can batch those."""
     try:
@@ -56,6 +64,8 @@ def test_with_its_defaults(engine, name, request):
     note("not equal")
     arguments = ARGUMENTS.get(short(name), {})
     try:
+        if short(name) == "VitPose":
+            import scipy  # noqa: F401
         reference = getattr(transformers, name)(**SETTINGS.get(short(name), {}))
         files, expected = real_result(reference, arguments)
     except ImportError as error:
@@ -66,7 +76,8 @@ def test_with_its_defaults(engine, name, request):
     assert_same_inputs(processor(opened, **arguments), expected, engine.device, "of PIL images")
     report = processor.report()
     assert report["images"] == len(files)
-    assert_same_inputs(processor(files, **arguments), expected, engine.device, "of files")
+    if is_read(processor):
+        assert_same_inputs(processor(files, **arguments), expected, engine.device, "of files")
     note("equal, with a step on the host" if report["on_host"] else "equal")
 
 

@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 from warmpix.api.tensors import Batch
 from warmpix.engine.engine import Engine
 from warmpix.errors import InvalidArgumentError
+from warmpix.frontends.recorder import processors  # noqa: F401
 from warmpix.frontends.recorder.scope import thread
 from warmpix.frontends.recorder.tensors import LazyTensor
 from warmpix.frontends.transform import OnError, Transform
