@@ -241,7 +241,7 @@ def test_in_a_data_set_it_is_made_ahead(open_engine):
             return self.processor(MADE[index])["pixel_values"][0]
 
     engine = open_engine("cpu")
-    assert is_made_ahead(DataLoader(Own(), engine=engine), engine)
+    assert is_made_ahead(DataLoader(Own(), num_workers=1, engine=engine), engine)
     (got,) = DataLoader(Own(), 6, engine=engine)
     assert_same_inputs(got, expected_of(gemma(), MADE[:6])["pixel_values"], "cpu")
 

@@ -58,7 +58,7 @@ class _Flow:
             return self._call(node, live) | (node is self._source)
         inner = self._any(ast.iter_child_nodes(node), live)
         if isinstance(node, ast.Attribute):
-            return inner and node.attr not in _PLAIN_ATTRIBUTES
+            return inner and not (node.attr in _PLAIN_ATTRIBUTES and isinstance(node.ctx, ast.Load))
         if isinstance(node, ast.Subscript):
             if self.holds(node.slice, live) and not self.holds(node.value, live):
                 raise _Escapes
