@@ -107,8 +107,9 @@ def test_steps_on_bytes(engine, api, name):
 @in_both_apis
 @pytest.mark.parametrize("size", [3, (5, 9), 23])
 def test_blur(engine, api, size):
-    skip_unless_known("blur")
     blur = api.GaussianBlur(size)
+    if not probes.convolves(*reversed(blur.kernel_size)):
+        pytest.skip("torch convolves in another way here")
     stays_on_device(engine, lambda: [with_strides(blur(one)) for one in images(["RGB"])], 1)
 
 
@@ -219,6 +220,7 @@ def test_what_has_no_exact_twin_falls_back(engine, api):
         lambda: F.adjust_contrast(image() / 255, 1.3),
         lambda: F.adjust_hue(image() / 255, 0.1),
         lambda: F.gaussian_blur(image("L"), [3, 3], [1.0, 1.0]),
+        lambda: F.gaussian_blur(image(), [101, 1], [9.0, 1.0]),
         lambda: F.rotate(image() / 255, 9, BILINEAR),
         lambda: F.rotate(image() / 255, 9, fill=[0.123]),
         lambda: F.resize(image(), [20, 20], antialias=False),

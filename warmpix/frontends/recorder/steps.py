@@ -28,7 +28,7 @@ _GEOMETRY = f"{_NEW}.functional._geometry"
 _WARP = "_apply_grid_transform"
 _GRIDS = (_OLD, "_gen_affine_grid"), (_GEOMETRY, "_affine_grid")  # by API
 _FEWEST_WARPED = 128  # pixels, below which torch multiplies the grid's matrices by another loop
-_MOST_TAPS = 63 * 63
+_WIDEST_BLUR = 63  # which the probes' image must allow
 
 
 class Grid(NamedTuple):
@@ -121,7 +121,7 @@ def _blur(picture: Picture, api: int, kernel_size: Any, sigma: Any) -> Stepped:
         return None
     if len(sigmas) != 2 or not all(_is_number(one, 1e-9, 1e9) for one in sigmas):
         return None
-    if picture.channels != 3 or down * across > _MOST_TAPS or not probes.convolves(down, across):
+    if picture.channels != 3 or max(size) > _WIDEST_BLUR or not probes.convolves(down, across):
         return None
     weigh = _function((_OLD, f"{_NEW}.functional._misc")[api], "_get_gaussian_kernel2d")
     with on_host():
