@@ -2,7 +2,8 @@
 
 CUDA's own host callbacks take the GIL on a driver thread, hold their stream up meanwhile, and
 never run after a fault. So a thread of ours polls the fences instead. It never waits on one:
-a stalled stream would then delay the callbacks of all others.
+a stalled stream would then delay the callbacks of all others. It wakes seldom, since each time
+it takes the GIL from the engine's callers; whoever needs a callback to have run calls `poll`.
 """
 
 import logging
@@ -13,7 +14,7 @@ from collections.abc import Callable, Hashable
 from warmpix.device.base import Device, Fence
 from warmpix.errors import DeviceError, DeviceFaultError
 
-_POLL_SECONDS = 0.002
+_POLL_SECONDS = 0.025
 
 log = logging.getLogger("warmpix")
 

@@ -8,6 +8,8 @@ from warmpix.device.completions import Completions
 from warmpix.device.host_buffer import HostBuffer, Sizing
 from warmpix.errors import ClosedError, WarmpixError, without_traceback
 
+_POLL_SECONDS = 0.001  # of a wait for a slot
+
 
 class Slot:
     """One loan of a buffer. A new object each time, so a stale one cannot release a later loan."""
@@ -58,15 +60,14 @@ class StagingPool:
         self.reclaim()
         self.waits += not self._idle
         while True:
-            with self._changed:
-                if self._changed.wait_for(self._has_answer, signals.CHECK_SECONDS):
+            with self._lock:
+                if self._idle or self._failure:
                     return self._lend(size)
+                self._changed.wait(_POLL_SECONDS)
             signals.deliver()  # without the lock, as a handler may wait for other threads
+            self.reclaim()
 
-    def _has_answer(self) -> bool:
-        return bool(self._idle or self._failure)
-
-    def spare(self, size: int, share: float = 0.5) -> Slot | None:
+    def spare(self, size: int, share: float) -> Slot | None:
         """A slot that may be kept while its holder waits, unless that share of all is in use.
 
         Never blocks.

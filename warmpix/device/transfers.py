@@ -74,8 +74,17 @@ class Transfers:
         alone: bool = False,
     ) -> None:
         """Uploads parts, with no helper threads if `alone`. Blocks while every slot is in use."""
-        threads = 1 if alone else self.threads
-        Upload(self._pool_for(size), target, size, offsets, parts, stream, threads).finish()
+        staging = self._pool_for(size)
+        if not 0 < size <= min(staging.slot_size, WORTH_THREADS):
+            threads = 1 if alone else self.threads
+            Upload(staging, target, size, offsets, parts, stream, threads).finish()
+            return
+        slot = staging.acquire(size)
+        try:
+            Packing(slot.memory, 0, offsets, parts, 1, True).synchronize()
+            self.device.copy(target, slot.address, size, stream)
+        finally:
+            staging.release_after([slot], stream)
 
     def upload_array(self, target: int, array: NDArray[Any], stream: Stream) -> None:
         """`upload` for one C-ordered array."""
@@ -107,6 +116,7 @@ class Transfers:
             pieces[-1].append((end + headroom, source, size))
             end = aligned(end + headroom + size)
         views, lent = [], []
+        self.pools[1].reclaim()
         try:
             for copies in pieces:
                 size = copies[-1][0] + copies[-1][2]

@@ -8,6 +8,10 @@ from warmpix.device.files import Statuses
 from warmpix.device.packing import Packing, Part, threads_for
 from warmpix.device.staging import Slot, StagingPool
 
+# Of the slots. One group's files are gathered while the last one's wait to be sent, and a piece
+# that starts late is packed behind all of the next group's.
+_SHARE = 0.75
+
 
 class Upload:
     """Fills `size` bytes with parts at rising offsets. Gaps are undefined.
@@ -38,7 +42,7 @@ class Upload:
     def begin(self) -> None:
         """Starts to pack as many pieces as the pool can spare slots for. Does not block."""
         self._pool.reclaim()
-        while self._started < self._size and (slot := self._pool.spare(self._next_size())):
+        while self._started < self._size and (slot := self._pool.spare(self._next_size(), _SHARE)):
             self._pack(slot)
 
     def _next_size(self) -> int:
