@@ -80,7 +80,9 @@ class Resolver:
                 if permit:
                     self._permits -= 1
                     self._runtime.permits.put(True)
-        call.collect()
+        # Its last group is a step behind. A chunk costs the host the same for both as for one.
+        if not (self._takes_more and call.groups == 2 and not call.unread):
+            call.collect()
 
     def _take_permit(self, wait: bool) -> bool:
         """Takes one of the few permits to decode. More would take scratch, and go no faster.

@@ -18,8 +18,8 @@ from warmpix.settings import EngineSettings, MiB
 from warmpix.torch.arguments import current_device
 from warmpix.torch.jobs import Job, Outputs
 
-_SCRATCH_BUDGET = 288 * MiB  # about two and a half times this is in use, beside five batches
-_PROCESSOR_CACHE = 256 * MiB
+_LOADER_SCRATCH = 480 * MiB  # 256 photos are two groups, and under twice this is in use
+_PROCESSOR_SCRATCH, _PROCESSOR_CACHE = 288 * MiB, 256 * MiB
 _CACHE_SETTINGS = {"cache_size", "cache_policy", "cache_threshold"}
 # After so many steps, the share of the spare memory that the cache may have. It rises as it becomes
 # less likely that the model's peak is still to come, as it is where gradients are accumulated.
@@ -27,7 +27,7 @@ _SHARES = {4: 1 / 16, 8: 1 / 8, 16: 1 / 4, 32: 1 / 2}
 _SLACK = 1.1  # times the estimate of a set's size
 
 
-def _open(device: str | None, **cache: Any) -> tuple[Engine, bool]:
+def _open(device: str | None, scratch: int, **cache: Any) -> tuple[Engine, bool]:
     """Opens an engine, and tells whether it has those `cache` settings. Variables go first, and
     an engine on the host has the usual defaults."""
     settings = EngineSettings.load(device=device)
@@ -35,19 +35,21 @@ def _open(device: str | None, **cache: Any) -> tuple[Engine, bool]:
         return Engine(device), False
     chosen = settings.model_fields_set
     cache = {} if chosen & _CACHE_SETTINGS else cache
-    budget = None if "scratch_budget" in chosen else _SCRATCH_BUDGET
+    budget = None if "scratch_budget" in chosen else scratch
     return Engine(device, scratch_budget=budget, **cache), bool(cache)
 
 
 def engine_for_processor() -> Engine:
-    return _open(current_device(), cache_size=_PROCESSOR_CACHE)[0]
+    return _open(current_device(), _PROCESSOR_SCRATCH, cache_size=_PROCESSOR_CACHE)[0]
 
 
 class SharedEngine:
     """The engine of a process's loaders on one device, so that they have one cache."""
 
     def __init__(self, device: str | None) -> None:
-        self.engine, self.grows = _open(device, cache_size=0, cache_policy="threshold")
+        self.engine, self.grows = _open(
+            device, _LOADER_SCRATCH, cache_size=0, cache_policy="threshold"
+        )
         self._shares: list[weakref.ref[CacheShare]] = []
         self._lock, self._capacity = threading.Lock(), 0
 
