@@ -113,14 +113,24 @@ def test_the_views_functions(compared, monkeypatch, pass_rule):
             edges = np.sort(rng.random((200, 2, 2)), axis=1) * planned["axes"]["box"][:, None]
             views.set_regions(planned, edges.reshape(-1, 4))
             views.lay_out(planned)
-    assert compared == {"plan_views", "schedule_views", "draw_boxes", "fill_uniform"}
+    assert compared == {"plan_views", "schedule_views", "draw_boxes", "fill_uniform", "fill_words"}
 
 
 @pytest.mark.parametrize(("count", "items"), [(0, 5), (5, 0), (1, 1), (40, 300)])
 def test_uniform_numbers(compared, count, items):
     words = np.random.default_rng(0).integers(1 << 64, size=(items, 2), dtype=np.uint64)
     assert seeds.uniform(words[:, 0], count).shape == (count, items)
-    assert compared == {"fill_uniform"}
+    assert seeds.words_from(words[:, 1], count, skipped=3).shape == (count, items)
+    assert compared == {"fill_uniform", "fill_words"}
+
+
+def test_keys_from_text(compared):
+    good = "0123456789abcdef" * 4
+    texts = [good[:9] + chr(code) + good[10:] for code in (*range(256), 0xD800)]
+    texts += [warmpix.Key(good), good[1:], good + "0", "é" * 32, "", good.encode(), None, 7]
+    assert keys.parse_keys(texts).any(axis=1).sum() == 17
+    assert keys.parse_keys([]).shape == (0, 4)
+    assert compared == {"fill_keys"}
 
 
 def test_results(compared, open_engine):

@@ -1,6 +1,5 @@
 """A loader's tensors behave as torch's own."""
 
-import contextlib
 import gc
 import os
 import subprocess
@@ -91,7 +90,8 @@ class TorchOnFakeCuda:
 
     def __init__(self, allocator="native"):
         self.allocated_on, self._kept, self._thread = {}, [], threading.local()
-        self.cuda = SimpleNamespace(ExternalStream=int, stream=self._use, current_stream=self._now)
+        self.cuda = SimpleNamespace(ExternalStream=int, current_stream=self._now)
+        self.cuda.set_stream = lambda stream: setattr(self._thread, "stream", stream)
         self.cuda.get_allocator_backend = lambda: allocator
 
     def __getattr__(self, name):
@@ -99,12 +99,6 @@ class TorchOnFakeCuda:
 
     def _now(self, device=None):
         return getattr(self._thread, "stream", "the model's")
-
-    @contextlib.contextmanager
-    def _use(self, stream):
-        before, self._thread.stream = self._now(), stream
-        yield
-        self._thread.stream = before
 
     def empty_strided(self, *layout, dtype, device):
         tensor = torch.empty_strided(*layout, dtype=dtype)

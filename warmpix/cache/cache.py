@@ -181,7 +181,8 @@ class Cache:
     def _vacate(self, slots: Ints) -> None:
         layouts = self.columns.layouts.take(slots, 0)
         overflowed = layouts[:, OVERFLOW] != 0
-        self._space.vacate(slots[(layouts[:, ADDRESS] != 0) & ~overflowed])
+        if len(in_blob := slots[(layouts[:, ADDRESS] != 0) & ~overflowed]):
+            self._space.vacate(in_blob)
         self._overflow.vacate(slots[overflowed])
 
     def commit(self, slots: Ints, written: Fence, release: bool = False) -> None:
@@ -203,7 +204,8 @@ class Cache:
                 overflowed = columns.layouts[slots, OVERFLOW] != 0
                 stored = slots[~overflowed]
                 self._detach(slots[overflowed], DETACHED)
-            space.store(stored)
+            if len(stored):
+                space.store(stored)
             self._settle(slots, release)
         if ready is not None:
             self._completions.watch(ready, functools.partial(self._forget_ready, slots, ready))
@@ -308,11 +310,13 @@ class Cache:
         states = columns.states[slots]
         if states.tobytes().count(LISTED) == len(slots):
             return
-        unreferenced = np.unique(slots[(states != LISTED) & (columns.refcounts[slots] == 0)])
-        deferred = columns.states[unreferenced] == EVICTION_DEFERRED
-        gone = unreferenced[~deferred]
-        space.relist(unreferenced[deferred])
-        for slot in self._errors.keys() & gone.tolist():
+        gone = slots[(states != LISTED) & (columns.refcounts[slots] == 0)]
+        gone = np.array(sorted(set(gone.tolist())), np.int64)  # np.unique takes far longer
+        if EVICTION_DEFERRED in states.tobytes():
+            deferred = columns.states[gone] == EVICTION_DEFERRED
+            space.relist(gone[deferred])
+            gone = gone[~deferred]
+        for slot in self._errors and self._errors.keys() & gone.tolist():
             del self._errors[slot]
         columns.give_back(gone)
         self._vacate(gone)

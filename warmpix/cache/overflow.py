@@ -3,8 +3,6 @@
 import itertools
 from dataclasses import dataclass
 
-import numpy as np
-
 from warmpix.cache.columns import OVERFLOW, Columns
 from warmpix.cache.users import Users
 from warmpix.core.images import ADDRESS
@@ -40,7 +38,7 @@ class Overflow:
         layouts = self._columns.layouts
         numbers = layouts[slots, OVERFLOW]
         layouts[slots, ADDRESS] = layouts[slots, OVERFLOW] = 0
-        for number in np.unique(numbers).tolist():
+        for number in set(numbers.tolist()):
             allocation, leaving = self._allocations[number], slots[numbers == number]
             users = self._users.of(self._columns.users[leaving])
             allocation.users = merge_fences(allocation.users, users.values())

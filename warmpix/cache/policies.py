@@ -174,7 +174,7 @@ class Threshold(Policy):
         self._threshold = threshold
 
     def admit(self, slots: Ints) -> NDArray[np.bool_]:
-        return bytes_of(self._columns.layouts[slots]) >= self._threshold
+        return bytes_of(self._columns.layouts.take(slots, 0)) >= self._threshold
 
 
 class Largest(Policy):

@@ -90,6 +90,7 @@ class BatchWriter:
         self._heads_bytes, self._heads_memory, self._scope = 0, ExitStack(), ExitStack()
         self._memory: list[tuple[MemoryRef, int]] = []  # with its address, by view and part
         self._is_callers = not (spec.out is None or isinstance(spec.out, Allocator))
+        self._prepare()
 
     def __enter__(self) -> Self:
         return self
@@ -202,6 +203,10 @@ class BatchWriter:
         self._memory.append((ref, address))
         return address
 
+    def _prepare(self) -> None:
+        """Checks the limits as far as the transform alone tells. Takes no memory."""
+        raise NotImplementedError
+
     def _write(self, outputs: Ints, table: OpTable) -> None:
         """Runs a table whose lists lack only their stores."""
         raise NotImplementedError
@@ -233,32 +238,32 @@ class _RowWriter(BatchWriter):
     """Writes images of one size straight into their rows."""
 
     _size: tuple[int, int] | None = None  # once the output is open
+    _row_bytes = 0
 
-    def __enter__(self) -> Self:
+    def _prepare(self) -> None:
         if size := self._transform.output_size:
             self._check_rows(size)
-        return self
 
     def _check_rows(self, size: tuple[int, int]) -> None:
-        self._row_bytes = row = math.prod(size) * self._depth * self._transform.values.itemsize
-        self._check_output(self._count * row, size, self._share.whole * row)
+        row = math.prod(size) * self._depth * self._transform.values.itemsize
+        if row != self._row_bytes:
+            self._check_output(self._count * row, size, self._share.whole * row)
+            self._row_bytes = row
 
     def _open_rows(self, size: tuple[int, int]) -> None:
         self._check_rows(size)
         shape, addresses = stored_shape(self._transform, self._depth, *size), []
         for part in self._parts * self._spec.views:
-            rows = part.stop - part.start
-            addresses.append(np.arange(rows) * self._row_bytes + self._open((rows, *shape)))
+            start = self._open((rows := part.stop - part.start, *shape))
+            addresses.append(np.arange(start, start + rows * self._row_bytes, self._row_bytes))
         self._addresses, self._size = np.concatenate(addresses), size
 
     def _write(self, outputs: Ints, table: OpTable) -> None:
         if len(rows := table.kept()):
             conversion = self._transform.conversion(self._depth)
             if self._size is None:
-                self._first = (
-                    self._source_of(outputs[rows[0]]),
-                    tuple(table.sides[rows[0]].tolist()),
-                )
+                row = rows.item(0)
+                self._first = self._source_of(outputs.item(row)), tuple(table.sides[row].tolist())
                 self._open_rows(self._first[1])
             if self._transform.output_size is None:
                 for row in rows[(table.sides[rows] != self._size).any(axis=1)]:
@@ -295,11 +300,10 @@ class _ArrangingWriter(BatchWriter):
     """Pads images, cuts them up or joins them. Their places depend on all their sizes, so they
     wait in scratch, and one last table stores them all."""
 
-    def __enter__(self) -> Self:
+    def _prepare(self) -> None:
         self._images = np.zeros((self._count * self._program.copies, IMAGE_WORDS), np.int64)
         empty = self._arrange(np.arange(0))
         self._check_output(0, empty.largest_image, self._share.whole * empty.entry_bytes)
-        return self
 
     def _arrange(self, items: Ints) -> Arrangement:
         """Arranges the items so far, and checks the limits early, as the output only grows."""

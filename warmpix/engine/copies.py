@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from warmpix.api.tensors import UINT8, Lease, MemoryRef, Tensor
 from warmpix.cache.columns import DECODER, DECODERS
-from warmpix.core.images import ADDRESS, CHANNELS, HEIGHT, MODE, WIDTH, shape_of
+from warmpix.core.images import ADDRESS, CHANNELS, MODE, SIDES, shape_of
 from warmpix.device import Scratch, Stream
 from warmpix.device.base import Ints
 from warmpix.engine.resolution import Chunk
@@ -36,15 +36,15 @@ def lease_by_key(runtime: Runtime, key: Key, stream: Stream) -> Lease:
 
 def copies_of(runtime: Runtime, chunk: Chunk, stream: Stream) -> Iterator[Tensor]:
     """Copies a chunk's images into one allocation, by one launch."""
-    columns, sizes = chunk.layouts.T.tolist(), runtime.cache.columns.sizes[chunk.slots].tolist()
+    layouts, sizes = chunk.layouts, runtime.cache.columns.sizes[chunk.slots].tolist()
     try:
         memory = Scratch(runtime.device, [sum(sizes)], stream)
         ref = MemoryRef(runtime, stream, release=memory.free)
         bounds = list(itertools.accumulate(sizes, initial=memory.addresses[0]))
         chunk.order_reads(stream)
-        runtime.transfers.gather(bounds, columns[ADDRESS], stream)
+        runtime.transfers.gather(bounds, layouts[:, ADDRESS].tolist(), stream)
     finally:
         chunk.release(copied := stream.record())
     ref.written = copied
-    shapes = zip(columns[HEIGHT], columns[WIDTH], map(CHANNELS.item, columns[MODE]), strict=True)
+    shapes = zip(*layouts[:, SIDES].T.tolist(), CHANNELS[layouts[:, MODE]].tolist(), strict=True)
     return map(Tensor, itertools.repeat(ref), bounds, shapes, itertools.repeat(UINT8))

@@ -1,7 +1,6 @@
 """What `add`, `get`, `read`, `batch` and `views` make of their images."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +8,14 @@ import numpy as np
 from warmpix.api.outputs import Allocator
 from warmpix.api.results import Result
 from warmpix.api.tensors import Batch, Lease, Tensor
-from warmpix.engine.batch_writer import BatchSpec, specs_of_views, write_chunk, writer_for
+from warmpix.device.base import Ints
+from warmpix.engine.batch_writer import (
+    BatchSpec,
+    BatchWriter,
+    specs_of_views,
+    write_chunk,
+    writer_for,
+)
 from warmpix.engine.copies import copies_of, lease_of
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolution import Chunk, Task
@@ -43,20 +49,20 @@ class ReadTask(Task[list[Tensor]]):
     def __init__(self, sources: Any, options: Options, stream: object) -> None:
         super().__init__(sources, options, stream)
         self._copies: list[Tensor] = []
-        self._rows: list[int] = []
+        self._rows: list[Ints] = []  # of each chunk
 
     def adopt_stream(self, runtime: Runtime) -> None:
         self.stream = runtime.stream_for_work(self.stream)
 
     def take(self, chunk: Chunk) -> None:
         self._copies += copies_of(self.runtime, chunk, self.stream)
-        self._rows += chunk.rows.tolist()
+        self._rows.append(chunk.rows)
 
     def finish(self) -> list[Tensor]:
         self.outcomes.check(skip=False)
-        if self._rows == sorted(self._rows):
+        if len(self._rows) < 2:
             return self._copies
-        return list(map(self._copies.__getitem__, np.argsort(self._rows).tolist()))
+        return list(map(self._copies.__getitem__, np.concatenate(self._rows).argsort().tolist()))
 
 
 class BatchTask(Task[list[Batch]]):
@@ -73,7 +79,7 @@ class BatchTask(Task[list[Batch]]):
         super().__init__(sources, options, stream)
         self.specs, self._skips = specs, on_error == "skip"
         self._order: list[int] | None = None  # of the batches, if it is not that of the specs
-        self._scope = ExitStack()
+        self._writers: list[BatchWriter] = []
 
     @classmethod
     def of_views(
@@ -108,8 +114,8 @@ class BatchTask(Task[list[Batch]]):
     def open(self, runtime: Runtime, outcomes: Outcomes) -> None:
         super().open(runtime, outcomes)
         stream, channels = self.stream, 1 if self.options.unchanged else 3
-        writers = (writer_for(runtime, spec, outcomes, stream, channels) for spec in self.specs)
-        self._writers = list(map(self._scope.enter_context, writers))
+        for spec in self.specs:
+            self._writers.append(writer_for(runtime, spec, outcomes, stream, channels))
 
     def take(self, chunk: Chunk) -> None:
         write_chunk(chunk, self._writers, self.stream)
@@ -122,4 +128,6 @@ class BatchTask(Task[list[Batch]]):
         return batches if self._order is None else [batches[place] for place in self._order]
 
     def close(self) -> None:
-        self._scope.close()
+        if self._writers:
+            with self._writers.pop():
+                self.close()

@@ -1,4 +1,4 @@
-/* BLAKE3's key derivation, for inputs of one chunk. sources/keys.py has the reference. */
+/* Keys from text, and by BLAKE3's derivation from one chunk. sources/keys.py has the references. */
 
 #include "native.h"
 
@@ -59,6 +59,27 @@ FUNCTION(derive_keys) {
   return finish_call(&a, 0);
 }
 
-static PyMethodDef functions[] = {ENTRY(derive_keys), {0}};
+FUNCTION(fill_keys) {
+  Arguments a;
+  (void)module;
+  if (!read_arguments(&a, "ao", args, count)) return NULL;
+  unsigned char *key = a.arrays[0].buf;
+  for (Py_ssize_t i = 0, size; i < a.arrays[0].len / HASH_BYTES; ++i, key += HASH_BYTES) {
+    PyObject *given = PyList_GetItem(args[1], i);
+    const char *text = given ? PyUnicode_AsUTF8AndSize(given, &size) : NULL;
+    unsigned char digits[2 * HASH_BYTES] = {0}, wrong = !text || size != sizeof digits;
+    if (!text) PyErr_Clear();
+    if (!wrong) memcpy(digits, text, sizeof digits);
+    for (unsigned char *c = digits; c < digits + sizeof digits; ++c) { /* without branches */
+      wrong |= ((unsigned char)(*c - '0') > 9) & ((unsigned char)(*c - 'a') > 5);
+      *c = (*c & 15) + 9 * (*c >> 6);
+    }
+    for (int at = 0; at < HASH_BYTES; ++at) key[at] = digits[2 * at] << 4 | digits[2 * at + 1];
+    if (wrong) memset(key, 0, HASH_BYTES);
+  }
+  return finish_call(&a, 0);
+}
+
+static PyMethodDef functions[] = {ENTRY(derive_keys), ENTRY(fill_keys), {0}};
 
 int add_keys(PyObject *module) { return PyModule_AddFunctions(module, functions); }

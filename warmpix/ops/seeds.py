@@ -15,14 +15,21 @@ Words: TypeAlias = NDArray[np.uint64]
 Seeds: TypeAlias = Sequence[int] | NDArray[Any] | None
 
 
-def words_from(seeds: Words, count: int, skipped: int = 0) -> Words:
-    """`count` outputs of SplitMix64 after the `skipped` ones, with a column for each seed."""
-    numbers = np.arange(skipped + 1, skipped + count + 1, dtype=np.uint64)
+@has_native
+def fill_words(words: Words, seeds: Words, skipped: int) -> None:
+    numbers = np.arange(skipped + 1, skipped + len(words) + 1, dtype=np.uint64)
     x = numbers[:, None] * np.uint64(0x9E3779B97F4A7C15) + seeds
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x ^= x >> np.uint64(shift)
         x *= np.uint64(factor)
-    return np.asarray(x ^ x >> np.uint64(31))
+    words[:] = x ^ x >> np.uint64(31)
+
+
+def words_from(seeds: Words, count: int, skipped: int = 0) -> Words:
+    """`count` outputs of SplitMix64 after the `skipped` ones, with a column for each seed."""
+    words = np.empty((count, len(seeds)), np.uint64)
+    fill_words(words, np.ascontiguousarray(seeds, np.uint64), skipped)
+    return words
 
 
 @has_native

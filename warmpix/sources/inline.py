@@ -19,7 +19,7 @@ def is_data_url(text: str) -> bool:
 
 
 def any_is_data_url(texts: list[str]) -> bool:
-    return any(map(_DATA_URL.match, texts))
+    return ":" in "".join(texts) and any(map(_DATA_URL.match, texts))
 
 
 def looks_like_base64(start: bytes) -> bool:

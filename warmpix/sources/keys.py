@@ -74,17 +74,17 @@ def keys_of(rows: Ints) -> list[Key]:
     return list(map(Key, rows.tobytes().hex(" ", _KEY_BYTES).split()))
 
 
+@has_native
+def fill_keys(rows: Ints, texts: list[Any]) -> None:
+    blank = "00" * _KEY_BYTES
+    rows[:] = _as_rows(bytes.fromhex("".join(t if looks_like_key(t) else blank for t in texts)))
+
+
 def parse_keys(texts: Sequence[Any]) -> Ints:
     """Turns keys into rows. Anything else becomes zeros, under which nothing is ever cached."""
-    try:
-        packed = bytes.fromhex(joined := "".join(texts))
-    except (TypeError, ValueError):
-        pass
-    else:
-        if packed.hex() == joined and set(map(len, texts)) <= {2 * _KEY_BYTES}:
-            return _as_rows(packed)
-    blank = "00" * _KEY_BYTES
-    return parse_keys([text if looks_like_key(text) else blank for text in texts])
+    rows = np.empty((len(texts), _KEY_BYTES // 8), np.int64)
+    fill_keys(rows, list(texts))
+    return rows
 
 
 @functools.lru_cache(64)

@@ -177,6 +177,13 @@ def _changed(folder: Any, target: Any) -> Any:
     return target if folder.target_transform is None else folder.target_transform(target)
 
 
+def _collated(targets: list[Any]) -> Any:
+    """As `default_collate`, which takes long over a list of numbers."""
+    if set(map(type, targets)) == {int}:
+        return torch.tensor(np.array(targets, np.int64))
+    return default_collate(targets)
+
+
 def folder_job(folders: Folders, deferred: DeferredTransform, step: SamplerStep) -> ListedJob:
     """Makes a job straight from the lists of folders that share one transform."""
     paths, targets = folders.files(np.asarray(step.indices, np.int64).tolist())
@@ -184,6 +191,6 @@ def folder_job(folders: Folders, deferred: DeferredTransform, step: SamplerStep)
         step,
         Request(paths, deferred.views),
         paths.__getitem__,
-        lambda bad: default_collate(without(targets(), bad)),
+        lambda bad: _collated(without(targets(), bad)),
         lambda images, labels: [images if deferred.several else images[0], labels],
     )

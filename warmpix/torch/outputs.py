@@ -7,7 +7,7 @@ since a prefetcher such as apex's or timm's reads them on a stream that nobody i
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -37,11 +37,18 @@ class SideStreams(Allocator):
     @contextmanager
     def _current(self, stream: Stream) -> Iterator[None]:
         """Makes `stream` torch's current one. Another thread may capture a graph meanwhile."""
-        with Deferred(), self._backend.active(), ExitStack() as scope:
-            if self.device.type == "cuda":
-                scope.enter_context(cast(Any, self._backend).context.current_in_torch())
-                scope.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)))
-            yield
+        with Deferred(), self._backend.active():
+            if self.device.type != "cuda":
+                yield
+                return
+            with cast(Any, self._backend).context.current_in_torch():
+                # By hand, since `torch.cuda.stream` looks for the current device several times.
+                former = torch.cuda.current_stream(self.device.index)
+                torch.cuda.set_stream(torch.cuda.ExternalStream(stream.ptr))
+                try:
+                    yield
+                finally:
+                    torch.cuda.set_stream(former)
 
     def current(self) -> AbstractContextManager[None]:
         """Has torch allocate and work on `stream`."""
@@ -73,7 +80,7 @@ class SideStreams(Allocator):
             return list(map(self._copy_of, batch.split()))
         if not isinstance(tensor := batch.holder, torch.Tensor):
             return self._copy_of(batch)
-        return tensor if len(tensor) == batch.shape[0] else tensor[: batch.shape[0]]
+        return tensor if tensor.shape[0] == batch.shape[0] else tensor[: batch.shape[0]]
 
     def _copy_of(self, part: Tensor) -> Any:
         tensor = self.empty(part._view(part._live()))
@@ -96,7 +103,7 @@ class SideStreams(Allocator):
     def handed_over(self, tensor: Any) -> Any:
         """Tells torch that the current stream uses the tensor, as if it was allocated there."""
         if self.device.type == "cuda":
-            current = torch.cuda.current_stream(self.device)
+            current = torch.cuda.current_stream(self.device.index)
             if torch.cuda.get_allocator_backend() == "pluggable":  # such as RMM; it cannot be told
                 tensor = tensor.clone()
                 current.synchronize()
@@ -146,10 +153,12 @@ class Output:
     def stack(self, rows: Ints | None = None) -> Any:
         """Stacks these sources' images, or all that have no error. A whole batch is not copied."""
         made = self._made
+        if rows is None and not isinstance(made, list):
+            return self._own(made, range(made.shape[0]))
         at = np.arange(len(made)) if rows is None else self._places(rows)
         if isinstance(made, list):
             return self.copied(lambda: torch.stack([made[place] for place in at.tolist()]))
-        if rows is None or np.array_equal(at, np.arange(len(made))):
+        if np.array_equal(at, np.arange(len(made))):
             return self._own(made, range(len(made)))
         # By slices, since an index would have to be uploaded.
         runs = np.split(at, np.flatnonzero(np.diff(at) != 1) + 1)

@@ -16,10 +16,10 @@ def seed_by_position(job: Job, *entropy: int) -> None:
 
     Images for which `defer` drew the same number get the same seed.
     """
-    generator, drawn = np.random.default_rng(entropy), _drawn(job)
-    has_pairs = _pair(job, drawn)
+    generator, has_draws = np.random.PCG64(entropy), any(r.seeds is not None for r in job.requests)
+    has_pairs = has_draws and _pair(job, drawn := _drawn(job))
     for request in job.requests:
-        seeds = generator.integers(1 << 63, size=len(request.sources)).astype(np.uint64)
+        seeds = generator.random_raw(len(request.sources)) >> np.uint64(1)
         views = len(request.views.transforms)
         request.seeds = words_from(seeds, views) if views > 1 else ~seeds[None]
     if has_pairs:

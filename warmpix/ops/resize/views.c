@@ -94,12 +94,14 @@ FUNCTION(schedule_views) {
 }
 
 /* Number `n` of a seed's, in [0, 1), by SplitMix64. */
-static double uniform(u64 seed, u64 n) {
+static u64 word(u64 seed, u64 n) {
   u64 x = seed + (n + 1) * 0x9E3779B97F4A7C15;
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
   x = (x ^ x >> 27) * 0x94D049BB133111EB;
-  return (i64)((x ^ x >> 31) >> 11) * 0x1p-53;
+  return x ^ x >> 31;
 }
+
+static double uniform(u64 seed, u64 n) { return (i64)(word(seed, n) >> 11) * 0x1p-53; }
 
 /* `bounds` are the least and the most of the scale, and then of the ratio. */
 static void draw_box(i64 *box, const i64 *size, u64 seed, const double *bounds) {
@@ -129,6 +131,17 @@ FUNCTION(draw_boxes) {
   return finish_call(&a, 0);
 }
 
+FUNCTION(fill_words) {
+  Arguments a;
+  (void)module;
+  if (!read_arguments(&a, "aai", args, count)) return NULL;
+  u64 *words = a.arrays[0].buf, *const end = words + a.arrays[0].len / 8;
+  const u64 *seeds = a.arrays[1].buf;
+  for (u64 n = a.numbers[2]; words < end; ++n)
+    for (i64 i = 0; i < a.arrays[1].len / 8; ++i) *words++ = word(seeds[i], n);
+  return finish_call(&a, 0);
+}
+
 FUNCTION(fill_uniform) {
   Arguments a;
   (void)module;
@@ -141,6 +154,6 @@ FUNCTION(fill_uniform) {
 }
 
 static PyMethodDef functions[] = {ENTRY(plan_views), ENTRY(schedule_views), ENTRY(draw_boxes),
-                                  ENTRY(fill_uniform), {0}};
+                                  ENTRY(fill_words), ENTRY(fill_uniform), {0}};
 
 int add_views(PyObject *module) { return PyModule_AddFunctions(module, functions); }
