@@ -16,7 +16,7 @@ LAYERS = [
     "api",
     "engine client",
     "__init__",
-    "service torch",
+    "service sglang torch",
     "cluster",
     "cli",
     "__main__",

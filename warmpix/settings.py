@@ -119,6 +119,10 @@ class Settings(BaseSettings):
             raise InvalidArgumentError("; ".join(problems)) from None
 
 
+class SglangSettings(Settings):
+    sglang_memory: Size = _size("1GiB", "most device memory that the plug-in for SGLang takes")
+
+
 class EngineSettings(Settings):
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
     decoder: Literal["auto", "cuda", "nvjpeg", "pynvjpeg", "pillow"] = Field(

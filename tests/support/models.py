@@ -1,9 +1,11 @@
 """What the comparisons with other libraries' preprocessing share."""
 
 import contextlib
+import importlib.util
 import io
 import os
 import zlib
+from pathlib import Path
 
 import pytest
 from PIL import Image, ImageOps
@@ -83,6 +85,15 @@ def published(repository, name):
         if os.environ.get("WARMPIX_REQUIRE_HUB"):
             raise
         pytest.skip(f"{repository} cannot be had from the hub: {type(error).__name__}")
+
+
+def folder_of(package):
+    """Finds a package without importing it: in WARMPIX_PEERS, or else among those installed."""
+    if peers := os.environ.get("WARMPIX_PEERS"):
+        return Path(peers) / package
+    if (spec := importlib.util.find_spec(package)) is None:
+        pytest.skip(f"{package} is not installed, and WARMPIX_PEERS is not set")
+    return Path(spec.origin).parent
 
 
 def assert_same_tensor(got, expected, note=""):
