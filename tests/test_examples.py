@@ -63,3 +63,18 @@ def test_training_runs_with_either_loader(tmp_path):
         assert done.returncode == 0, done.stderr
         assert done.stdout.startswith("epoch 0: loss ")
         assert "nan" not in done.stdout
+
+
+def test_a_question_about_a_photo_gets_the_models_own_answer(tmp_path):
+    """With a photo's tiles left out, which would take a CPU a minute."""
+    for name in ("config.json", "preprocessor_config.json", "model.safetensors"):
+        published("HuggingFaceTB/SmolVLM-256M-Instruct", name)
+    (photo := tmp_path / "photo.jpg").write_bytes(MADE[4])
+    ours = (ROOT / "examples/ask_photo.py").read_text()
+    theirs = ours.replace("processor = Processor(processor)", "pass")
+    assert theirs != ours
+    answers = []
+    for program in ours, theirs:
+        exec(program, example := {"__name__": "example"})
+        answers.append(example["answer"](str(photo), "What is this?", tokens=6, has_tiles=False))
+    assert answers[0] == answers[1] != ""
