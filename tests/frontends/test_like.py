@@ -1,6 +1,9 @@
 """`Transform.like` against torchvision's and timm's own pipelines."""
 
+import importlib
 import json
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,7 @@ from tests.support.models import (
     assert_same_tensor,
     corpus_batches,
     default_dtype,
+    folder_of,
     import_torch,
     published,
     resize_v2_through_floats,
@@ -117,6 +121,47 @@ def test_the_corpus(kernels, kernel_device, name):
     input, make = PIPELINES[name]
     for files in corpus_batches(kernel_device, name):
         compare(kernels, make(224), files, input)
+
+
+@pytest.fixture
+def open_clip(monkeypatch):
+    """Its transforms, without its models and what those need."""
+    package = types.ModuleType("open_clip")
+    package.__path__ = [str(folder_of("open_clip"))]
+    monkeypatch.setitem(sys.modules, "open_clip", package)
+    return importlib.import_module("open_clip.transform")
+
+
+@pytest.mark.parametrize("mode", ["shortest", "longest", "squash"])
+def test_open_clip(engine, open_clip, mode):
+    for size in (32, (29, 70)):
+        made = open_clip.image_transform(size, False, resize_mode=mode, fill_color=9)
+        compare(engine, made, MADE)
+
+
+class Preset:
+    """As in torchvision's reference scripts."""
+
+    def __init__(self, *steps):
+        self.steps = v1.Compose(steps)
+
+    def __call__(self, img):
+        return self.steps(img)
+
+
+def test_steps_that_are_known_by_their_code(engine):
+    class Flipping(Preset):
+        def __call__(self, img):
+            return self.steps(img).flip(2)
+
+    def to_rgb(picture):
+        return picture.convert("RGB")
+
+    for step in (to_rgb, v1.Lambda(lambda x: x.convert("RGB"))):
+        compare(engine, Preset(v1.Resize(20), v1.Grayscale(), step, *v1_floats()), MADE)
+    for other in (Flipping(*v1_floats()), lambda x: x.convert("L"), Preset(v1.ToTensor(), to_rgb)):
+        with pytest.raises(warmpix.InvalidArgumentError, match="none of the steps"):
+            Transform.like(other)
 
 
 def test_other_steps(engine):

@@ -43,10 +43,12 @@ def split(batch):
     return [part.numpy() for part in batch.split()]
 
 
-def letterboxed(cv2, pixels, height, width):
+def letterboxed(cv2, pixels, height, width, stride=None):
     ratio = min(height / pixels.shape[0], width / pixels.shape[1])
     rows, columns = (round(side * ratio) for side in pixels.shape[:2])
     resized = cv2.resize(pixels, (columns, rows), interpolation=cv2.INTER_LINEAR)
+    if stride:
+        height, width = rows + (height - rows) % stride, columns + (width - columns) % stride
     top, left = round((height - rows) / 2 - 0.1), round((width - columns) / 2 - 0.1)
     border = top, height - rows - top, left, width - columns - left
     return cv2.copyMakeBorder(resized, *border, cv2.BORDER_CONSTANT, value=(114,) * 3)
@@ -57,6 +59,19 @@ def test_the_letterbox(engine):
     for size in ((32, 32), (47, 200), (333, 150)):
         expected = [letterboxed(cv2, reference(data), *size) for data in FILES]
         assert_same(engine.batch(FILES, Transform.letterbox(size)).numpy(), np.stack(expected))
+
+
+def test_the_letterbox_with_a_stride(engine):
+    cv2 = pytest.importorskip("cv2")
+    for size, stride in (((64, 64), 16), ((47, 200), 7), ((333, 150), 32)):
+        batch = engine.batch(FILES, Transform.letterbox(size, stride=stride, ragged=True))
+        for got, data in zip(split(batch), FILES, strict=True):
+            expected = letterboxed(cv2, reference(data), *size, stride)
+            assert_same(got, expected)
+            alike = engine.batch([data] * 2, Transform.letterbox(size, stride=stride))
+            assert_same(alike.numpy(), np.stack([expected] * 2))
+    with pytest.raises(warmpix.InvalidArgumentError, match="crop_multiple needs a crop"):
+        Transform(crop_multiple=8)
 
 
 def test_the_letterbox_on_the_corpus(kernels, kernel_device, open_engine):

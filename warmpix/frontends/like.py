@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from warmpix.errors import InvalidArgumentError
-from warmpix.frontends import timm, timm_random, torchvision, torchvision_random
+from warmpix.frontends import open_clip, timm, timm_random, torchvision, torchvision_random
 from warmpix.frontends.reading import Pipeline, name_of
 
 _STEPS = torchvision.STEPS | torchvision_random.STEPS | timm.STEPS | timm_random.STEPS
+_STEPS |= open_clip.STEPS
 _OTHERWISE = (
     "To run it on the finished batch, leave it and the steps after it out of the pipeline, and "
     "call those on each row: torch.stack([rest(row) for row in batch]). If it makes several "

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from warmpix.core.checks import check_size, dtype_name, filter_name
 from warmpix.errors import InvalidArgumentError
+from warmpix.frontends.wrappers import converts_to_rgb, wrapped_by
 from warmpix.ops.convert import Float, Scaling, normalised, normalised_levels, rounded
 
 Reader: TypeAlias = Callable[["Pipeline", Any], None]
@@ -67,6 +68,10 @@ class Pipeline:
             for member in getattr(step, "transforms", step):
                 self.read(member)
             return
+        if name not in self._readers and (wrapped := wrapped_by(step)) is not None:
+            return self.read(wrapped)
+        if not self.is_tensor and converts_to_rgb(step):
+            return self.rgb()
         with naming(getattr(step, "__qualname__", name)):
             if name not in self._readers:
                 raise Unsupported(

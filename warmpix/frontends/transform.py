@@ -76,6 +76,7 @@ class Transform(ResizeSpec):
     multiple: sides are then rounded to a multiple of this, within `min_area` and `max_area`.
     arithmetic: the library whose resize is reproduced.
     crop: a centre crop, one side or (height, width). A smaller image is padded with `fill`.
+    crop_multiple: that padding is made less by as many times this as it can be.
     pad: pads right and below, to a size or to the "largest" of the batch.
     pad_value: what that padding holds after normalising, in place of `fill`.
     mean, std: floats are `(pixel / 255 - mean) / std`, given in the output's channel order.
@@ -144,7 +145,7 @@ class Transform(ResizeSpec):
 
     @classmethod
     def like(cls, reference: Any, *, input: Input = "pil") -> "Transform | list[Transform]":
-        """The transform that gives the same bytes as a torchvision or timm pipeline.
+        """The transform that gives the same bytes as a torchvision, timm or open_clip pipeline.
 
         `input` is what the pipeline is called with: RGB PIL images, or uint8 tensors on the CPU.
         A step that cannot be reproduced raises an InvalidArgumentError that names it.
@@ -159,12 +160,18 @@ class Transform(ResizeSpec):
         return read_pipeline(reference, input, cls)
 
     @classmethod
-    def letterbox(cls, size: int | tuple[int, int] = 640, **more: Any) -> "Transform":
-        """YOLO's: OpenCV's resize to fit inside `size`, centred on grey. `more` are any fields."""
+    def letterbox(
+        cls, size: int | tuple[int, int] = 640, *, stride: int | None = None, **more: Any
+    ) -> "Transform":
+        """YOLO's: OpenCV's resize to fit inside `size`, centred on grey. `more` are any fields.
+
+        With a `stride`, it pads only to a multiple of that, as YOLO's `predict` does.
+        """
         steps: dict[str, Any] = {
             "resize_rule": "longer",
             "arithmetic": "opencv",
             "crop": size,
+            "crop_multiple": stride,
             "fill": 114,
         }
         return cls(resize=size, **(steps | more))
@@ -182,7 +189,8 @@ class Transform(ResizeSpec):
 
     def squashed_to(self, size: tuple[int, int]) -> "Transform":
         """A copy with one exact resize in place of its own resize and crop."""
-        defaults: dict[str, Any] = {name: getattr(Transform, name) for name in (*SIZING, "crop")}
+        names = (*SIZING, "crop", "crop_multiple")
+        defaults: dict[str, Any] = {name: getattr(Transform, name) for name in names}
         defaults["resize"] = size
         return dataclasses.replace(self, **defaults)
 

@@ -54,6 +54,7 @@ class ResizeSpec:
     arithmetic: Arithmetic = "pillow"
     crop: int | tuple[int, int] | tuple[int] | None = None
     crop_rounding: CropRounding = "even"
+    crop_multiple: int | None = None
     fill: int | tuple[int, ...] = (0, 0, 0)
     tiles: Tiles | None = None
     patches: Patches | None = None
@@ -70,7 +71,7 @@ class ResizeSpec:
             raise InvalidArgumentError(conflict)
 
     def _in_one_form(self) -> dict[str, Any]:
-        most = {"max_size": MAX_SIDE, "multiple": MAX_SIDE}
+        most = {"max_size": MAX_SIDE, "multiple": MAX_SIDE, "crop_multiple": MAX_SIDE}
         most |= {"min_area": _LARGEST_AREA, "max_area": _LARGEST_AREA}
         counts = {
             name: checks.check_count(name, getattr(self, name), limit)
@@ -93,6 +94,8 @@ class ResizeSpec:
             return f"filter must be one of {filters} for {self.arithmetic}, not {self.filter!r}"
         if self.tiles and (self.crop or self._changed(SIZING)):
             return "tiles decide the size, so they go with no resize or crop"
+        if self.crop_multiple and not self.crop:
+            return "crop_multiple needs a crop"
         if rule == "patches":
             if not (self.patches and self.patches.count) or len(self._changed(SIZING)) > 1:
                 return "resize_rule 'patches' needs patches with a count, and no other resize"
@@ -125,7 +128,7 @@ class ResizeSpec:
     def window_size(self) -> tuple[int, int] | None:
         """The result's (height, width), unless that depends on the image."""
         size: Any = self.crop or (self.resize if self.resizes_plainly else None)
-        return size if isinstance(size, tuple) else None
+        return size if isinstance(size, tuple) and not self.crop_multiple else None
 
     @cached_property
     def numbers(self) -> Ints:

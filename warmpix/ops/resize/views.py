@@ -74,7 +74,14 @@ def plan(
     views = np.empty(len(images), VIEW)
     if sizes is None and not spec.resizes_plainly:
         sizes = resized_sizes(images[:, SIDES] if boxes is None else boxes[:, 2:], spec)
-    return views, plan_views(views, images, boxes, sizes, spec.numbers)
+    longest = plan_views(views, images, boxes, sizes, spec.numbers)
+    if step := spec.crop_multiple:
+        axes = views["axes"]
+        padding = np.maximum(axes["window"] - axes["resized"], 0)
+        kept, odd = padding % step, spec.crop_rounding == "floor"
+        axes["window_start"] += (padding + odd) // 2 - (kept + odd) // 2
+        axes["window"] -= padding - kept
+    return views, longest
 
 
 def set_regions(views: Views, regions: Floats) -> None:
