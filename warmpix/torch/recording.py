@@ -77,6 +77,13 @@ def _unknown_library() -> str:
 _UNKNOWN = _unknown_library()
 
 
+def _with_its_graph(tensor: LazyTensor) -> Any:
+    """Makes a tensor real, and leaves autograd its way back."""
+    with scope.on_host("autograd"):
+        real = tensor.clone()
+    return tensor.like_it(real.detach().requires_grad_() if tensor.is_leaf else real)
+
+
 class Recorder:
     """One loader's recorder. In its `with` block, images that this thread loads are lazy.
 
@@ -84,7 +91,8 @@ class Recorder:
     """
 
     def __init__(self) -> None:
-        self._state = torch.zeros((), dtype=torch.uint8, device="cpu").share_memory_()
+        with torch.inference_mode(False):  # or it could not be changed outside that
+            self._state = torch.zeros((), dtype=torch.uint8, device="cpu").share_memory_()
         self._session, self._has_recorded = scope.Session(), False
 
     def __getstate__(self) -> Any:
@@ -123,19 +131,19 @@ class Recorder:
     def pack(self, batch: Any, on_host: bool = False) -> Recording:
         """Takes the lazy tensors out of a batch, or if `on_host` makes them real."""
         results: list[Ref] = []
-        lasts, slots = [], {}
+        slots = {}
 
         def taken_out(value: Any) -> Any:
             if isinstance(value, Image.Image):
                 return images.realise(value, "a PIL image in the batch")
-            storage = value.memory
-            if on_host or not storage.is_image or not value.numel():
+            if value.requires_grad:
+                return _with_its_graph(value)
+            if on_host or not value.memory.is_image or not value.numel():
                 return value.like_it(value.real_view(""))
             if id(value) not in slots:
                 slot = Slot(len(results), value.plain_class, tensors.attributes_of(value))
                 slots[id(value)] = slot, value
                 results.append(value.ref())
-                lasts.append(storage.last)
             return slots[id(value)][0]
 
         session = self._session
@@ -152,7 +160,8 @@ class Recorder:
             recording.segment = Segment.new("batch")
             recording.segment.write([*parts, b"\0"])  # an empty one could not be mapped
             if self.state != CHECKED:
-                recording.calls = pickle.dumps((pending(lasts), results), pickle.HIGHEST_PROTOCOL)
+                calls = pending(result.writer for result in results)
+                recording.calls = pickle.dumps((calls, results), pickle.HIGHEST_PROTOCOL)
         return recording
 
 

@@ -26,6 +26,8 @@ _SMALL_RESULT = 128  # its height and width together, for torch's resizes
 _WHOLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _FULL = {*_WHOLE, torch.float32, torch.float64}
 DTYPES = {*_FULL, torch.float16, torch.bfloat16}
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OWN_KERNELS = "CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 
 
 class Traits(NamedTuple):
@@ -34,6 +36,9 @@ class Traits(NamedTuple):
     reshapes: bool  # its tensor, in place
     target: int | str | None  # the argument that it writes to
     on_values: bool  # whether it treats each value alone
+    # Whether it only calls other ops. It is then seen in inference mode alone, and its other traits
+    # do not hold: `reshape` is called a view, and may copy.
+    is_composite: bool
 
 
 @functools.cache
@@ -49,7 +54,10 @@ def traits_of(op: Any) -> Traits:
     is_view = space == "aten" and (op.is_view or name == "_unsafe_view")
     reshapes = torch.Tag.inplace_view in op.tags and name not in ("set", "resize", "resize_as")
     on_values = name in _ARITHMETIC | _CHOOSING | _ONLY_ON_TABLES
-    return Traits(name, is_view, reshapes, written[0] if written else None, on_values)
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_composite = space == "aten" and has_kernel(COMPOSITE.name)
+    is_composite = is_composite and not any(map(has_kernel, _OWN_KERNELS))
+    return Traits(name, is_view, reshapes, written[0] if written else None, on_values, is_composite)
 
 
 @functools.cache
@@ -74,6 +82,8 @@ def _are_within(indices: Any, length: int, least: int) -> bool:
 def is_exact(name: str, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> bool:
     """An index must be known to be good, since a bad one would end the process's use of CUDA."""
     if name in _ARITHMETIC:
+        if kwargs.get("alpha", 1) != 1 and not isinstance(args[1], torch.Tensor):
+            return False  # CUDA's compiler is free to round a product of two numbers first
         is_plain = kwargs.keys() <= {"alpha", "out"} and has_one_result(kwargs)
         return is_plain and all(tensor.dtype in _FULL for tensor in tensors)
     if name == "index":

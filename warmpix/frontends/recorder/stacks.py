@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warmpix.core.signals import is_from_handler
 from warmpix.frontends.recorder import exact, pictures, probes
 from warmpix.frontends.recorder.pictures import Picture
 from warmpix.frontends.recorder.tape import laid_out
@@ -227,7 +228,12 @@ def by_table(op: Any, args: list[Any], kwargs: Any, operands: list[Seen]) -> lis
         if (table := _tables.get(key)) is None:
             if len(_tables) >= _MOST_TABLES:
                 _tables.clear()
-            table = _tables[key] = _run_on_tables(op, args, kwargs, axes, tables)
+            try:
+                table = _tables[key] = _run_on_tables(op, args, kwargs, axes, tables)
+            except Exception as error:  # perhaps only at a level that the image lacks
+                if is_from_handler(error):
+                    raise
+                return None
         made.append(table)
     return made
 

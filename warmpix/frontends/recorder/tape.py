@@ -1,18 +1,22 @@
 """The tape: what has been done to lazy tensors' memory, in the order in which it was done.
 
 Views and writes in place mean what they do in torch, since calls are replayed in that order. A call
-knows the last earlier one that touched each of its tensors, so only what is needed is replayed.
+follows those that wrote what it reads, and those that read what it overwrites. So only what is
+needed is replayed, and a call lives only as long as something that needs it.
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from warmpix.frontends.recorder.scope import on_host
+from warmpix.frontends.recorder.scope import on_host, thread
 
 _PLAIN = int, float, bool
+_OLDEST = 4  # a call's age, beyond which the host catches up
+_READERS_PER_SWEEP = 64
 _serials = itertools.count()
 
 
@@ -39,7 +43,7 @@ class Ref(NamedTuple):
 
     def real(self) -> Any:
         if (cell := self.cell).values is None:
-            cell.values = torch.full((cell.numel,), cell.fill, dtype=cell.dtype)
+            cell.values = torch.full((cell.numel,), cell.fill, dtype=cell.dtype, device="cpu")
         return cell.values.as_strided(self.shape, self.strides, self.offset)
 
 
@@ -76,15 +80,26 @@ class Call:
 
     made: the tensor that it makes, unless it writes to an argument.
     stack: the pictures that the memory which it makes or writes then holds, if that is all.
+    age: how many earlier scopes added to the calls that lead to it. A tensor that each batch
+    changes, such as a running sum, would otherwise keep all batches.
     """
 
-    __slots__ = ("args", "before", "is_done", "kwargs", "made", "op", "serial", "stack")
+    __slots__ = (
+        *("__weakref__", "age", "args", "before", "is_done", "kwargs"),
+        *("made", "op", "scope", "serial", "stack"),
+    )
 
     def __init__(
         self, op: Any, args: Any, kwargs: Any, before: list["Call"], made: Ref | None, stack: Any
     ) -> None:
         self.op, self.args, self.kwargs, self.before = op, args, kwargs, before
         self.made, self.stack, self.serial, self.is_done = made, stack, next(_serials), False
+        self.scope, self.age = thread.scopes, 0
+        for call in before:
+            self.age = max(self.age, 0 if call.is_done else call.age + (call.scope != self.scope))
+        if self.age > _OLDEST:
+            self.age = 0
+            play(before, "a tensor that many batches change")
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Pickles what `play` needs."""
@@ -114,9 +129,13 @@ def pending(lasts: Iterable[Call | None]) -> list[Call]:
 
 
 def play(lasts: Iterable[Call | None], cause: str = "") -> None:
-    """Has torch replay on the host all that is pending up to these calls."""
-    with on_host(cause):
-        calls = pending(lasts)[::-1]
+    """Has torch replay on the host all that is pending up to these calls.
+
+    It makes ordinary tensors, and may write to inference tensors, whichever mode the thread is in.
+    """
+    if not (calls := pending(lasts)[::-1]):
+        return
+    with on_host(cause), torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
         while calls:
             if not (call := calls.pop()).is_done:  # an image that a call needs may play some
                 call._run()
@@ -125,17 +144,17 @@ def play(lasts: Iterable[Call | None], cause: str = "") -> None:
 class Storage:
     """The memory that a lazy tensor shares with its views.
 
-    last, writer: the latest calls that touched it, and that wrote to it.
+    writer: the latest call that wrote to it.
     stack: the pictures that it holds, if that is all.
     is_image: whether it comes from an image, rather than being a canvas that may get one.
     is_exposed: whether real tensors or arrays share it, so that it may change unseen.
     """
 
-    __slots__ = ("cell", "is_exposed", "is_image", "last", "stack", "writer")
+    __slots__ = ("_readers", "cell", "is_exposed", "is_image", "stack", "writer")
 
     def __init__(self, cell: Cell, is_image: bool) -> None:
         self.cell, self.is_image, self.is_exposed = cell, is_image, False
-        self.last: Call | None = None
+        self._readers: list[weakref.ref[Call]] = []
         self.writer: Call | None = None
         self.stack: Any = None
 
@@ -143,7 +162,16 @@ class Storage:
     def is_lazy(self) -> bool:
         return self.stack is not None or not (self.writer is None or self.writer.is_done)
 
+    def users(self) -> list[Call]:
+        """Lists the calls that a write must follow: its writer, and the living readers since."""
+        return list(filter(None, [self.writer, *[reader() for reader in self._readers]]))
+
+    def read_by(self, call: Call) -> None:
+        self._readers.append(weakref.ref(call))
+        if not len(self._readers) % _READERS_PER_SWEEP:
+            self._readers = [reader for reader in self._readers if reader()]
+
     def written_by(self, call: Call | None) -> None:
         """Notes a recorded write, or with None, one that is made on the host."""
-        self.last = self.writer = call
+        self.writer, self._readers = call, []
         self.stack = call and call.stack

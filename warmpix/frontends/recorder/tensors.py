@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from warmpix.core.signals import is_from_handler
 from warmpix.frontends.recorder import exact, stacks
 from warmpix.frontends.recorder.nodes import Node, image_of
 from warmpix.frontends.recorder.scope import on_host, replaces, thread
@@ -70,7 +71,7 @@ class LazyTensor(torch.Tensor, metaclass=_LikeItsPlainClass):  # type: ignore[mi
     def real_view(self, cause: str, exposes: bool = True) -> Any:
         """Gives a real tensor on its memory. Unless it `exposes` that, nothing may keep it."""
         storage = self.memory
-        play([storage.last], cause)
+        play(storage.users(), cause)
         if exposes:
             storage.written_by(None)
             storage.is_exposed = True
@@ -117,6 +118,9 @@ class LazyTensor(torch.Tensor, metaclass=_LikeItsPlainClass):  # type: ignore[mi
             _rebind(self, storage := _holding(other), _form_of(other))
             storage.is_exposed = True
 
+    def __copy__(self) -> Any:
+        return self.like_it(self.detach())
+
     def __deepcopy__(self, memo: Any) -> Any:
         return self.like_it(self.clone())
 
@@ -160,6 +164,11 @@ def with_class(tensor: Any, kind: type, attributes: dict[str, Any]) -> Any:
 
 
 def lazy(storage: Storage, form: Form, kind: Any = LazyTensor) -> LazyTensor:
+    """Makes a tensor on that memory. It is never an inference tensor, which torch would not take
+    as the view of an ordinary one."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return lazy(storage, form, kind)
     shape, strides, offset = form
     tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(
         kind, shape, strides, offset, None, storage.cell.dtype, torch.strided, _CPU
@@ -229,8 +238,9 @@ def record(op: Any, args: Any, kwargs: Any, made: Any, target: LazyTensor | None
 
     args = mapped(args, torch.Tensor, referred)
     kwargs = mapped(kwargs, torch.Tensor, referred) if kwargs else kwargs
-    before = [storage.last for storage in touched if storage.last]
+    before = [storage.writer for storage in touched if storage.writer]
     if target is not None:
+        before += target.memory.users()
         call, result = Call(op, args, kwargs, before, None, made), target
         target.memory.is_image = True
     else:
@@ -241,7 +251,7 @@ def record(op: Any, args: Any, kwargs: Any, made: Any, target: LazyTensor | None
         call = Call(op, args, kwargs, before, Ref(cell, shape, strides, 0), stack)
         result = lazy(Storage(cell, True), (shape, strides, 0))
     for storage in touched:
-        storage.last = call
+        storage.read_by(call)
     result.memory.written_by(call)
     return result
 
@@ -285,10 +295,7 @@ def _lookup(table: Any, indices: list[Any]) -> LazyTensor | None:
         return None
     if not (table.is_cpu and image.is_contiguous()):
         return None
-    try:
-        return by_table(_looked_up, (image, table.tolist(), table.dtype), {}, False)
-    except IndexError:
-        return None
+    return by_table(_looked_up, (image, table.tolist(), table.dtype), {}, False)
 
 
 def repeated_as_channels(plane: LazyTensor, count: int) -> LazyTensor | None:
@@ -319,7 +326,11 @@ def _described(value: Any, by_value: bool) -> Any:
         return _form_of(value)[:2], value.dtype
     if isinstance(value, list | tuple):
         return tuple([_described(member, by_value) for member in value])
-    return type(value), value if by_value or not isinstance(value, int | float) else None
+    return type(value), value if by_value or not isinstance(value, float) else None
+
+
+def _one_value_like(tensor: Any) -> Any:
+    return torch.ones((1,) * tensor.dim(), dtype=tensor.dtype, device=_CPU)
 
 
 _MOST_RESULTS = 4096
@@ -335,8 +346,13 @@ def _result_of(op: Any, args: Any, kwargs: Any, traits: exact.Traits) -> Any:
         twins = mapped((args, kwargs), torch.Tensor, lambda one: _meta(_form_of(one), one.dtype))
         try:
             with on_host():
+                if traits.on_values or traits.name == "fill":  # meta takes any type and number
+                    single = mapped(twins, torch.Tensor, _one_value_like)
+                    op(*single[0], **single[1])
                 _results[key] = op(*twins[0], **twins[1])
-        except Exception:  # torch raises many kinds, and so will the CPU
+        except Exception as error:  # torch raises many kinds, and so will the CPU
+            if is_from_handler(error):
+                raise
             _results[key] = None
     return _results[key]
 
@@ -381,7 +397,7 @@ def _recorded(op: Any, args: Any, kwargs: Any, traits: exact.Traits, tensors: li
         return None
     if target is not None:
         return record(op, args, kwargs, None, target) if result.shape == target.shape else None
-    return record(op, args, kwargs, result) if result.numel() else None
+    return record(op, args, kwargs, result) if result.numel() and result.dim() else None
 
 
 def _view(op: Any, args: Any, kwargs: Any, traits: exact.Traits) -> Any:
@@ -391,11 +407,11 @@ def _view(op: Any, args: Any, kwargs: Any, traits: exact.Traits) -> Any:
     if traits.reshapes:
         _rebind(tensor, storage, _form_of(result))
         return tensor
-    if not isinstance(result, torch.Tensor):
-        return [lazy(storage, _form_of(part)) for part in result]
-    if result.dtype != storage.cell.dtype:
-        return op(tensor.real_view(str(op)), *args[1:], **kwargs)
-    return lazy(storage, _form_of(result))
+    parts = [result] if isinstance(result, torch.Tensor) else result
+    # torch reads a single value without a dispatch, as for `torch.tensor([pixel, pixel])`.
+    if any(part.dtype != storage.cell.dtype or not part.dim() for part in parts):
+        return op(tensor.real_view(f"torch.{traits.name}"), *args[1:], **kwargs)
+    return mapped(result, torch.Tensor, lambda part: lazy(storage, _form_of(part)))
 
 
 def _blank(shape: Ints, strides: Ints, dtype: Any, fill: Any) -> LazyTensor:
@@ -469,6 +485,8 @@ def _by_host(op: Any, args: Any, kwargs: Any, traits: exact.Traits, lazies: list
 
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     traits = exact.traits_of(op)
+    if traits.is_composite:
+        return op._op_dk(exact.COMPOSITE, *args, **kwargs)
     if (traits.is_view or traits.reshapes) and isinstance(args[0], LazyTensor):
         return _view(op, args, kwargs, traits)
     name = traits.name
@@ -499,6 +517,13 @@ def _filled(real: Any, *args: Any, **kwargs: Any) -> Any:
         options = kwargs | {"dtype": kwargs.get("dtype") or torch.get_default_dtype()}
         canvas = _canvas(args if len(args) > 2 else args[0], _FILLS[real.__name__], options)
     return real(*args, **kwargs) if canvas is None else canvas
+
+
+@replaces(torch.nn.Parameter, "__new__")
+def _parameter(real: Any, kind: type, /, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A model that a data set builds begins with tensors that look like canvases."""
+    data = data.real_view("Parameter") if isinstance(data, LazyTensor) else data
+    return real(kind, data, *args, **kwargs)
 
 
 @replaces(default_collate_fn_map, torch.Tensor)
