@@ -9,6 +9,7 @@ import pytest
 from tests.support.recording import assert_equal, both_ways, opened, recorded, torch
 from warmpix.frontends.recorder import probes, steps
 from warmpix.frontends.recorder.tape import play
+from warmpix.frontends.torchvision import arithmetic_on_tensors
 from warmpix.torch.recording import Recorder
 
 v1 = pytest.importorskip("torchvision.transforms")
@@ -34,6 +35,8 @@ def skip_unless_known(needs):
     """Skips where torch's build or the processor has another arithmetic, as on ARM."""
     if "resize" in needs and not probes.resizes_floats("bicubic"):
         pytest.skip("torch resizes floats in another way here")
+    if "v2_bytes" in needs and arithmetic_on_tensors("bilinear", in_v2=True) != "torch":
+        pytest.skip("v2 resizes bytes through floats here, which leaves no picture")
     if "warp" in needs and probes.warps(v2.functional._geometry._affine_grid) is None:
         pytest.skip("torch warps in another way here")
     if "blur" in needs and not probes.convolves(3, 3):
@@ -123,7 +126,7 @@ def contrastive(api):
 
 @in_both_apis
 def test_a_whole_recipe_on_bytes_needs_no_tail(engine, api):
-    skip_unless_known("resize warp blur")
+    skip_unless_known("resize warp blur" + " v2_bytes" * (api is v2))
     stays_on_device(engine, lambda: contrastive(api))
     assert tail_of(lambda: contrastive(api)) == []
 
@@ -165,7 +168,7 @@ def test_other_steps_on_floats(engine, api):
 
 
 def test_an_image_with_its_mask_and_boxes(engine):
-    skip_unless_known("warp")
+    skip_unless_known("warp v2_bytes")
     fill = {tv_tensors.Image: (9, 99, 199), tv_tensors.Mask: 255}
     step = v2.Compose(
         [
