@@ -18,10 +18,10 @@ def rand_augment(side=SIDE):
     )
 
 
-def crop_and_flip():
+def crop_and_flip(side=SIDE):
     from torchvision import transforms as T
 
-    steps = [T.RandomResizedCrop(SIDE), T.RandomHorizontalFlip()]
+    steps = [T.RandomResizedCrop(side), T.RandomHorizontalFlip()]
     return T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
 
 

@@ -21,7 +21,7 @@ from tests.support.server import ROOT
 
 SMALL = ["--device", "cpu", "--batch", 2, "--files", 40, "--entries", 60, "--seconds", 0.005]
 ROWS = {row.name: row for group in rows.groups(2, 40, 60) for row in group}
-OPTIONAL = ("timm", "torch", "torchvision", "transformers", "webdataset")
+OPTIONAL = ("cv2", "timm", "torch", "torchvision", "transformers", "webdataset")
 MARKED = (
     "top\n<!-- speed:headlines -->\nstale\n<!-- /speed -->\n"
     "middle\n<!-- speed:rows -->\n<!-- /speed -->\nbottom\n"
@@ -79,7 +79,7 @@ def corpus(tmp_path_factory):
 def whole_run(corpus, tmp_path_factory):
     """The folder that has its baseline and its results."""
     folder = build(tmp_path_factory.mktemp("run"))
-    options = "--baseline", folder, "--rounds", 2, "--out", folder / "speed.json"
+    options = "--baseline", folder, "--rounds", 2, "--timeout", 240, "--out", folder / "speed.json"
     done = run("benchmarks.speed", corpus, *SMALL, *options)
     assert "Traceback" not in done.stderr, done.stderr
     return folder
@@ -236,6 +236,16 @@ def test_training_with_timms_recipe(corpus):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("of preloaded") == 2
     assert "the spread of torch's seeds" in done.stdout
+
+
+@pytest.mark.slow
+def test_training_under_warmpix_run(corpus):
+    pytest.importorskip("torchvision")
+    flags = ["--device", "cpu", "--batch", 2, "--side", 32, "--steps", 1, "--files", 12]
+    done = run("benchmarks.training", corpus / "photos", "--run", *flags)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("of preloaded") == 2
+    assert done.stdout.endswith("12 images, 0 on the host, and the first batches equal torch's\n")
 
 
 @pytest.mark.slow

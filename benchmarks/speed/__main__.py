@@ -82,6 +82,8 @@ def make_sets(sides, args, scratch):
         sets[name].write(max(stored, default=0))
         if packed := [s.batches for s in sides if s.images == name and s.kind == "Shards"]:
             sets[name].write_shards(max(packed))
+        if masked := [s.batches for s in sides if s.images == name and s.has_masks]:
+            sets[name].write_masks(max(masked))
     return sets
 
 

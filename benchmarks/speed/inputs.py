@@ -3,11 +3,12 @@
 import io
 import itertools
 import math
+import random
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from benchmarks.common import BATCH, BATCH_OF_LARGE, commented, files_of_kind, typical_of
 from benchmarks.speed.contenders import CORES
@@ -43,6 +44,18 @@ def _tiny():
     file = io.BytesIO()
     Image.radial_gradient("L").resize((16, 16)).convert("RGB").save(file, "JPEG")
     return [file.getvalue()]
+
+
+def _mask_for(data):
+    """A palette PNG of the photo's size, as in Pascal VOC: a few objects, with outlines of 255."""
+    mask, chance = Image.new("P", Image.open(io.BytesIO(data)).size), random.Random(data)
+    mask.putpalette(chance.randbytes(3 * 256))
+    for _ in range(4):
+        corners = [[chance.randrange(side) for side in mask.size] for _ in range(6)]
+        ImageDraw.Draw(mask).polygon(list(map(tuple, corners)), chance.randint(1, 20), 255, 3)
+    file = io.BytesIO()
+    mask.save(file, "PNG")
+    return file.getvalue()
 
 
 # By name: the largest batch, and a function from the corpus's folder to the files.
@@ -102,6 +115,9 @@ class ImageSet:
     def paths(self, batches):
         return [self.path(number) for number in range(batches * self.batch)]
 
+    def mask_paths(self, batches):
+        return [f"{self.folder}-masks/{number}.png" for number in range(batches * self.batch)]
+
     def decoded_bytes(self, batches):
         sizes = [3 * math.prod(Image.open(io.BytesIO(data)).size) for data in self.originals]
         return sum(itertools.islice(itertools.cycle(sizes), batches * self.batch))
@@ -118,6 +134,12 @@ class ImageSet:
                         member = tarfile.TarInfo(f"{number}.{suffix}")
                         member.size = len(data)
                         tar.addfile(member, io.BytesIO(data))
+
+    def write_masks(self, batches):
+        masks = replace(self, originals=list(map(_mask_for, self.originals)))
+        for number, path in enumerate(map(Path, self.mask_paths(batches))):
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(masks.copy(number))
 
     def write(self, batches):
         for number, path in enumerate(self.paths(batches)):

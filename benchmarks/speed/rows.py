@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from benchmarks.common import BATCH
+from benchmarks.speed.contenders import CORES
 
 OURS, BASELINE = "warmpix", "baseline"
 PEER_NAMES = {
@@ -30,11 +31,15 @@ class Work:
     batches: int  # of distinct files
     options: tuple = ()
     on_disk: bool = False
-    own_process: bool = False  # where what other work leaves in memory would count
+    own_process: bool = False  # where what other work leaves in memory would count, or `install()`
 
     def __str__(self):
         given = [self.images, f"{self.batches} batches", *(f"{k}={v}" for k, v in self.options)]
         return f"{self.contender} {self.kind}({', '.join(given + ['on disk'] * self.on_disk)})"
+
+    @property
+    def has_masks(self):
+        return ("program", "segmentation") in self.options
 
     def by(self, contender):
         return replace(self, contender=contender)
@@ -156,6 +161,33 @@ def _training():
     yield [row("shards", "WebDataset tar shards, random crops", *sides("Shards"), 8)]
 
 
+def _recorded():
+    def sides(program, workers=4, **options):
+        given = "Program", "photos", _LOADER_FILES, True
+        options |= {"program": program, "workers": workers}
+        return _work(OURS, *given, own_process=True, **options), _work(
+            "dataloader", *given, **options
+        )
+
+    def row(name, title, ours, peer, least_ratio, peer_name="torch's DataLoader"):
+        given = f"record-{name}", title, ours, peer, least_ratio
+        return [_at_least(*given, peer_name=peer_name, with_baseline=False)]
+
+    title = "Under `install()`, 4 workers each: an own Dataset, crop and flip"
+    yield row("crop", title, *sides("crop_and_flip"), 10)
+    title = "Likewise, timm's `create_loader` with RandAugment, mixup and its prefetcher"
+    yield row("timm", title, *sides("timm"), 8)
+    title = "Likewise, a class for DINO's ten crops, in batches a quarter the size"
+    yield row("dino", title, *sides("dino", share=1 / 4), 6)
+    title = "Likewise, an image and its PNG mask to 480x480, in batches an eighth the size"
+    yield row("mask", title, *sides("segmentation", share=1 / 8), 6)
+    title = "Likewise, crop and flip by OpenCV, which falls back, in batches a quarter the size"
+    yield row("fallback", title, *sides("opencv", share=1 / 4), 0.9)
+    title = "Under `install()`, crop and flip, with a worker for every core but one"
+    ours, dali = sides("crop_and_flip", max(CORES - 1, 1))[0], _folder_sides()[1]
+    yield row("wide", title, ours, dali, 1, "DALI")
+
+
 def _cold():
     add, dali = _work(OURS, "Add", "photos", 12), _work("dali", "Decode", "photos", 12)
     evicting, by_path = _work(OURS, "Add", "photos", 12, cache=4), replace(add, on_disk=True)
@@ -263,6 +295,7 @@ def groups(batch, files, entries):
         *_loaders(),
         *_clients(),
         *_training(),
+        *_recorded(),
         *_cold(),
         *_web(),
         *_hits(),

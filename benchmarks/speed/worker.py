@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from benchmarks.speed.contenders import CheckError
 
 _OPTIONAL_MODULES = (
+    "cv2",
     "nvidia",
     "nvidia.dali",
     "timm",

@@ -22,8 +22,8 @@ def write_tree(source, root, count):
 class Trainer:
     """In bfloat16 on a GPU, and channels last."""
 
-    def __init__(self, device="cuda", classes=1000):
-        model = torchvision.models.resnet18(num_classes=classes)
+    def __init__(self, device="cuda", classes=1000, model="resnet18"):
+        model = torchvision.models.get_model(model, num_classes=classes)
         self._device, self._model = device, model.to(device, memory_format=torch.channels_last)
         self._optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 

@@ -1,8 +1,4 @@
-"""torch's DataLoader with a worker for each core. It is spared the copy to the GPU.
-
-Its batches are small, so that a turn, which needs several from each worker, is short. A worker's
-time for an image does not depend on that.
-"""
+"""torch's DataLoader."""
 
 import functools
 
@@ -11,6 +7,7 @@ import torchvision
 
 from benchmarks import recipes
 from benchmarks.speed.contenders import CORES, feeds
+from benchmarks.speed.contenders.passes import Passes
 from benchmarks.speed.inputs import pillow_image
 
 
@@ -19,6 +16,12 @@ def start(device, with_torch):
 
 
 class _Loader:
+    """With a worker for each core. It is spared the copy to the GPU.
+
+    Its batches are small, so that a turn, which needs several from each worker, is short. A
+    worker's time for an image does not depend on that.
+    """
+
     def _open(self, dataset, batch, sides, cleanup, **options):
         self._batch, self.notes = batch, {"workers": CORES, "batch": batch}
         self._feed = iter(torch.utils.data.DataLoader(dataset, batch, num_workers=CORES, **options))
@@ -42,6 +45,12 @@ class Recipe(_Loader):
         folder = torchvision.datasets.ImageFolder(images.folder, transform)
         options = {"sampler": feeds.endless_sampler(folder)}
         self._open(folder, min(batch, images.batch), feeds.SIDES[recipe], cleanup, **options)
+
+
+class Program(Passes):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.warm_up()
 
 
 class Shards(_Loader):

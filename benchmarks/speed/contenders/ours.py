@@ -11,7 +11,7 @@ import random
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from PIL import Image
 import warmpix
 from benchmarks import recipes
 from benchmarks.speed.contenders import CORES, check, feeds
+from benchmarks.speed.contenders.passes import Passes
 from benchmarks.speed.inputs import pillow_image
 
 _SHORTER_SIDE = 256
@@ -416,6 +417,43 @@ class Defaults:
 
     def turn(self, seconds):
         return feeds.rate(self._feed, self._batch, self._device, seconds)
+
+
+class Program(Passes):
+    """Under `install()`, with nothing set. No earlier build has that, so this may look inside."""
+
+    def __init__(self, work, images, device, cleanup, **options):
+        import torch
+
+        from warmpix.torch import hooks, install
+
+        if device == "cpu":
+            os.environ["WARMPIX_DEVICE"] = device
+        with ExitStack() as plainly:
+            expected = Passes(work, images, device, plainly, **options).first
+        gc.collect()  # or a forked worker might free that loader's tensors, which needs CUDA
+        install()
+        super().__init__(work, images, device, cleanup, **options)
+        pairs = zip(itertools.chain(*self.first), itertools.chain(*expected), strict=True)
+        is_equal = all(a.dtype == b.dtype and torch.equal(a, b) for a, b in pairs)
+        check(is_equal, "a batch differs from torch's")
+        self._maker = hooks._finishers[id(self.loader)].maker
+        self._falls_back = options["program"] == "opencv"
+        self.warm_up()
+
+    def turn(self, seconds):
+        figures, counts = super().turn(seconds), self._maker.report.counts.as_dict()
+        self.notes |= counts
+        if self._falls_back:
+            check(counts["on_host"] == counts["images"] > 0, f"not all fell back: {counts}")
+            return figures
+        is_recorded = counts["images"] >= self.taken and not counts["on_host"]
+        check(is_recorded, f"not all of {self.taken} were recorded: {counts}")
+        if self._device == "cuda":  # on the host, the default engine has a cache
+            stats = self._maker.caller.engine.stats()
+            self.notes["decoders"] = stats["decodes_by_decoder"]
+            check(stats["decodes"] >= 0.9 * self.taken, f"{stats['decodes']} files were decoded")
+        return figures
 
 
 def _resident_bytes():
