@@ -2,7 +2,7 @@
 
 #include "native.h"
 
-enum { FIRST = 0, LAST = 1, NONE = -1, BINS = 1024, SAMPLES = 8 };
+enum { FIRST = 0, LAST = 1, NONE = -1, SAMPLES = 8 };
 
 typedef struct {
   int32_t left, right;   /* its neighbours in the blob; left is NONE once it is taken out */
@@ -49,11 +49,11 @@ static void unlink_hole(const Blob *blob, i64 slot) {
   if (node.after != NONE) blob->nodes[node.after].before = node.before;
 }
 
-static i64 find_hole(const Blob *blob, i64 size) {
+static i64 find_hole(const Blob *blob, i64 size, i64 free_bytes) {
   int bin = bin_of(size);
   for (i64 slot = blob->bins[bin], n = 0; slot != NONE && n < SAMPLES; slot = blob->nodes[slot].after, ++n)
     if (hole_after(blob, slot) >= size) return slot;
-  while (++bin < BINS)
+  for (const int last = bin_of(free_bytes); ++bin <= last;)
     if (blob->bins[bin] != NONE) return blob->bins[bin];
   return NONE;
 }
@@ -101,7 +101,7 @@ FUNCTION(regions_fit) {
   Fitting *state = a.arrays[9].buf;
   for (i64 i = 0; i < a.arrays[5].len / 8; ++i) {
     const i64 size = blob.sizes[slots[i]];
-    i64 hole = find_hole(&blob, size);
+    i64 hole = find_hole(&blob, size, state->free_bytes);
     while (hole == NONE && state->tried < a.arrays[6].len / 8) {
       const i64 victim = candidates[state->tried++];
       const Node beside = blob.nodes[victim];

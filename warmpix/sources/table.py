@@ -137,7 +137,7 @@ class SourceTable:
                 self._statuses = np.zeros((len(self), STATUS_WORDS), np.int64)
             self._statuses[paths] = statuses
         known, keys = self._paths.recall(statuses[:, :SIGNATURE_WORDS].copy())
-        self.keys[paths[known]] = keys
+        self.keys[slice(None) if len(known) == len(self) else paths[known]] = keys
         if not (failures or self._vetted):
             return rows
         return np.setdiff1d(rows, paths[self.note_failures(paths, statuses)])
@@ -193,7 +193,9 @@ class SourceTable:
             signatures = self._statuses.take(rows, 0)[:, :SIGNATURE_WORDS]
             settled = disk.are_settled(signatures, self._statted_at)
             settled &= signatures[:, 0] != 0  # a buffer has no signature
-            self._paths.remember(signatures[settled], keys[settled])
+            if np.count_nonzero(settled) < len(keys):
+                signatures, keys = signatures[settled], keys[settled]
+            self._paths.remember(signatures, keys)
 
     def without_key(self, rows: Ints) -> Ints:
         return rows[~self.keys[rows].any(axis=1)]

@@ -180,7 +180,7 @@ def _changed(folder: Any, target: Any) -> Any:
 def _collated(targets: list[Any]) -> Any:
     """As `default_collate`, which takes long over a list of numbers."""
     if set(map(type, targets)) == {int}:
-        return torch.tensor(np.array(targets, np.int64))
+        return torch.as_tensor(np.array(targets, np.int64))
     return default_collate(targets)
 
 
