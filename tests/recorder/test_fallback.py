@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import io
+import os
 import pickle
 import random
 import struct
@@ -235,6 +236,17 @@ def test_nothing_is_replaced_afterwards_or_lazy_on_other_threads():
     assert type(made[0]) is torch.Tensor
     for now, then in zip(members(), before, strict=True):
         assert [name for name in then if now[name] is not then[name]] == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_does_not_inherit_another_threads_scope():
+    recorder, real = Recorder(), np.array
+    with ThreadPoolExecutor(1) as other:
+        other.submit(recorder.__enter__).result()
+        if not (child := os.fork()):
+            os._exit(np.array is not real)
+        other.submit(recorder.__exit__).result()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_images_outlive_a_loader_within_a_data_set():

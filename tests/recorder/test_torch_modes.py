@@ -91,7 +91,12 @@ def test_a_model_that_a_data_set_builds(cpu):
     both_ways(cpu, make)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 ODD = {
+    "a subclass": lambda: (floats().as_subclass(Tagged) + 1)[1:].flip(2),
     "a level that the image lacks": lambda: 255 // F.pil_to_tensor(opened().point([7] * 768)),
     "images as channels": lambda: F.normalize(
         torch.stack([F.to_tensor(opened(0, "L"))[0]] * 3), [0.1, 0.2, 0.3], [1, 2, 3]

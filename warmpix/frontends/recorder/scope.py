@@ -111,7 +111,12 @@ class _Patches:
         self.wanted: list[tuple[Any, Any, Callable[[Any], Any]]] = []
         self._made: list[tuple[Any, Any, Any, Any]] = []
         self._scopes, self.lock = 0, threading.RLock()
-        os.register_at_fork(after_in_child=lambda: setattr(self, "lock", threading.RLock()))
+        os.register_at_fork(after_in_child=self._forget_other_threads)
+
+    def _forget_other_threads(self) -> None:
+        """A fork may catch one of them with only some of the replacements made."""
+        self._scopes, self.lock = len(thread.outer) + 1, threading.RLock()
+        self.remove_scope()
 
     def add_scope(self) -> None:
         with self.lock:

@@ -230,7 +230,7 @@ def by_table(op: Any, args: list[Any], kwargs: Any, operands: list[Seen]) -> lis
                 _tables.clear()
             try:
                 table = _tables[key] = _run_on_tables(op, args, kwargs, axes, tables)
-            except Exception as error:  # perhaps only at a level that the image lacks
+            except (RuntimeError, IndexError) as error:  # perhaps at a level that the image lacks
                 if is_from_handler(error):
                     raise
                 return None

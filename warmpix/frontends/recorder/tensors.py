@@ -148,9 +148,10 @@ def _lazy_class(kind: Any) -> Any:
     """Makes a class whose tensors are lazy, and otherwise behave as `kind`, such as a tv_tensor."""
     if kind is torch.Tensor:
         return LazyTensor
-    function = inspect.getattr_static(kind, "__torch_function__")
-    members = {"plain_class": kind, "__torch_function__": function}
-    return _LikeItsPlainClass(kind.__name__, (kind, LazyTensor), members)
+    made: Any = _LikeItsPlainClass(kind.__name__, (kind, LazyTensor), {"plain_class": kind})
+    # Not among its members, where torch would disable the default one, which keeps the class.
+    made.__torch_function__ = inspect.getattr_static(kind, "__torch_function__")
+    return made
 
 
 def attributes_of(tensor: LazyTensor) -> dict[str, Any]:
