@@ -60,18 +60,18 @@ def _verb(verbs: dict[str, Any], modes: Any = _BYTES) -> Callable[[Any], Any]:
     return declare
 
 
-def _whole(numbers: Any) -> tuple[int, ...]:
-    whole = tuple(map(operator.index, numbers))
-    if max(map(abs, whole)) > _FARTHEST:
+def _ints(numbers: Any) -> tuple[int, ...]:
+    ints = tuple(map(operator.index, numbers))
+    if max(map(abs, ints)) > _FARTHEST:
         raise ValueError
-    return whole
+    return ints
 
 
-def _real(numbers: Any) -> tuple[float, ...]:
-    real = tuple([math.ldexp(number, 0) for number in numbers])  # `float` would take text
-    if not sum(map(abs, real)) < _FARTHEST:
+def _floats(numbers: Any) -> tuple[float, ...]:
+    floats = tuple([math.ldexp(number, 0) for number in numbers])  # `float` would take text
+    if not sum(map(abs, floats)) < _FARTHEST:
         raise ValueError
-    return real
+    return floats
 
 
 def _may_resample(node: Node, filter: int) -> bool:
@@ -95,7 +95,7 @@ def all_levels(palette: Any) -> Any:
 
 
 def new(mode: str, size: Any, given: Any = 0) -> Node | None:
-    width, height = size = _whole(size)
+    width, height = size = _ints(size)
     if not (fits(height, width) and (mode in _BYTES or mode in _STRAIGHT)):
         return None
     pixel = _pixel(mode, given)
@@ -110,7 +110,7 @@ def blend(base: Node, node: Node, factor: Any) -> Node | None:
         or (base.mode, base.size) != (node.mode, node.size)
     ):
         return None
-    (factor,) = _real([factor])
+    (factor,) = _floats([factor])
     picture = pictures.blended(base.picture, node.picture, factor)
     return Node(node.mode, picture, of_module, "blend", base, node, factor)
 
@@ -129,7 +129,7 @@ def copy(node: Node) -> Node:
 
 @_verb(MAKING)
 def crop(node: Node, box: Any) -> Node | None:
-    left, top, right, bottom = box = _whole(box)
+    left, top, right, bottom = box = _ints(box)
     if not fits(*(size := (bottom - top, right - left))):
         return None
     return Node(node.mode, pictures.cropped(node.picture, top, left, size), "crop", node, box)
@@ -137,7 +137,7 @@ def crop(node: Node, box: Any) -> Node | None:
 
 @_verb(MAKING, {**_BYTES, **_STRAIGHT})
 def resize(node: Node, size: Any, filter: Any, box: Any) -> Node | None:
-    (width, height), (left, top, right, bottom) = size, box = _whole(size), _real(box)
+    (width, height), (left, top, right, bottom) = size, box = _ints(size), _floats(box)
     is_inside = 0 <= left < right <= node.size[0] and 0 <= top < bottom <= node.size[1]
     if not (is_inside and fits(height, width) and _may_resample(node, filter)):
         return None
@@ -152,7 +152,7 @@ def resize(node: Node, size: Any, filter: Any, box: Any) -> Node | None:
 
 @_verb(MAKING, {**_BYTES, **_STRAIGHT})
 def reduce(node: Node, factors: Any, box: Any) -> Node | None:
-    (across, down), (left, top, right, bottom) = factors, box = _whole(factors), _whole(box)
+    (across, down), (left, top, right, bottom) = factors, box = _ints(factors), _ints(box)
     is_inside = 0 <= left < right <= node.size[0] and 0 <= top < bottom <= node.size[1]
     if not (is_inside and 0 < min(factors) <= max(factors) <= 256 and _may_resample(node, 1)):
         return None
@@ -208,7 +208,7 @@ def point(node: Node, levels: Any, mode: str | None) -> Node | None:
     try:
         joined = bytes(levels)
     except ValueError:
-        joined = bytes(min(max(level, 0), 255) for level in _whole(levels))
+        joined = bytes(min(max(level, 0), 255) for level in _ints(levels))
     tables = [joined[at : at + 256] for at in range(0, len(joined), 256)]
     picture = looked_up(node.picture, range(channels), tables)
     return Node(node.mode, picture, "point", node, joined, mode)
@@ -223,7 +223,7 @@ def getband(node: Node, band: int) -> Node | None:
 
 @_verb(MAKING, _BYTES.keys() - {"P"})
 def filter(node: Node, size: Any, divisor: Any, offset: Any, weights: Any) -> Node | None:
-    size, weights, (divisor, offset) = _whole(size), _real(weights), _real([divisor, offset])
+    size, weights, (divisor, offset) = _ints(size), _floats(weights), _floats([divisor, offset])
     if size not in ((3, 3), (5, 5)) or len(weights) != size[0] ** 2 or not divisor:
         return None
     picture = pictures.convolved(node.picture, weights, divisor, offset)
@@ -231,7 +231,7 @@ def filter(node: Node, size: Any, divisor: Any, offset: Any, weights: Any) -> No
 
 
 def _blurred(node: Node, name: str, radii: Any, values_of: Callable[..., Any]) -> Node | None:
-    if min(radii := _real(radii)) < 0 or (values := values_of(*radii)) is None:
+    if min(radii := _floats(radii)) < 0 or (values := values_of(*radii)) is None:
         return None
     return Node(node.mode, node.picture.then(blur.pillow_blur, *values), name, node, radii)
 
@@ -258,7 +258,7 @@ def transform(
         Image.Transform.AFFINE: (warp.warp, 6),
         Image.Transform.PERSPECTIVE: (warp.perspective, 8),
     }
-    (op, count), matrix, base = ops[method], _real(matrix), canvas.picture
+    (op, count), matrix, base = ops[method], _floats(matrix), canvas.picture
     is_plain = base.op == "colour" and not (clears and base.fill) and box == (0, 0, *canvas.size)
     if not (is_plain and len(matrix) == count and node.mode == canvas.mode):
         return None
@@ -272,7 +272,7 @@ def transform(
 
 @_verb(WRITING)
 def paste(canvas: Node, what: Any, box: Any, mask: Node | None = None) -> Node | None:
-    left, top, right, bottom = box = _whole(box)
+    left, top, right, bottom = box = _ints(box)
     size, channels, masking = (bottom - top, right - left), canvas.picture.channels, None
     if not fits(*size):
         return None
