@@ -67,6 +67,20 @@ def test_later_tasks_are_on_the_gpu_before_the_first_has_ended(kernels, tasks):
     assert misses == [2, 3, 4, 4]
 
 
+@pytest.mark.parametrize(("groups", "wanted"), [(2, [2]), (4, [1, 1, 2])])
+def test_a_tasks_last_two_groups_are_one_chunk(tasks, monkeypatch, groups, wanted):
+    monkeypatch.setattr("warmpix.engine.resolution._GROUP_BYTES", len(LARGE))
+    files, sizes = [jpeg(seed) + LARGE for seed in range(groups)], []
+
+    class Noting(ReadTask):
+        def take(self, chunk):
+            sizes.append(len(chunk.rows))
+            super().take(chunk)
+
+    check(read(tasks, files, Noting), files)
+    assert sizes == wanted
+
+
 @pytest.mark.parametrize("slow", [unfinished(0), jpeg(0, progressive=True)], ids=["pillow", "gpu"])
 def test_a_slow_file_holds_up_only_its_own_task(tasks, held, slow):
     first, later = read(tasks, [slow, jpeg(1)]), [[jpeg(seed)] for seed in range(1, 8)]

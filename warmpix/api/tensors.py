@@ -434,7 +434,8 @@ class Batch(Tensor):
     @property
     def indices(self) -> list[int]:
         """For each row, the place of its source."""
-        return [index for index, result in enumerate(self.results) if result.error is None]
+        errors = self.errors
+        return [index for index in range(len(self._keys)) if index not in errors]
 
     @property
     def errors(self) -> dict[int, WarmpixError]:

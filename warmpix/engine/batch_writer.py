@@ -79,8 +79,8 @@ class BatchWriter:
         self._transform, self._program = spec.transform, Program(spec.transform, spec.items)
         self._count, self._sources = spec.items.count, spec.items.count // spec.views
         self._share = spec.share or Share(range(self._sources), self._sources)
-        ends = itertools.accumulate(spec.parts or [self._sources], initial=0)
-        self._parts = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        ends = [0, *itertools.accumulate(spec.parts or [self._sources])]
+        self._parts = list(map(slice, ends, ends[1:]))
         self._limit = WorkLimit(runtime.settings.max_work, max(spec.parts or [self._share.whole]))
         self._admit_work, self._admit_output = AdmitPeak(spec.admit), AdmitPeak(spec.admit)
         self._depth, self._unseen = spec.transform.depth_for(channels), self._sources
@@ -96,8 +96,9 @@ class BatchWriter:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with self._scope:
-            self._heads_memory.close()
+        if self._heads_bytes:
+            self._scope.push(self._heads_memory)
+        self._scope.close()
 
     def transform(self, rows: Ints, layouts: Ints) -> None:
         """Queues the making of these sources' outputs, from images that are valid on the stream."""
@@ -217,8 +218,7 @@ class BatchWriter:
 
     def take_batches(self) -> list[Batch]:
         """Completes the output, and returns a Batch for each part of each view."""
-        outcomes, sources = self._outcomes, np.arange(self._sources)
-        kept = [sources[part] for part in self._parts]
+        outcomes, kept = self._outcomes, [np.arange(part.start, part.stop) for part in self._parts]
         if outcomes.failures:  # perhaps in another writer
             kept = [np.setdiff1d(own, list(outcomes.failures)) for own in kept]
         parts = list(zip(self._parts, kept, self._finish(kept), strict=True))
@@ -256,7 +256,8 @@ class _RowWriter(BatchWriter):
         for part in self._parts * self._spec.views:
             start = self._open((rows := part.stop - part.start, *shape))
             addresses.append(np.arange(start, start + rows * self._row_bytes, self._row_bytes))
-        self._addresses, self._size = np.concatenate(addresses), size
+        self._addresses = np.concatenate(addresses) if len(addresses) > 1 else addresses[0]
+        self._size = size
 
     def _write(self, outputs: Ints, table: OpTable) -> None:
         if len(rows := table.kept()):

@@ -69,7 +69,7 @@ class Outcomes:
     def decoded_by(self, decoder: str) -> bool:
         """Whether that decoder made any of the images, in this call or before they were cached."""
         code = DECODERS.index(decoder)
-        return any(code in layouts[:, DECODER] for _, layouts, _ in self._successes)
+        return any(code in layouts[:, DECODER].tolist() for _, layouts, _ in self._successes)
 
     def results(self, part: slice = slice(None)) -> list[Result]:
         count = len(self.keys)
