@@ -204,6 +204,21 @@ def test_later_changes_to_a_file_or_an_argument_change_nothing(cpu, tmp_path):
     assert not both_ways(cpu, make)[1].on_host
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
+def test_an_image_shows_changes_to_its_array_where_pillows_does(cpu, mode):
+    def make():
+        array = np.array(opened(0, mode))
+        image, own = Image.fromarray(array), Image.fromarray(array)
+        own.paste("red", (0, 0, 9, 9))
+        before = to_tensor(image)
+        array += 1
+        between = to_tensor(image)
+        array[:5] = 0
+        return before, between, to_tensor(image), to_tensor(own)
+
+    both_ways(cpu, make)
+
+
 def test_images_and_tensors_that_are_kept(cpu):
     recorder, expected = Recorder(), opened()
     with recorder:

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from warmpix.frontends.recorder.nodes import CHANNELS, Node, image_of, of_bytes,
 from warmpix.frontends.recorder.pictures import fits
 from warmpix.frontends.recorder.scope import caller, replaces, thread
 from warmpix.frontends.recorder.stacks import CHANNEL, COLUMN, ROW
-from warmpix.frontends.recorder.tape import Ref, mapped, play
+from warmpix.frontends.recorder.tape import Ref, Storage, mapped, play
 from warmpix.frontends.recorder.tensors import LazyTensor
 
 _NAMES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
@@ -236,6 +237,18 @@ def _of_copy(mode: str, copy: Ref) -> Any:
     return of_bytes(mode, copy.shape[1::-1], copy.real().contiguous().numpy())
 
 
+def _share(image: Image.Image, tensor: LazyTensor) -> None:
+    """Has an image show later changes to its array until it is changed itself, as Pillow's does."""
+    reference, form, image.readonly = weakref.ref(image), tensor.form, 1
+
+    def map_memory(storage: Storage) -> None:
+        if (alive := reference()) is not None and alive.readonly:
+            array = tensors.lazy(storage, form).real_view("Image.fromarray").numpy()
+            alive.im = Image.frombuffer(alive.mode, alive.size, array, "raw", alive.mode, 0, 1).im
+
+    tensor.memory.watchers += (map_memory,)
+
+
 @replaces(Image, "frombuffer")
 def _from_buffer(real: Any, mode: str, size: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
     if type(data) is not LazyArray:
@@ -245,6 +258,9 @@ def _from_buffer(real: Any, mode: str, size: Any, data: Any, *args: Any, **kwarg
         (picture,) = seen.stack.baked().pictures
         if picture.channels == CHANNELS.get(mode):
             node = Node(mode, picture, _of_copy, mode, data.tensor.clone().ref())
-            return image_of(images.Core(node))
+            image = image_of(images.Core(node))
+            if mode in ("L", "RGBA") and data.tensor.is_contiguous():
+                _share(image, data.tensor)
+            return image
     array = _real(data, "Image.fromarray")
     return real(mode, size, array if array.flags.c_contiguous else array.tobytes(), *args, **kwargs)

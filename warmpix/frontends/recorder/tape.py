@@ -148,15 +148,17 @@ class Storage:
     stack: the pictures that it holds, if that is all.
     is_image: whether it comes from an image, rather than being a canvas that may get one.
     is_exposed: whether real tensors or arrays share it, so that it may change unseen.
+    watchers: functions that are given it once, when it has been written to or exposed.
     """
 
-    __slots__ = ("_readers", "cell", "is_exposed", "is_image", "stack", "writer")
+    __slots__ = ("_readers", "cell", "is_exposed", "is_image", "stack", "watchers", "writer")
 
     def __init__(self, cell: Cell, is_image: bool) -> None:
         self.cell, self.is_image, self.is_exposed = cell, is_image, False
         self._readers: list[weakref.ref[Call]] = []
         self.writer: Call | None = None
         self.stack: Any = None
+        self.watchers: tuple[Callable[[Storage], None], ...] = ()
 
     @property
     def is_lazy(self) -> bool:
@@ -175,3 +177,6 @@ class Storage:
         """Notes a recorded write, or with None, one that is made on the host."""
         self.writer, self._readers = call, []
         self.stack = call and call.stack
+        watchers, self.watchers = self.watchers, ()
+        for watcher in watchers:
+            watcher(self)
