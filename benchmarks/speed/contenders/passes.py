@@ -38,11 +38,11 @@ class Passes:
         self._workers, self._waves = workers, _LEAST_WAVES
         self._order = itertools.cycle(random.Random(0).sample(range(len(files)), len(files)))
         self.notes, self.taken = {"workers": workers, "batch": self.batch}, 0
-        random.seed(0)  # for the erasing in timm's prefetcher
-        torch.manual_seed(0)
         self._feed = getattr(programs, program)(files * _REPEATS, self.batch, workers, device)
         self.loader = getattr(self._feed, "loader", self._feed)  # within timm's prefetcher
         cleanup.callback(vars(self).clear)  # which ends the workers
+        random.seed(0)  # for the erasing in timm's prefetcher
+        torch.manual_seed(0)
         self.first = [[tensor.cpu() for tensor in batch] for batch in self._pass(2)]
         check(all(batch[0].std() > 0 for batch in self.first), "a batch is blank")
 
