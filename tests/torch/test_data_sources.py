@@ -1,4 +1,4 @@
-"""The recipes of docs/training.md."""
+"""The recipes of docs/deferred.md."""
 
 import random
 
