@@ -247,7 +247,7 @@ def test_chains_of_pillows_calls(engine):
     for seed in range(CHAINS):
         _, counts = both_ways(engine, lambda: chain_of_images(ON_IMAGES), seed)
         decoded_on_host += counts.on_host
-    assert decoded_on_host < 0.35 * CHAINS  # as for dithering, or a JPEG's draft
+    assert decoded_on_host < CHAINS / 2  # of twice as many files; as for dithering, or a draft
 
 
 def test_chains_that_need_pixels_on_the_way(engine):

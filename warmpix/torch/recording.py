@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import get_worker_info
 
 from warmpix.core.segments import Segment
-from warmpix.frontends.recorder import arrays, images, scope, shortcuts, steps, tensors  # noqa: F401
+from warmpix.frontends.recorder import arrays, dispatch, images, scope, shortcuts, steps, tensors  # noqa: F401
 from warmpix.frontends.recorder.lowering import Program, lowered
 from warmpix.frontends.recorder.scope import Counts as Counts
 from warmpix.frontends.recorder.tape import Ref, pending
