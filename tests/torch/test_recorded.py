@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import random
+import signal
 import threading
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 import warmpix
+from tests.support.alarms import Rang, handling, ring
 from tests.support.datasets import (
     FILES,
     FIXED,
@@ -35,6 +37,7 @@ from tests.support.own_data import (
     opened,
     own,
 )
+from warmpix.frontends.recorder import scope
 from warmpix.torch import DataLoader, defer
 
 data = torch.utils.data
@@ -260,6 +263,23 @@ def test_nothing_is_replaced_outside_the_data_sets_calls_or_for_other_threads(cp
         kinds.add(type(images))
     assert kinds == {torch.Tensor}
     assert loader.report()["images"] == 14
+
+
+@pytest.mark.parametrize("is_leaving", [False, True])
+def test_a_signal_while_pillow_is_being_replaced_leaves_it_as_it_was(cpu, monkeypatch, is_leaving):
+    fetched, members, set_member = [], dict(vars(Image.Image)), scope._set_member
+
+    def interrupted(*given):
+        set_member(*given)
+        if bool(fetched) == is_leaving:
+            signal.raise_signal(signal.SIGUSR1)
+
+    loader = DataLoader(Pairs(fixed, target=fetched.append), collate_fn=list, engine=cpu)
+    monkeypatch.setattr(scope, "_set_member", interrupted)
+    with handling(signal.SIGUSR1, ring), pytest.raises(Rang):
+        next(iter(loader))
+    assert vars(Image.Image) == members
+    assert type(fixed(FILES[0])) is torch.Tensor
 
 
 def test_the_collate_fn_that_it_shows_passes_for_the_users(cpu):

@@ -5,13 +5,14 @@ import os
 import threading
 import zlib
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
+from warmpix.core.interrupts import Deferred
 from warmpix.sources.keys import Key
 from warmpix.torch.checking import PlainRuns
 from warmpix.torch.collating import CollatedJob, copied_samples, placeholders_in
@@ -65,14 +66,27 @@ class Collator:
     has_workers: bool = False
 
     def in_scope(self, code: Callable[[], Any]) -> Any:
-        """Runs the user's code, under the recorder."""
-        was_fetching = getattr(_thread, "is_fetching", False)
+        """Runs the user's code, under the recorder. Signal handlers run in it as they would."""
+        was_fetching, scope = getattr(_thread, "is_fetching", False), ExitStack()
+
+        def leave() -> None:
+            _thread.is_fetching = was_fetching
+            if self.recorder is not None:
+                with Deferred():
+                    scope.close()
+
         try:
             _thread.is_fetching = True
-            with self.recorder or nullcontext():
-                return code()
+            if self.recorder is not None:
+                with Deferred():  # or a handler could leave Pillow half replaced
+                    scope.enter_context(self.recorder)
+            return code()
         finally:
-            _thread.is_fetching = was_fetching
+            try:
+                leave()
+            except BaseException:  # a signal handler's
+                leave()
+                raise
 
     def __call__(self, fetch: Callable[[], Any], with_digest: bool = False) -> Job:
         """Makes a job of the samples that `fetch` gives."""
@@ -105,7 +119,8 @@ class Collator:
         is_away = is_cut_off() and not self.has_workers
         batch, samples = self.in_scope(functools.partial(self._collated, fetch))
         if self.recorder is not None and not (samples or placeholders_in(batch)):
-            job: Job = RecordedJob(recording := self.recorder.pack(batch, on_host=is_away))
+            with Deferred():
+                job: Job = RecordedJob(recording := self.recorder.pack(batch, on_host=is_away))
             job.digest = recording.file_bytes
             return job
         if self.recorder is not None and self.recorder.is_on:

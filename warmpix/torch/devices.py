@@ -6,6 +6,7 @@ import os
 
 import torch
 
+from warmpix.core.interrupts import Deferred
 from warmpix.settings import EngineSettings
 
 
@@ -20,7 +21,8 @@ class ProgramsDevice:
 
     @functools.cached_property
     def _chosen(self) -> str:
-        return EngineSettings.load().device
+        with Deferred():  # pydantic would wrap a signal handler's exception
+            return EngineSettings.load().device
 
     @functools.cached_property
     def _has_model(self) -> bool:
