@@ -247,7 +247,7 @@ def test_a_pass_follows_the_program_to_another_device(monkeypatch, open_engine):
     engines = {name: open_engine("cpu") for name in ("first", "second")}
     names = itertools.chain(["first"] * 2, itertools.repeat("second"))
     monkeypatch.setattr(default_engines, "_shared", {})
-    monkeypatch.setattr(default_engines, "_open", lambda name, **_: (engines[name], False))
+    monkeypatch.setattr(default_engines, "_open", lambda name, *_, **__: (engines[name], False))
     monkeypatch.setattr(devices.ProgramsDevice, "now", lambda self: next(names))
     install()
     for images, labels in data.DataLoader(Pairs(fixed), 2):
