@@ -113,7 +113,7 @@ def test_the_views_functions(compared, monkeypatch, pass_rule):
             edges = np.sort(rng.random((200, 2, 2)), axis=1) * planned["axes"]["box"][:, None]
             views.set_regions(planned, edges.reshape(-1, 4))
             views.lay_out(planned)
-    assert compared == {"plan_views", "schedule_views", "draw_boxes", "fill_uniform", "fill_words"}
+    assert compared == {"plan_views", "schedule_views", "draw_boxes", "fill_words"}
 
 
 @pytest.mark.parametrize(("count", "items"), [(0, 5), (5, 0), (1, 1), (40, 300)])
@@ -121,7 +121,7 @@ def test_uniform_numbers(compared, count, items):
     words = np.random.default_rng(0).integers(1 << 64, size=(items, 2), dtype=np.uint64)
     assert seeds.uniform(words[:, 0], count).shape == (count, items)
     assert seeds.words_from(words[:, 1], count, skipped=3).shape == (count, items)
-    assert compared == {"fill_uniform", "fill_words"}
+    assert compared == {"fill_words"}
 
 
 def test_keys_from_text(compared):

@@ -176,7 +176,7 @@ def test_a_slow_program_has_no_more_made_ahead_than_it_asks_for(paths, kernels):
     batches = iter(ImageLoader(files, kernels, 1, SMALL, prefetch=2))
     for taken in range(1, 20):
         next(batches)
-        wait_until(lambda: all(step.outputs[0].call.done() for step in batches._steps))
+        wait_until(lambda: all(step.promised[0].call.done() for step in batches._steps))
         assert kernels.stats()["misses"] <= taken + (2 if taken > 8 else 6)
 
 

@@ -32,16 +32,9 @@ def words_from(seeds: Words, count: int, skipped: int = 0) -> Words:
     return words
 
 
-@has_native
-def fill_uniform(numbers: NDArray[np.float64], seeds: Words) -> None:
-    numbers[:] = (words_from(seeds, len(numbers)) >> np.uint64(11)).view(np.int64) * 2.0**-53
-
-
 def uniform(seeds: Words, count: int) -> NDArray[np.float64]:
     """As `words_from`, but numbers in [0, 1)."""
-    numbers = np.empty((count, len(seeds)))
-    fill_uniform(numbers, np.ascontiguousarray(seeds, np.uint64))
-    return numbers
+    return np.asarray((words_from(seeds, count) >> np.uint64(11)).view(np.int64) * 2.0**-53, float)
 
 
 def check_seeds(given: Any, count: int) -> Words:

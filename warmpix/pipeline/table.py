@@ -53,11 +53,6 @@ class Erasures(NamedTuple):
 Entry: TypeAlias = PixelOps | Resizes
 
 
-def _longest(sides: Ints) -> int:
-    flat = sides.ravel()
-    return flat.item(flat.argmax())  # `max` takes far longer to start
-
-
 class OpTable:
     """`rows` in its methods are in rising order, and not empty.
 
@@ -69,7 +64,7 @@ class OpTable:
         self.images, self.rows = images, np.arange(len(images))
         self._latest = images.copy()
         self.sides, self.modes = self._latest[:, SIDES], self._latest[:, MODE]  # after all so far
-        self.longest = _longest(self.sides)  # of any image on the way
+        self.longest = int(self.sides.max())  # of any image on the way
         self._max_pixels = max_pixels
         self.entries: list[Entry] = []
         self.erasures: list[Erasures] = []
@@ -102,7 +97,7 @@ class OpTable:
         if size is not None:
             self.sides[rows] = size
             results = self.sides.take(rows, 0)
-            self.longest = max(self.longest, longest := _longest(results))
+            self.longest = max(self.longest, longest := int(results.max()))
             if longest > math.isqrt(self._max_pixels):
                 for at in (results.prod(axis=1, dtype=float) > self._max_pixels).nonzero()[0]:
                     height, width = results[at].tolist()

@@ -142,18 +142,7 @@ FUNCTION(fill_words) {
   return finish_call(&a, 0);
 }
 
-FUNCTION(fill_uniform) {
-  Arguments a;
-  (void)module;
-  if (!read_arguments(&a, "aa", args, count)) return NULL;
-  double *numbers = a.arrays[0].buf, *const end = numbers + a.arrays[0].len / 8;
-  const u64 *seeds = a.arrays[1].buf;
-  for (u64 n = 0; numbers < end; ++n)
-    for (i64 i = 0; i < a.arrays[1].len / 8; ++i) *numbers++ = uniform(seeds[i], n);
-  return finish_call(&a, 0);
-}
-
 static PyMethodDef functions[] = {ENTRY(plan_views), ENTRY(schedule_views), ENTRY(draw_boxes),
-                                  ENTRY(fill_words), ENTRY(fill_uniform), {0}};
+                                  ENTRY(fill_words), {0}};
 
 int add_views(PyObject *module) { return PyModule_AddFunctions(module, functions); }
