@@ -30,8 +30,8 @@ TEMPLATE = (
 )
 
 
-def gemma():
-    return build("Gemma3", size={"height": 24, "width": 32}, do_convert_rgb=True)
+def unread():
+    return build("Llava", size={"shortest_edge": 24}, crop_size={"height": 24, "width": 20})
 
 
 def tiling(backend="torchvision"):
@@ -39,7 +39,7 @@ def tiling(backend="torchvision"):
     return build("Idefics3", backend, **sizes)
 
 
-def llava():
+def small_tokenizer():
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = {word: at for at, word in enumerate(["?", "<pad>", "<image>", "what", "is", "this"])}
@@ -47,14 +47,23 @@ def llava():
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>")
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    images = build("CLIP", size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
-    return transformers.LlavaProcessor(images, tokenizer, patch_size=16, chat_template=TEMPLATE)
+    return tokenizer
+
+
+def clip():
+    return build("CLIP", size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+
+
+def llava():
+    return transformers.LlavaProcessor(
+        clip(), small_tokenizer(), patch_size=16, chat_template=TEMPLATE
+    )
 
 
 def test_files_of_every_mode_and_kind(engine, tmp_path):
     (path := tmp_path / "a.jpg").write_bytes(MADE[4])
     others = [save(picture(1, 40, 30), "WEBP"), save(picture(2, 40, 30).convert("CMYK"))]
-    for reference in (gemma(), build("Sam2", size={"height": 16, "width": 16}), tiling("pil")):
+    for reference in (unread(), build("Sam2", size={"height": 16, "width": 16}), tiling("pil")):
         expected = expected_of(reference, [*MADE, *others, *[MADE[4]] * 4])
         kinds = [path, str(path), io.BytesIO(MADE[4]), {"bytes": MADE[4], "path": None}]
         got = Processor(reference, engine)(iter([*MADE, *others, *kinds]))
@@ -62,7 +71,7 @@ def test_files_of_every_mode_and_kind(engine, tmp_path):
 
 
 def test_images_that_are_opened_loaded_or_arrays(engine):
-    reference, large = gemma(), picture(0, 200, 150)
+    reference, large = unread(), picture(0, 200, 150)
     processor, lazy = Processor(reference, engine), Image.open(io.BytesIO(MADE[4]))
     array = np.array(large)
     others = [large, opened(MADE[7]), array, torch.from_numpy(array).permute(2, 0, 1)]
@@ -84,8 +93,8 @@ def test_nested_lists_and_keywords_for_one_call(engine):
 
 @pytest.mark.parametrize("kind", [None, "np"])
 def test_other_kinds_of_result(engine, kind):
-    expected = expected_of(gemma(), MADE[:2], return_tensors=kind)
-    got = Processor(gemma(), engine).preprocess(MADE[:2], return_tensors=kind)
+    expected = expected_of(unread(), MADE[:2], return_tensors=kind)
+    got = Processor(unread(), engine).preprocess(MADE[:2], return_tensors=kind)
     assert_same_inputs(got, expected, engine.device)
 
 
@@ -97,16 +106,16 @@ def test_masks_given_by_place(engine):
 
 
 def test_dtype_exif_and_background(engine):
-    got = Processor(gemma(), engine, dtype=torch.bfloat16)(MADE[:2])
-    assert_same_inputs(got, expected_of(gemma(), MADE[:2]).to(torch.bfloat16), engine.device)
+    got = Processor(unread(), engine, dtype=torch.bfloat16)(MADE[:2])
+    assert_same_inputs(got, expected_of(unread(), MADE[:2]).to(torch.bfloat16), engine.device)
     red = Image.new("RGBA", opened(MADE[7]).size, "red")
     for data, options, image in [
         (MADE[4], {"exif": False}, Image.open(io.BytesIO(MADE[4]))),
         (MADE[7], {"background": None}, opened(MADE[7]).convert("RGB")),
         (MADE[7], {"background": (255, 0, 0)}, Image.alpha_composite(red, opened(MADE[7]))),
     ]:
-        got = Processor(gemma(), engine)(data, **options)
-        assert_same_inputs(got, gemma()(image, return_tensors="pt"), engine.device)
+        got = Processor(unread(), engine)(data, **options)
+        assert_same_inputs(got, unread()(image, return_tensors="pt"), engine.device)
 
 
 def test_bad_files_are_named(open_engine, tmp_path):
@@ -120,7 +129,7 @@ def test_bad_files_are_named(open_engine, tmp_path):
         (engine.add([MADE[0]])[0].key, warmpix.InvalidArgumentError),
     ]:
         with pytest.raises(error, match="source 1"):
-            Processor(gemma(), engine)([MADE[0], source])
+            Processor(unread(), engine)([MADE[0], source])
 
 
 def test_a_whole_processor(engine):
@@ -134,7 +143,7 @@ def test_a_whole_processor(engine):
 
 
 def test_a_chat_template(engine, tmp_path):
-    (path := tmp_path / "a.jpg").write_bytes(MADE[4])
+    (path := tmp_path / "a.jpg").write_bytes(MADE[1])
     url = "data:image/png;base64," + base64.b64encode(MADE[7]).decode()
 
     def chat(*images):
@@ -143,10 +152,10 @@ def test_a_chat_template(engine, tmp_path):
 
     reference, more = llava(), {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
     processor, texts = Processor(reference, engine), [("path", str(path)), ("url", url)]
-    expected = reference.apply_chat_template(chat(*texts, ("image", opened(MADE[0]))), **more)
-    given = chat(*texts, ("image", MADE[0]))
+    expected = reference.apply_chat_template(chat(*texts, ("image", opened(MADE[4]))), **more)
+    given = chat(*texts, ("image", MADE[4]))
     assert_same_inputs(processor.apply_chat_template(given, **more), expected, engine.device)
-    assert given == chat(*texts, ("image", MADE[0]))
+    assert given == chat(*texts, ("image", MADE[4]))
     assert processor.report() == {"images": 3, "on_host": 0, "reasons": {}}
     assert processor.apply_chat_template(given) == reference.apply_chat_template(given)
 
@@ -172,9 +181,10 @@ def test_attributes_are_the_real_ones(open_engine, tmp_path):
 
 def test_it_pickles_and_copies(open_engine, monkeypatch):
     monkeypatch.setenv("WARMPIX_DEVICE", "cpu")
-    processor = Processor(gemma(), open_engine("cpu"), dtype="float16", do_normalize=False)
+    processor = Processor(unread(), open_engine("cpu"), dtype="float16", do_normalize=False)
     expected = processor(MADE[:2])
-    for other in (pickle.loads(pickle.dumps(processor)), copy.deepcopy(processor)):
+    pickled = pickle.loads(pickle.dumps(processor))
+    for other in (pickled, copy.copy(processor), copy.deepcopy(processor)):
         assert type(other) is Processor
         assert_same_inputs(other(MADE[:2]), expected, "cpu")
         other.do_resize = False
@@ -194,12 +204,12 @@ def test_a_first_call_that_differs_gives_the_real_result(open_engine, monkeypatc
     from warmpix.frontends.recorder import pictures
 
     resized = pictures.resized
-    monkeypatch.setattr(pictures, "resized", lambda *given: resized(*given[:3], "bicubic"))
-    processor = Processor(gemma(), open_engine("cpu"))
+    monkeypatch.setattr(pictures, "resized", lambda *given: resized(*given[:3], "bilinear"))
+    processor = Processor(unread(), open_engine("cpu"))
     with pytest.warns(RuntimeWarning, match="differs"):
         got = processor(MADE[:2])
     for each in (got, processor(MADE[:2])):
-        assert_same_inputs(each, expected_of(gemma(), MADE[:2]), "cpu")
+        assert_same_inputs(each, expected_of(unread(), MADE[:2]), "cpu")
 
 
 def test_in_a_pipeline(engine, tmp_path):
@@ -218,8 +228,27 @@ def test_in_a_pipeline(engine, tmp_path):
     assert got == expected
 
 
+def test_in_sentence_transformers(engine, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    text, vision = sizes | {"vocab_size": 8}, sizes | {"image_size": 32, "patch_size": 16}
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision)
+    transformers.CLIPModel(config).save_pretrained(tmp_path)
+    transformers.CLIPProcessor(clip(), small_tokenizer()).save_pretrained(tmp_path)
+    encoder = library.SentenceTransformer(str(tmp_path), device=engine.device)
+
+    def embeddings():
+        images = [Image.open(io.BytesIO(data)) for data in MADE[:3]]
+        return np.vstack([encoder.encode(images), encoder.encode(["what is", "this"])])
+
+    expected = embeddings()
+    encoder[0].processor = processor = Processor(encoder[0].processor, engine)
+    assert np.array_equal(embeddings(), expected)
+    assert processor.report() == {"images": 3, "on_host": 0, "reasons": {}}
+
+
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("build_it", [tiling, lambda: llava().image_processor])
+@pytest.mark.parametrize("build_it", [tiling, clip])
 def test_as_the_collate_function_of_a_loader(engine, build_it, workers):
     files = MADE[:6]
     loader = DataLoader(
@@ -232,7 +261,7 @@ def test_as_the_collate_function_of_a_loader(engine, build_it, workers):
 
 def test_in_a_data_set_it_is_made_ahead(open_engine):
     class Own:
-        processor = Processor(gemma())
+        processor = Processor(unread())
 
         def __len__(self):
             return 6
@@ -243,10 +272,27 @@ def test_in_a_data_set_it_is_made_ahead(open_engine):
     engine = open_engine("cpu")
     assert is_made_ahead(DataLoader(Own(), num_workers=1, engine=engine), engine)
     (got,) = DataLoader(Own(), 6, engine=engine)
-    assert_same_inputs(got, expected_of(gemma(), MADE[:6])["pixel_values"], "cpu")
+    assert_same_inputs(got, expected_of(unread(), MADE[:6])["pixel_values"], "cpu")
 
 
 def test_in_the_workers_of_a_loader_that_does_not_record(open_engine):
-    processor = Processor(gemma(), open_engine("cpu"))
+    processor = Processor(unread(), open_engine("cpu"))
     (got,) = torch.utils.data.DataLoader(MADE, len(MADE), collate_fn=processor, num_workers=1)
-    assert_same_inputs(got, expected_of(gemma(), MADE), "cpu")
+    assert_same_inputs(got, expected_of(unread(), MADE), "cpu")
+
+
+@pytest.mark.parametrize("name", ["Idefics3", "SmolVLM", "LlavaOnevision"])
+def test_tiles(engine, name):
+    grids = [[16 * rows, 16 * columns] for rows in (1, 2, 3) for columns in (1, 2, 4)]
+    sizes = {"size": {"longest_edge": 50}, "max_image_size": {"longest_edge": 16}}
+    others = [{"do_resize": False}, {"size": {"longest_edge": 16}}, {"do_normalize": False}]
+    if name == "LlavaOnevision":
+        sizes = {"size": {"height": 16, "width": 16}, "image_grid_pinpoints": grids}
+        others = [{"do_normalize": False}, {"do_rescale": False}]
+    reference = build(name, **sizes)
+    processor = Processor(reference, engine)
+    for files, keywords in [(MADE[:7], {}), *[(MADE[2:4], one) for one in others], (MADE[6:], {})]:
+        nested = [[data] for data in files]
+        expected = reference([[opened(data)] for data in files], return_tensors="pt", **keywords)
+        assert_same_inputs(processor(nested, **keywords), expected, engine.device, keywords)
+    assert all("alpha_composite" in reason for reason in processor.report()["reasons"])

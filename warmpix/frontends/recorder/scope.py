@@ -123,7 +123,7 @@ class _Patches:
             self._scopes += 1
             if self._scopes == 1:
                 for owner, name, make in self.wanted:
-                    owner = sys.modules.get(owner, {}) if isinstance(owner, str) else owner
+                    owner = _named(owner) if isinstance(owner, str) else owner
                     if real := _member(owner, name):
                         self._made.append((owner, name, real, replacement := make(real)))
                         _set_member(owner, name, replacement)
@@ -135,6 +135,12 @@ class _Patches:
                 owner, name, real, replacement = self._made.pop()
                 if _member(owner, name) is replacement:
                     _set_member(owner, name, real)
+
+
+def _named(path: str) -> Any:
+    name, _, kind = path.partition(":")
+    module = sys.modules.get(name, {})
+    return _member(module, kind) or {} if kind else module
 
 
 def _member(owner: Any, name: Any) -> Any:
@@ -165,7 +171,7 @@ def leave() -> bool:
 def replace(owner: Any, name: Any, make: Callable[[Any], Any]) -> None:
     """Has `make(real)` stand for a member of a module, class or dict within scopes.
 
-    A module that is given by its name is left alone unless the program has imported it.
+    A module's name, or `module:Class`, is left alone unless the program has imported it.
     """
     _patches.wanted.append((owner, name, functools.lru_cache(1)(make)))
 
