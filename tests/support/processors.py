@@ -8,40 +8,6 @@ import transformers
 
 from tests.support.models import assert_same_tensor, opened
 
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_HALF = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-# At the sizes of real models: the class, its settings, and the keywords of its call.
-SIX = {
-    "Gemma 3": (
-        "Gemma3ImageProcessor",
-        {"size": {"height": 896, "width": 896}},
-        {
-            "do_pan_and_scan": True,
-            "pan_and_scan_min_crop_size": 256,
-            "pan_and_scan_max_num_crops": 4,
-            "pan_and_scan_min_ratio_to_activate": 1.2,
-        },
-    ),
-    "Qwen3-VL": (
-        "Qwen2VLImageProcessor",
-        {"patch_size": 16, "size": {"shortest_edge": 65536, "longest_edge": 1 << 24}, **_HALF},
-        {},
-    ),
-    "SmolVLM": (
-        "SmolVLMImageProcessor",
-        {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}},
-        {},
-    ),
-    "LLaVA-OneVision": ("LlavaOnevisionImageProcessor", _HALF, {}),
-    "DINOv3": ("DINOv3ViTImageProcessor", {}, {}),
-    "Depth Anything": (
-        "DPTImageProcessor",
-        {"size": {"height": 518, "width": 518}, "keep_aspect_ratio": True, "ensure_multiple_of": 14}
-        | _IMAGENET,
-        {"return_tensors": None},  # a list, as their sizes differ
-    ),
-}
-
 
 def all_names():
     """Each model's default image processor: that on torchvision, unless it has only another."""

@@ -1,6 +1,7 @@
 """Every image processor of transformers, and six on the corpus. The run's summary counts them."""
 
 import io
+import re
 import zlib
 
 import numpy as np
@@ -10,12 +11,14 @@ from PIL import Image
 import warmpix
 from tests.conftest import GPU
 from tests.support.models import MADE, corpus_batches, import_torch
+from tests.support.server import ROOT
 
 torch = import_torch()
 pytest.importorskip("torchvision")
 transformers = pytest.importorskip("transformers")
 
-from tests.support.processors import SIX, all_names, assert_same_inputs, expected_of  # noqa: E402
+from benchmarks.processors import SIX  # noqa: E402
+from tests.support.processors import all_names, assert_same_inputs, expected_of  # noqa: E402
 from warmpix.torch import Processor  # noqa: E402
 
 # It would put a wrong result right.
@@ -34,6 +37,11 @@ ARGUMENTS = {
     "VitMatte": {"trimaps": [_RNG.integers(0, 256, (90, 131), np.uint8)] * 2},
     "VitPose": {"boxes": [[[5, 8, 40, 50]]] * 2},
 }
+
+_PAGE = (ROOT / "docs/models.md").read_text()
+IS_DOCUMENTED = f"of transformers {transformers.__version__.rpartition('.')[0]} equal" in _PAGE
+_LISTS = re.findall(r"^(?:Recorded, )?(Read|with a step on the host): ([^.]*)", _PAGE, re.M)
+DOCUMENTED = {name: way.lower() for way, names in _LISTS for name in re.findall(r"\w+", names)}
 
 
 def short(name):
@@ -78,7 +86,10 @@ def test_with_its_defaults(engine, name, request):
     assert report["images"] == len(files)
     if is_read(processor):
         assert_same_inputs(processor(files, **arguments), expected, engine.device, "of files")
-    note("equal, with a step on the host" if report["on_host"] else "equal")
+    way = "with a step on the host" if report["on_host"] else "recorded"
+    note(f"equal, {(way := 'read' if is_read(processor) else way)}")
+    if engine.device == "cpu" and IS_DOCUMENTED:
+        assert DOCUMENTED.get(short(name), "recorded") == way, "in docs/models.md"
 
 
 _PARTS = 4  # so that workers share a model's files
@@ -104,4 +115,4 @@ def test_six_on_the_corpus(kernels, kernel_device, part, model, request):
         assert_same_inputs(processor(some, **arguments), expected, kernels.device, f"from {first}")
     report = processor.report()
     assert report["images"] == len(files)
-    assert report["on_host"] <= len(files) // 4, report
+    assert all(re.search("decoding|alpha_composite", why) for why in report["reasons"]), report

@@ -73,6 +73,8 @@ VARIANTS = [
     ("GotOcr2", {"size": square(24), "crop_to_patches": True, "min_patches": 2, "max_patches": 6}),
     ("GotOcr2", {"size": square(32), "crop_to_patches": True}),
     ("GotOcr2", {"size": square(24)}),
+    ("DPT", {"size": {"height": 28, "width": 42}, "ensure_multiple_of": 14}),
+    ("Gemma3", {"size": square(24)}),
 ]
 PUBLISHED = [
     "facebook/dinov2-small",
@@ -89,9 +91,9 @@ def small_clip():
 
 
 def compare(processor, reference, files, **arguments):
-    assert processor.transform
     expected = expected_of(reference, files, **arguments)
     assert_same_inputs(processor(files), expected, processor.engine.device, f"of {reference}")
+    assert processor.transform  # which raises if its check has failed
 
 
 def check_that_it_is_not_read(processor, reference, words, **arguments):
@@ -127,6 +129,41 @@ def test_published_configs(open_engine, repository, backend):
     reference = transformers.AutoImageProcessor.from_pretrained(folder, backend=backend)
     assert reference.backend == backend
     compare(Processor(reference, open_engine("emulated")), reference, [jpeg(0, 507, 380), MADE[7]])
+
+
+@pytest.mark.parametrize("resample", [Image.BILINEAR, Image.BICUBIC])
+def test_dinov3_resizes_floats(engine, resample):
+    reference = build("DINOv3ViT", size={"height": 64, "width": 64}, resample=resample)
+    compare(processor := Processor(reference, engine), reference, MADE)
+    assert processor.batch([b"junk", MADE[0]], on_error="skip")[1].indices == [1]
+    got = processor(MADE[:1], boxes=[(3, 4, 50, 60)], flips=[True])["pixel_values"]
+    part = reference(opened(MADE[0]).crop((4, 3, 64, 53)), return_tensors="pt")["pixel_values"]
+    assert_same_tensor(got, part.flip(3))
+    got = Processor(reference, engine, dtype=torch.bfloat16)(MADE)
+    assert_same_inputs(got, expected_of(reference, MADE).to(torch.bfloat16), engine.device)
+
+
+@backends
+def test_depth_anything_keeps_aspect_ratios(engine, backend):
+    reference = build("DPT", backend, size=square(70), keep_aspect_ratio=True, ensure_multiple_of=7)
+    compare(Processor(reference, engine), reference, MADE[:1] * 2)
+    if backend == "torchvision":
+        processor = Processor(reference, engine, return_tensors=None)
+        compare(processor, reference, MADE, return_tensors=None)
+    with pytest.raises(ValueError, match="comes out as"):
+        Processor(reference, engine)(MADE)
+
+
+@pytest.mark.parametrize("cache_size", [0, "64MiB"])
+def test_pan_and_scan(open_engine, device, cache_size):
+    limits = {"min_crop_size": 20, "max_num_crops": 3, "min_ratio_to_activate": 1.2}
+    settings = {f"pan_and_scan_{name}": value for name, value in limits.items()}
+    reference = build("Gemma3", size=square(24), do_pan_and_scan=True, **settings)
+    compare(processor := Processor(reference, open_engine(device, cache_size)), reference, MADE)
+    assert processor.report()["images"] == len(MADE)
+    with pytest.raises(warmpix.NotAnImageError, match="source 1"):
+        processor([MADE[0], b"junk"])
+    assert {len(tensor) for tensor in processor([]).values()} == {0}
 
 
 def test_arguments_of_the_call_and_another_dtype(engine):
@@ -178,7 +215,7 @@ def test_on_a_client(shares, tmp_path):
             compare(Processor(reference, client), reference, MADE)
         check_that_deep_greyscale_warns_once(client)
         with pytest.raises(warmpix.InvalidArgumentError, match="it has steps of its own"):
-            Processor(build("Gemma3"), client)
+            Processor(build("Pixtral"), client)
         with pytest.raises(warmpix.InvalidArgumentError, match="takes a list of files"):
             Processor(small_clip(), client)(opened(MADE[0]))
         with default_dtype("float64"):
@@ -220,7 +257,7 @@ def _one_bit_more(self, image, mean, std, **_):
     ("method", "changed"), [("center_crop", _crop_as_torchvision), ("normalize", _one_bit_more)]
 )
 def test_a_library_that_has_changed_is_noticed(open_engine, monkeypatch, method, changed):
-    monkeypatch.setattr(transformers.CLIPImageProcessor, method, changed)
+    monkeypatch.setattr(transformers.image_processing_backends.TorchvisionBackend, method, changed)
     processor = Processor(small_clip(), open_engine("cpu"))
     for _ in range(2):
         check_that_it_is_not_read(processor, small_clip(), "in its pixel_values differ")
@@ -346,7 +383,7 @@ def test_what_is_not_read(open_engine):
 
     engine = open_engine("cpu")
     for reference, arguments, words in [
-        (build("Gemma3"), {}, "Gemma3ImageProcessor: it has steps of its own"),
+        (build("Pixtral"), {}, "PixtralImageProcessor: it has steps of its own"),
         (Own(), {}, "Own: it has steps"),
         (build("CLIP", rescale_factor=1 / 127.5), {}, "rescale_factor"),
         (build("CLIP", resample=0), {}, "not 'nearest'"),

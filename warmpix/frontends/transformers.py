@@ -5,6 +5,7 @@ A class that keeps its backend's steps is read as that. One with steps of its ow
 whatever its dict has besides `pixel_values`.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -12,16 +13,19 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from warmpix.core.checks import check_per_channel, filter_name
+from warmpix.device.base import Ints
 from warmpix.frontends.reading import Unsupported, naming
 from warmpix.frontends.torchvision import arithmetic_on_tensors, default_dtype
 from warmpix.frontends.transform import Transform
 from warmpix.ops.convert import rounded
 from warmpix.ops.grids import Patches, Tiles
+from warmpix.ops.resize.views import TORCH_VALUES
 
 Batch: TypeAlias = Any  # the engine's, which lies in a layer above
 Fields: TypeAlias = dict[str, Any]
 Send: TypeAlias = Callable[[Any], Any]  # from a NumPy array to a tensor on the batch's device
 Extras: TypeAlias = Callable[[Batch, Transform, Send], dict[str, Any]]
+Box: TypeAlias = tuple[int, int, int, int]
 
 _CONVNEXT_SQUASHES_FROM = 384
 # Settings that do not change what is made of a PIL image, unless a model's function reads them.
@@ -44,6 +48,13 @@ class _Attributes:
     def __getattr__(self, name: str) -> Any:
         self._read.add(name)
         return self._arguments.get(name, getattr(self._processor, name, None))
+
+    @property
+    def wants_a_list(self) -> bool:
+        """Whether the call's `return_tensors` is None."""
+        if wants := self._arguments.get("return_tensors", "pt") is None:
+            self._read.add("return_tensors")
+        return wants
 
     def check_all_read(self) -> None:
         """Raises for an unread argument, and for a setting or a method that is not the class's
@@ -188,14 +199,83 @@ def _internvl(given: _Attributes) -> Fields:
     return {"tiles": Tiles(height, given.min_patches, given.max_patches)}
 
 
+def _dpt(given: _Attributes) -> Fields:
+    if given.do_pad or given.do_reduce_labels or given.do_center_crop or not given.do_resize:
+        raise Unsupported("it pads, crops, reduces labels or does not resize")
+    size, multiple = given.pair("size"), given.ensure_multiple_of
+    fields = {"resize": size, "ragged": given.wants_a_list}
+    if given.keep_aspect_ratio:
+        return fields | {"resize_rule": "dpt", "multiple": multiple}
+    if size[0] % multiple or size[1] % multiple:
+        raise Unsupported(f"its size is no multiple of {multiple}")
+    return fields
+
+
+def _gemma3(given: _Attributes) -> Fields:
+    names = "min_crop_size", "max_num_crops", "min_ratio_to_activate"
+    limits = [getattr(given, f"pan_and_scan_{name}") for name in names]
+    if not given.do_pan_and_scan:
+        return _resize(given)
+    if None in limits or given.backend == "pil":
+        raise Unsupported("its pan-and-scan lacks a limit, or is on the PIL backend")
+    scan = given.pan_and_scan_batched
+
+    @functools.lru_cache(4096)
+    def crops_of(height: int, width: int) -> list[Box]:
+        import torch
+
+        views = scan(torch.empty(1, 1, height, width, device="meta"), *limits)
+        return [(*divmod(view.storage_offset(), width), *view.shape[2:]) for view in views]
+
+    return {"resize": given.pair("size"), "crops_of": crops_of}
+
+
+def _gemma3_extras(batch: Batch, spec: Transform, send: Send) -> dict[str, Any]:
+    return {"num_crops": send(np.zeros(batch.shape[0], np.int64))}
+
+
+class _ResizingValues(Transform):
+    """Resizes the float32 values that it converts to. Nothing else may follow its resize."""
+
+    @functools.cached_property
+    def numbers(self) -> Ints:
+        *sizing, _, grey, fill = super().numbers
+        return np.array([*sizing, TORCH_VALUES, grey, fill], np.int64)
+
+
+def _dinov3(given: _Attributes) -> Fields:
+    """It rescales, resizes the floats, and only then normalises."""
+    is_usual = given.do_rescale and given.do_resize and not given.do_center_crop
+    if not is_usual or default_dtype() != "float32" or given.backend == "pil":
+        raise Unsupported("it does more or less than rescale to float32, resize and normalise")
+    moments = (given.image_mean, given.image_std) if given.do_normalize else None
+    values = {"scaling": "multiply", "mean": None, "std": None, "arithmetic": "torch_float"}
+    return values | {"resize": given.pair("size"), "make": _ResizingValues, "moments": moments}
+
+
 class _Family(NamedTuple):
+    """Besides a Transform's fields, `fields` may give its class as `make`, and those of Read."""
+
     fields: Callable[[_Attributes], Fields]
     extras: Extras = lambda batch, spec, send: {}
+
+
+class Read(NamedTuple):
+    """crops_of: gives an image's boxes, each of which has a row after the whole image's.
+    moments: the mean and the deviation by which the Transform's result is yet to be normalised."""
+
+    transform: Transform
+    extras: Extras
+    crops_of: Callable[[int, int], list[Box]] | None
+    moments: tuple[Any, Any] | None
 
 
 _MODELS = {
     "ConvNext": _Family(_convnext),
     "Detr": _Family(lambda given: _resize(given) | _pad(given), _detr_extras),
+    "DINOv3ViT": _Family(_dinov3),
+    "DPT": _Family(_dpt),
+    "Gemma3": _Family(_gemma3, _gemma3_extras),
     "GotOcr2": _Family(_internvl, lambda batch, spec, send: {"num_patches": send(batch.counts)}),
     "Qwen2VL": _Family(_qwen, _qwen_extras),
     "Sam": _Family(_sam, _sam_extras),
@@ -254,16 +334,18 @@ def _model_of(processor: Any) -> _Family:
     raise Unsupported("it has steps of its own, for which there is no Transform")
 
 
-def read_processor(processor: Any, arguments: Mapping[str, Any]) -> tuple[Transform, Extras]:
+def read_processor(processor: Any, arguments: Mapping[str, Any]) -> Read:
     """Reads a processor into a Transform. `arguments` are keywords of its call."""
     with naming(type(processor).__name__):
         model, given = _model_of(processor), _Attributes(processor, arguments)
         filter = filter_name("bilinear" if given.resample is None else given.resample, "pillow")
         fields: Fields = {"filter": filter, "layout": "NCHW"} | _values(given) | model.fields(given)
-        if given.backend != "pil" and Transform(**fields).resizes:
+        make = fields.pop("make", Transform)
+        more = fields.pop("crops_of", None), fields.pop("moments", None)
+        if given.backend != "pil" and make is Transform and Transform(**fields).resizes:
             fields["arithmetic"] = arithmetic_on_tensors(filter, in_v2=True)
         given.check_all_read()
-        return Transform(**fields), model.extras
+        return Read(make(**fields), model.extras, *more)
 
 
 def settings_of(processor: Any, arguments: Mapping[str, Any]) -> str:

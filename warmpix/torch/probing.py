@@ -64,11 +64,12 @@ def encoded(image: Image.Image) -> bytes:
 
 def background_of(processor: Callable[..., Any], size: tuple[int, int]) -> Colour | None:
     """Finds the colour that the processor puts behind transparent pixels, if it has one."""
-    clear, white = (
+    made = (
         processor([image])["pixel_values"]
         for image in (Image.new("RGBA", size), Image.new("RGB", size, "white"))
     )
-    return (255, 255, 255) if torch.equal(clear, white) else None
+    clear, white = (pixels if type(pixels) is list else [pixels] for pixels in made)
+    return (255, 255, 255) if all(map(torch.equal, clear, white)) else None
 
 
 def difference_at_cap(spec: Transform, processor: Callable[..., Any]) -> str | None:
@@ -88,11 +89,13 @@ def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None
     """Describes the first difference between two results, if there is one."""
     if set(ours) != set(theirs):
         return f"it returns {sorted(theirs)}, where {sorted(ours)} were expected"
-    for name in ours:
-        expected, got = ours[name].cpu(), torch.as_tensor(theirs[name]).cpu()
-        forms = [f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (got, expected)]
-        if forms[0] != forms[1]:
-            return f"its {name} is {forms[0]}, where {forms[1]} was expected"
-        if wrong := int((got != expected).sum()):
-            return f"{wrong:,} of the {got.numel():,} values in its {name} differ"
+    for name, value in ours.items():
+        pairs = zip(value, theirs[name], strict=True) if type(value) is list else None
+        for own, other in pairs or [(value, theirs[name])]:
+            expected, got = own.cpu(), torch.as_tensor(other).cpu()
+            forms = [f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (got, expected)]
+            if forms[0] != forms[1]:
+                return f"its {name} is {forms[0]}, where {forms[1]} was expected"
+            if wrong := int((got != expected).sum()):
+                return f"{wrong:,} of the {got.numel():,} values in its {name} differ"
     return None

@@ -29,7 +29,7 @@ from warmpix.torch.default_engines import engine_for_processor
 from warmpix.torch.high_byte import HighByteWarner
 from warmpix.torch.outputs import SideStreams
 from warmpix.torch.processor_inputs import Opener, are_files, has_keys, listed
-from warmpix.torch.processor_reading import Reading, sent
+from warmpix.torch.processor_reading import Reading
 from warmpix.torch.recording import Counts, Recorder
 from warmpix.torch.replay import Replay
 
@@ -99,6 +99,9 @@ class _Runner:
 
     def reading(self, arguments: dict[str, Any], checks: bool = True) -> Reading:
         """Reads the processor, unless it had these settings before. Raises if it cannot be."""
+        arguments = {name: value for name, value in arguments.items() if name not in _OPTIONS}
+        if arguments.get("return_tensors") == "pt":
+            del arguments["return_tensors"]
         settings = settings_of(self.processor, arguments)
         with self._lock:
             if len(self._readings) > _MOST_READINGS:
@@ -122,7 +125,7 @@ class _Runner:
         with _unrecorded():
             inputs, batch = reading.run(self.engine, images, options)
         self._high_byte.check(batch)
-        self._count(Counts(len(batch.indices)))
+        self._count(Counts(len(inputs["num_crops"] if reading.has_crops else batch.indices)))
         return inputs, batch
 
     def _count(self, counts: Counts) -> None:
@@ -161,8 +164,8 @@ class _Runner:
         if is_loaders:  # which makes the tensors, ahead of its program
             return make()
         inputs = self._recorded(make)
-        target = torch.device(device or self.engine.device)
-        return replaced(inputs, torch.Tensor, lambda tensor: sent(tensor, target))
+        target = self.engine.device if device is None else device
+        return replaced(inputs, torch.Tensor, lambda tensor: tensor.to(target))
 
     def _named(self, name: str, first: str, args: Any, keywords: Any) -> tuple[Any, Any]:
         """Gives the arguments up to the images by their names."""
@@ -177,13 +180,11 @@ class _Runner:
     def _quickly(self, args: Any, keywords: dict[str, Any], options: dict[str, Any]) -> Any:
         """Runs the call by a Transform, or else returns None."""
         arguments = dict(keywords)
-        images, kind = arguments.pop("images", None), arguments.pop("return_tensors", None)
-        is_usual = not (self.is_whole or args) and kind == "pt" and are_files(images)
+        images = arguments.pop("images", None)
+        is_usual = not (self.is_whole or args or arguments.keys() & _OPTIONS) and are_files(images)
         if self.has_client:
             if not is_usual:
-                raise InvalidArgumentError(
-                    "over a Client, a Processor takes a list of files, and gives pt tensors"
-                )
+                raise InvalidArgumentError("over a Client, a Processor takes a list of files")
             return self.batch(self.reading(arguments), images, options)[0]
         reading = None
         with suppress(InvalidArgumentError):
@@ -299,6 +300,11 @@ class Processor:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _around, (self._runner,)
 
+    def __copy__(self) -> "Processor":
+        runner = self._runner
+        own = copy.copy(runner.processor)
+        return Processor(own, runner.given, dtype=runner.dtype, **runner.arguments)
+
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         """Takes the real call's arguments, and options of `Engine.batch`, such as `exif`."""
         return self._runner.call("__call__", args, keywords)
@@ -317,8 +323,9 @@ class Processor:
     ) -> tuple[Any, Batch]:
         """As a call, but also returns the engine's batch, for `indices`, `errors`, `geometry`.
         Raises if the processor is not read into a Transform."""
-        options, runner = _taken(keywords, _OPTIONS) | {"on_error": on_error}, self._runner
-        return runner.batch(runner.reading(runner.arguments | keywords), images, options)
+        runner, keywords = self._runner, self._runner.arguments | keywords
+        options = _taken(keywords, _OPTIONS) | {"on_error": on_error}
+        return runner.batch(runner.reading(keywords), images, options)
 
     def report(self) -> dict[str, Any]:
         """Counts the files of this process's calls, and says why some were decoded on the host."""

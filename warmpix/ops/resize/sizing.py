@@ -54,6 +54,12 @@ def _inside(sides: Floats, spec: Any) -> Floats:
     return sides * _least(np.asarray(spec.resize) / sides)
 
 
+def _dpt(sides: Floats, spec: Any) -> Floats:
+    """Takes the side's scale that is nearer to 1. The multiple rounds the result."""
+    down, across = np.hsplit(np.asarray(spec.resize) / sides, 2)
+    return np.asarray(np.where(abs(1 - across) < abs(1 - down), across, down) * sides)
+
+
 def _patches(sides: Floats, spec: Any) -> Floats:
     """The largest scale at which the patches are few enough, found by halving."""
     patches, step = spec.patches, spec.patches.size * spec.patches.merge
@@ -75,6 +81,7 @@ _RULES: dict[str, Callable[[Floats, Any], Floats]] = {
     "timm_longer": lambda sides, spec: np.rint(sides / _most(sides / spec.resize)),
     "timm_shorter": lambda sides, spec: np.rint(sides / _least(sides / spec.resize)),
     "patches": _patches,
+    "dpt": _dpt,
 }
 
 

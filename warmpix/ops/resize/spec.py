@@ -16,8 +16,9 @@ from warmpix.ops.op import ARITHMETICS, FILTERS
 from warmpix.ops.pixels import pack_colour
 
 ResizeRule: TypeAlias = Literal[
-    "shorter", "detr", "longer", "longer_floor", "sam", "timm_longer", "timm_shorter", "patches"
-]
+    "shorter", "detr", "longer", "longer_floor", "sam", "timm_longer", "timm_shorter", "patches",
+    "dpt",
+]  # fmt: skip
 Filter: TypeAlias = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Arithmetic: TypeAlias = Literal["pillow", "torch", "torch_float", "opencv"]
 CropRounding: TypeAlias = Literal["even", "floor", "truncate"]
@@ -103,6 +104,8 @@ class ResizeSpec:
             return f"resize_rule {rule!r} needs a resize"
         if rule == "detr" and not (isinstance(resize, int) and max_size):
             return "resize_rule 'detr' needs one side as resize, and a max_size"
+        if rule == "dpt" and not self.multiple:
+            return "resize_rule 'dpt' needs a multiple, which may be 1"
         if max_size and (rule not in ("shorter", "detr") or isinstance(resize, tuple)):
             return "max_size goes only with a resize of the shorter side, or with none"
         if (self.min_area or self.max_area) and not self.multiple:
