@@ -126,7 +126,7 @@ class Opener:
         if self._options.exif:
             ImageOps.exif_transpose(image, in_place=True)
         if self._options.background and image.has_transparency_data:
-            behind = Image.new("RGBA", image.size, self._options.background)
+            behind = Image.new("RGBA", image.size, tuple(self._options.background))
             image = Image.alpha_composite(behind, image.convert("RGBA"))
         if self._converts and image.has_transparency_data | (image.mode != "RGB"):
             image = image.convert("RGB")

@@ -97,7 +97,7 @@ class Reading:
         else:
             batch = run(sources, **options)
             extras = self._read.extras(batch, spec, send)
-        pixels = made[-1][: batch.shape[0]] if made else allocate(batch.shape).owner
+        pixels: Any = made[-1][: batch.shape[0]] if made else allocate(batch.shape).owner
         if self._read.moments:
             mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in self._read.moments)
             pixels.sub_(send(mean)).div_(send(std))

@@ -120,8 +120,8 @@ class Replay:
             else:
                 if is_first:
                     warnings.warn(
-                        "the device's first batch differs from what Pillow and torch make, so this "
-                        "loader leaves its images to them. Please report this",
+                        "the device's first batch differs from what Pillow and torch make, so "
+                        "the images are left to them. Please report this",
                         RuntimeWarning,
                         stacklevel=2,
                     )

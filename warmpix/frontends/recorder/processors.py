@@ -74,7 +74,9 @@ def _resize(real: Any, *args: Any, **kwargs: Any) -> Any:
     is_its = len(args) == 2 and kwargs.keys() == {"interpolation", "antialias"}
     if not (is_its and thread.session and kwargs["antialias"] and type(args[0]) is LazyTensor):
         return real(*args, **kwargs)
-    image, size, mode = args[0], tuple(map(int, args[1])), kwargs["interpolation"]
+    image: Any = args[0]
+    size: Any = tuple(map(int, args[1]))
+    mode = kwargs["interpolation"]
     (shape, strides, _), seen = image.form, image.seen()
     is_native = vars(sys.modules[f"{_FUNCTIONAL}._geometry"]).get("_do_native_uint8_resize_on_cpu")
     is_usual = _is_rgb(seen) and image.dtype == torch.uint8 and len(size) == 2 and len(shape) < 5
@@ -219,7 +221,7 @@ def _idefics3(call: _PixelValues, images: list[list[Any]]) -> Any:
     pixels = call.recorded(images, next(filter(None, images))[0], tiles)
     counts = torch.tensor(list(map(len, tiles)), device="cpu")[:, None, None, None]
     places = torch.arange(pixels.shape[1], device="cpu")[:, None, None]
-    are_tiles = (places < counts).to(_mask_dtype(type(processor)))
+    are_tiles = (places < counts).to(_mask_dtype(processor.__class__))
     repeats = [1, 1, *pixels.shape[3:]]
     like = torch.empty(pixels.shape[:2] + pixels.shape[3:], dtype=are_tiles.dtype, device="meta")
     mask = tensors.record(torch.ops.aten.repeat.default, (are_tiles, repeats), {}, like)

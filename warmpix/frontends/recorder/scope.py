@@ -139,7 +139,7 @@ class _Patches:
 
 def _named(path: str) -> Any:
     name, _, kind = path.partition(":")
-    module = sys.modules.get(name, {})
+    module: Any = sys.modules.get(name, {})
     return _member(module, kind) or {} if kind else module
 
 
