@@ -63,6 +63,14 @@ def through_a_shared_array(image):
     return before, tensor * 2
 
 
+def through_a_reversed_array(image):
+    array = np.array(image)
+    mirror = array[:, ::-1]
+    mirror += 1
+    mirror[:, :3] = 0
+    return torch.from_numpy(array)
+
+
 def on_another_thread(image):
     with ThreadPoolExecutor(1) as threads:
         return threads.submit(lambda: to_tensor(image.rotate(5)) + 1).result()
@@ -79,6 +87,7 @@ NEED_PIXELS = {
     "numpy.array ": in_a_later_round,
     "numpy.array  ": lambda image: list(map(np.array, [image])),
     "Tensor.numpy": through_a_shared_array,
+    "ndarray.__iadd__": through_a_reversed_array,
     "Image.save": lambda image: save(image, "PNG"),
     "Image.getpixel": lambda image: image.getpixel((3, 4)),
     "PixelAccess": lambda image: image.load()[3, 4],

@@ -160,6 +160,19 @@ def test_the_way_through_numpy(engine):
     on_device(engine, lambda: collate([scaled(centred(one)) for one in photos()]))
 
 
+def test_reversed_and_permuted_channels_and_axes(engine):
+    def reversed_ways(image):
+        array = np.array(image)
+        mirror = array[:, ::-1, :]
+        array += 1
+        mirrored = Image.fromarray(mirror)
+        blue_first = torch.from_numpy(array[..., ::-1].transpose(2, 0, 1).copy())
+        shuffled = v2.RandomChannelPermutation()(mirrored)
+        return FINISH(shuffled), blue_first, torch.as_tensor(array[::-1] / 255)
+
+    on_device(engine, lambda: list(map(reversed_ways, photos(2))))
+
+
 def test_stacking_with_real_tensors_and_images_from_no_file(engine):
     blank, drawn = torch.rand(3, 48, 64), picture(5)
     on_device(engine, lambda: torch.stack([FINISH(opened()), blank, FINISH(drawn)]))

@@ -1,6 +1,8 @@
 """Records a data set's batches, in whichever process runs it."""
 
+import functools
 import gc
+import os
 import pickle
 import traceback
 import warnings
@@ -84,6 +86,13 @@ def _with_its_graph(tensor: LazyTensor) -> Any:
     return tensor.like_it(real.detach().requires_grad_() if tensor.is_leaf else real)
 
 
+@functools.cache
+def _freeze_once(process: int) -> None:
+    """Spares a worker the collections of all that it has inherited, which a batch's many objects
+    would set off."""
+    gc.freeze()
+
+
 class Recorder:
     """One loader's recorder. In its `with` block, images that this thread loads are lazy.
 
@@ -118,8 +127,8 @@ class Recorder:
         self._state.clamp_(min=CHECKED)
 
     def __enter__(self) -> None:
-        if get_worker_info() and not gc.get_freeze_count():
-            gc.freeze()  # or a batch's many objects would have all that it inherited collected
+        if get_worker_info():
+            _freeze_once(os.getpid())
         self._session.refusal = _UNKNOWN or ("" if self.is_on else "recording has stopped")
         self._session.has_images &= not self._session.refusal
         scope.enter(self._session)

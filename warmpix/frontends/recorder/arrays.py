@@ -23,6 +23,7 @@ from warmpix.frontends.recorder.tensors import LazyTensor
 _NAMES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 _MAKE_IMAGES = ("fromarray", "_Image_fromarray")  # Pillow's, and torchvision's own
+_FORWARDS, _BACKWARDS = slice(None), slice(None, None, -1)
 _WORTH_UPLOADING = 1 << 14  # pixels of an image that comes from no file
 
 
@@ -38,16 +39,22 @@ class _ByNumpy(NamedTuple):
 
 
 def _real(value: Any, cause: str) -> Any:
-    return mapped(value, LazyArray, lambda array: array.tensor.real_view(cause).numpy())
+    def real(array: LazyArray) -> Any:
+        return np.flip(array.tensor.real_view(cause).numpy(), array.reversed)
+
+    return mapped(value, LazyArray, real)
 
 
 class LazyArray:
-    """What it does not record, it leaves to a real array on the same memory."""
+    """What it does not record, it leaves to a real array on the same memory.
+
+    `reversed` lists the axes on which it runs backwards over its tensor, as torch's views cannot.
+    """
 
     __array_priority__ = 1
 
-    def __init__(self, tensor: LazyTensor) -> None:
-        self.tensor, self.shape = tensor, tensor.form[0]
+    def __init__(self, tensor: LazyTensor, reversed: tuple[int, ...] = ()) -> None:
+        self.tensor, self.shape, self.reversed = tensor, tensor.form[0], reversed
         self.ndim, self.dtype = len(self.shape), _DTYPES[tensor.memory.cell.dtype]
 
     @property  # type: ignore[misc]
@@ -57,6 +64,10 @@ class LazyArray:
     @property
     def size(self) -> int:
         return int(self.tensor.numel())
+
+    def as_tensor(self) -> Any:
+        """Gives its values, which are a copy if it is reversed."""
+        return self.tensor.flip(self.reversed) if self.reversed else self.tensor
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -83,29 +94,35 @@ class LazyArray:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.transpose:
             return self.transpose(*args[1:], *kwargs.values())
-        if function is np.expand_dims and type(axis := (*args, *kwargs.values())[1]) is int:
+        axis = function is np.expand_dims and (*args, *kwargs.values())[1]
+        if type(axis) is int and not self.reversed:
             return LazyArray(self.tensor.unsqueeze(axis))
         repeats = function is np.dstack and all(one is self for one in args[0]) and len(args[0])
-        if repeats and (made := tensors.repeated_as_channels(self.tensor, repeats)) is not None:
+        if (
+            repeats
+            and (made := tensors.repeated_as_channels(self.as_tensor(), repeats)) is not None
+        ):
             return LazyArray(made)
         cause = f"numpy.{function.__name__}"
         return function(*_real(args, cause), **_real(kwargs, cause))
 
     def __getitem__(self, key: Any) -> Any:
         parts = key if type(key) is tuple else (key,)
-        if all(map(_is_basic, parts)) and (view := self.tensor[key]).dim() > 1 and view.numel():
+        if not self.reversed and (axes := _reversed_by(parts, self.ndim)):
+            return LazyArray(self.tensor, axes)
+        is_view = not self.reversed and all(map(_is_basic, parts))
+        if is_view and (view := self.tensor[key]).dim() > 1 and view.numel():
             return LazyArray(view)
         return _real(self, "ndarray[...]")[_real(key, "ndarray[...]")]
 
     def transpose(self, *axes: Any) -> Any:
-        order = np.empty((0,) * self.ndim).transpose(*axes)  # which raises NumPy's errors
-        given = axes[0] if len(axes) == 1 and self.ndim > 1 else axes
-        return LazyArray(self.tensor.permute(*(given or range(order.ndim)[::-1])))
+        order = np.empty(range(self.ndim)).transpose(*axes).shape
+        return LazyArray(self.tensor.permute(order), tuple(map(order.index, self.reversed)))
 
     def copy(self, order: str = "C") -> Any:
         if order != "C":
             return _real(self, "ndarray.copy").copy(order)
-        return _array(self.tensor.clone(memory_format=torch.contiguous_format))
+        return _array(self.as_tensor().clone(memory_format=torch.contiguous_format))
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or np.dtype(dtype) not in _DTYPES.values():
@@ -120,8 +137,9 @@ class LazyArray:
     def _on_values(self, name: str, *args: Any) -> Any:
         given = [_as_operand(one) for one in args]
         writes, made = name.startswith("__i") and name != "__invert__", None
-        if thread.session and not any(one is NotImplemented for one in given):
-            made = tensors.by_table(_ByNumpy(name), (self.tensor, *given), {}, writes)
+        is_lazy = thread.session and not (writes and self.reversed)
+        if is_lazy and not any(one is NotImplemented for one in given):
+            made = tensors.by_table(_ByNumpy(name), (self.as_tensor(), *given), {}, writes)
         if made is None:
             return self.__getattr__(name)(*args)
         return self if writes else LazyArray(made)
@@ -138,10 +156,20 @@ def _is_basic(part: Any) -> bool:
     return part is None or part is Ellipsis or type(part) is int
 
 
+def _reversed_by(parts: tuple[Any, ...], ndim: int) -> tuple[int, ...]:
+    """Lists the axes that an index reverses, if it does nothing else."""
+    if parts and parts[0] is Ellipsis:
+        parts = (_FORWARDS,) * (ndim + 1 - len(parts)) + parts[1:]
+    is_plain = all(type(part) is slice and part in (_FORWARDS, _BACKWARDS) for part in parts)
+    if not is_plain or len(parts) > ndim:
+        return ()
+    return tuple(axis for axis, part in enumerate(parts) if part == _BACKWARDS)
+
+
 def _as_operand(value: Any) -> Any:
     """Gives what a call may keep of an argument, or NotImplemented."""
     if type(value) is LazyArray:
-        return value.tensor
+        return value.as_tensor()
     if type(value) in (list, tuple) and all(type(one) in (int, float) for one in value):
         value = np.array(value)
     if type(value) is np.ndarray and value.size <= 4 and value.dtype in _DTYPES.values():
@@ -219,6 +247,8 @@ def _as_array(real: Any, *args: Any, **kwargs: Any) -> Any:
 
 @replaces(torch, "from_numpy", "as_tensor", "tensor")
 def _as_tensor(real: Any, *args: Any, **kwargs: Any) -> Any:
+    if args and type(args[0]) is LazyArray and args[0].reversed:  # which torch refuses
+        args = _real(args, f"torch.{real.__name__}")
     if args and type(args[0]) is LazyArray:
         tensor = args[0].tensor.as_subclass(torch.Tensor)
         if real.__name__ == "from_numpy":
@@ -253,14 +283,15 @@ def _share(image: Image.Image, tensor: LazyTensor) -> None:
 def _from_buffer(real: Any, mode: str, size: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
     if type(data) is not LazyArray:
         return real(mode, size, data, *args, **kwargs)
-    seen = data.tensor.seen() if data.dtype == np.uint8 and args[:2] == ("raw", mode) else None
+    tensor = data.as_tensor()
+    seen = tensor.seen() if data.dtype == np.uint8 and args[:2] == ("raw", mode) else None
     if seen and seen.axes in ((ROW, COLUMN), (ROW, COLUMN, CHANNEL)) and mode != "P":
         (picture,) = seen.stack.baked().pictures
         if picture.channels == CHANNELS.get(mode):
-            node = Node(mode, picture, _of_copy, mode, data.tensor.clone().ref())
+            node = Node(mode, picture, _of_copy, mode, tensor.clone().ref())
             image = image_of(images.Core(node))
-            if mode in ("L", "RGBA") and data.tensor.is_contiguous():
-                _share(image, data.tensor)
+            if mode in ("L", "RGBA") and tensor is data.tensor and tensor.is_contiguous():
+                _share(image, tensor)
             return image
     array = _real(data, "Image.fromarray")
     return real(mode, size, array if array.flags.c_contiguous else array.tobytes(), *args, **kwargs)

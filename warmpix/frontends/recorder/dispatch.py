@@ -66,6 +66,17 @@ def _lookup(table: Any, indices: list[Any]) -> LazyTensor | None:
     return by_table(_looked_up, (image, table.tolist(), table.dtype), {}, False)
 
 
+def _channels_picked(tensor: Any, indices: list[Any], result: Any) -> Made | None:
+    """Keeps `image[[2, 1, 0]]` a stack."""
+    *others, picks = indices
+    seen = tensor.seen() if all(one is None for one in others) and picks.dim() == 1 else None
+    if not seen or seen.axes[len(others)] != stacks.CHANNEL or not 1 < len(picks) <= 4:
+        return None
+    stack = seen.stack.picked(tuple((picks % tensor.shape[len(others)]).tolist()))
+    shape, strides, _ = form_of(result)
+    return stacks.as_new(stack, seen.axes, shape, stacks.order_of(shape, strides))
+
+
 def _as_stack(name: str, args: Any, kwargs: Any) -> Made | None:
     first = args[0]
     if name in _ON_ONE_STACK and isinstance(first, LazyTensor) and not kwargs:
@@ -156,6 +167,8 @@ def _recorded(op: Any, args: Any, kwargs: Any, traits: exact.Traits, tensors: li
         return None
     if target is not None:
         return record(op, args, kwargs, None, target) if result.shape == target.shape else None
+    if name == "index" and (made := _channels_picked(*args, result)):
+        return record(op, args, kwargs, made)
     return record(op, args, kwargs, result) if result.numel() and result.dim() else None
 
 
