@@ -12,7 +12,7 @@ from warmpix.core.signals import is_from_handler
 from warmpix.frontends.recorder import exact, stacks
 from warmpix.frontends.recorder.canvases import made_like
 from warmpix.frontends.recorder.scope import on_host, replaces, thread
-from warmpix.frontends.recorder.stacks import Made, Seen
+from warmpix.frontends.recorder.stacks import Ints, Made, Seen
 from warmpix.frontends.recorder.tape import mapped
 from warmpix.frontends.recorder.tensors import (
     CPU,
@@ -66,15 +66,14 @@ def _lookup(table: Any, indices: list[Any]) -> LazyTensor | None:
     return by_table(_looked_up, (image, table.tolist(), table.dtype), {}, False)
 
 
-def _channels_picked(tensor: Any, indices: list[Any], result: Any) -> Made | None:
-    """Keeps `image[[2, 1, 0]]` a stack."""
+def _channels_picked(tensor: Any, indices: list[Any], shape: Ints) -> Made | None:
+    """Keeps `image[[2, 1, 0]]` a stack. It is contiguous, where torch may put channels in rows."""
     *others, picks = indices
     seen = tensor.seen() if all(one is None for one in others) and picks.dim() == 1 else None
     if not seen or seen.axes[len(others)] != stacks.CHANNEL or not 1 < len(picks) <= 4:
         return None
     stack = seen.stack.picked(tuple((picks % tensor.shape[len(others)]).tolist()))
-    shape, strides, _ = form_of(result)
-    return stacks.as_new(stack, seen.axes, shape, stacks.order_of(shape, strides))
+    return stacks.as_new(stack, seen.axes, shape, tuple(range(len(shape))))
 
 
 def _as_stack(name: str, args: Any, kwargs: Any) -> Made | None:
@@ -167,7 +166,7 @@ def _recorded(op: Any, args: Any, kwargs: Any, traits: exact.Traits, tensors: li
         return None
     if target is not None:
         return record(op, args, kwargs, None, target) if result.shape == target.shape else None
-    if name == "index" and (made := _channels_picked(*args, result)):
+    if name == "index" and (made := _channels_picked(args[0], args[1], tuple(result.shape))):
         return record(op, args, kwargs, made)
     return record(op, args, kwargs, result) if result.numel() and result.dim() else None
 

@@ -86,13 +86,6 @@ def _grey(picture: Picture, api: int) -> Stepped:
     return Picture(tensors.tensor_saturation, picture, picture.size, 1, (0,), api), ()
 
 
-def _permute(picture: Picture, api: int, permutation: Any) -> Stepped:
-    picks = permutation.tolist() if type(permutation) is torch.Tensor else permutation
-    if picture.channels != 3 or list(map(type, picks)) != [int] * 3 or sorted(picks) != [0, 1, 2]:
-        return None
-    return pictures.looked_up(picture, picks), ((2, 0, 1),)
-
-
 def _autocontrast(picture: Picture, api: int) -> Stepped:
     return picture.then(tensors.tensor_autocontrast, variant=api), ()
 
@@ -164,7 +157,6 @@ _STEPS: dict[str, Callable[..., Stepped]] = {
     "autocontrast": _autocontrast,
     "equalize": _equalize,
     "gaussian_blur": _blur,
-    "permute_channels": _permute,
     "rgb_to_grayscale": _grey,
     "resize": _resize,
     _WARP: _warp,
