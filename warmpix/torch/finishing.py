@@ -74,7 +74,7 @@ class _Dozing:
 
 
 def _images_made() -> int:
-    return int(Image.core.get_stats()["new_count"])
+    return int(Image.core.get_stats()["new_count"])  # type: ignore[attr-defined]
 
 
 def _sent(job: Job) -> Any:
