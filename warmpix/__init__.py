@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from warmpix.api.results import EntryInfo, Result
+from warmpix.api.results import Encoded, EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, Tensor
 from warmpix.errors import (
     ClosedError,
@@ -58,6 +58,7 @@ __all__ = [
     "DeviceFaultError",
     "DeviceUnavailableError",
     "EmptyImageError",
+    "Encoded",
     "Engine",
     "EntryInfo",
     "ForbiddenOriginError",

@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support.models import import_torch
 from warmpix import Patches, Tiles, Transform
@@ -42,6 +43,24 @@ def test_timm(name, longest):
         Transform(resize=size, resize_rule=name),
         lambda *sides: rule(torch.empty(3, *sides, device="meta"), size, longest),
     )
+
+
+@pytest.mark.parametrize("fit", [(256, 256), (100, 448), (700, 3)])
+def test_fit_is_pillows_thumbnail(fit):
+    class Sized(Image.Image):
+        def resize(self, size, *args, **options):
+            raise StopIteration(size[::-1])
+
+    def rule(height, width):
+        image = Sized()
+        image._size = width, height
+        try:
+            image.thumbnail(fit[::-1], reducing_gap=None)
+        except StopIteration as resized:
+            return resized.value
+        return height, width
+
+    compare(Transform(fit=fit), rule)
 
 
 def test_detr():

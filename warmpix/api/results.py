@@ -1,5 +1,6 @@
 """What calls report about an image."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from warmpix.errors import WarmpixError
@@ -27,3 +28,21 @@ class EntryInfo(NamedTuple):
     decoder: str
     reads: int  # hits since it was stored
     pinned: bool
+
+
+class Encoded(list[bytes]):
+    """The files that `encode` makes: one for each source that was not skipped, in order."""
+
+    def __init__(self, files: Iterable[bytes] = (), results: Iterable[Result] = ()) -> None:
+        super().__init__(files)
+        self.results = list(results)  # for every source, what `add` would report
+
+    @property
+    def indices(self) -> list[int]:
+        """For each file, the place of its source."""
+        return [index for index, result in enumerate(self.results) if not result.error]
+
+    @property
+    def errors(self) -> dict[int, WarmpixError]:
+        """Why sources were skipped, by their places."""
+        return {index: result.error for index, result in enumerate(self.results) if result.error}

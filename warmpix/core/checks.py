@@ -19,12 +19,12 @@ _PILLOW_FILTERS = {int(member): member.name.lower() for member in Image.Resampli
 _OPENCV_FILTERS = {1: "bilinear"}
 
 
-def _is_whole(value: object) -> bool:
+def is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def check_count(name: str, value: Any, most: int) -> int:
-    if not _is_whole(value):
+    if not is_whole(value):
         raise InvalidArgumentError(f"{name} takes whole numbers, not {value!r}")
     if not 1 <= int(value) <= most:
         raise InvalidArgumentError(f"{name} must be from 1 to {most}, not {value}")
@@ -91,7 +91,7 @@ def check_per_channel(name: str, value: Any, channels: int) -> tuple[float, ...]
 
 def check_colour(name: str, colour: Any) -> tuple[int, ...]:
     levels = tuple(colour) if isinstance(colour, Iterable) else ()
-    if len(levels) != 3 or not all(_is_whole(level) and 0 <= level <= 255 for level in levels):
+    if len(levels) != 3 or not all(is_whole(level) and 0 <= level <= 255 for level in levels):
         raise InvalidArgumentError(
             f"{name} takes (red, green, blue), each from 0 to 255, not {colour!r:.80}"
         )
@@ -102,7 +102,7 @@ def filter_name(value: Any, arithmetic: str) -> Any:
     """Names a filter, given Pillow's or torchvision's enum member, or a library's number for it."""
     if isinstance(value, enum.Enum):
         value = value.name.lower().replace("_", "-")
-    elif _is_whole(value):
+    elif is_whole(value):
         value = (_OPENCV_FILTERS if arithmetic == "opencv" else _PILLOW_FILTERS).get(value, value)
     return "nearest" if (value, arithmetic) == ("nearest-exact", "pillow") else value
 

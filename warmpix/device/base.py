@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -28,6 +28,16 @@ T = TypeVar("T")
 
 def aligned(size: _Size) -> _Size:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
+
+
+def runs_within(sizes: Ints, budget: int) -> Iterator[slice]:
+    """Cuts a list into runs whose sizes add up to at most `budget`. A larger item goes alone."""
+    ends, start = sizes.cumsum(), 0
+    while start < len(sizes):
+        stop = int(ends.searchsorted(ends[start] - sizes[start] + budget, "right"))
+        stop = max(stop, start + 1)
+        yield slice(start, stop)
+        start = stop
 
 
 def address_of(array: NDArray[Any]) -> int:

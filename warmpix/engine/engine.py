@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
-from warmpix.api.results import EntryInfo, Result
+from warmpix.api.results import Encoded, EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, Tensor
 from warmpix.cache.columns import DECODER, DECODERS
+from warmpix.codecs.jpeg.format import JpegFormat, Subsampling
 from warmpix.core import finalizers
 from warmpix.core.images import shape_of
 from warmpix.core.interrupts import Deferred
@@ -19,13 +20,13 @@ from warmpix.engine.resolution import Resolution, Task
 from warmpix.engine.resolve import Resolver, resolve
 from warmpix.engine.runtime import Runtime
 from warmpix.engine.task_queue import TaskQueue
-from warmpix.engine.tasks import AddTask, BatchTask, GetTask, ReadTask
+from warmpix.engine.tasks import AddTask, BatchTask, EncodeTask, GetTask, ReadTask
 from warmpix.errors import (
     DeviceFaultError,
     NotCachedError,
 )
 from warmpix.frontends.items import Boxes, Flips, Items, Sizes, StepLists
-from warmpix.frontends.transform import OnError, Transform, check_call, check_views
+from warmpix.frontends.transform import OnError, Transform, check_call, check_encoding, check_views
 from warmpix.ops.seeds import Seeds
 from warmpix.settings import EngineSettings
 from warmpix.sources.keys import (
@@ -265,6 +266,40 @@ class Engine:
         options = Options(exif, store_size, allow_truncated, background, store_filter, mode)
         listed, transforms = as_list(sources), check_views(transforms, on_error)
         return self.run(BatchTask.of_views(listed, options, transforms, seeds, on_error, stream))
+
+    def encode(
+        self,
+        sources: Source | Iterable[Source],
+        transform: Transform | None = None,
+        quality: int = 75,
+        *,
+        subsampling: Subsampling | int = "4:2:0",
+        boxes: Boxes = None,
+        flips: Flips = None,
+        sizes: Sizes = None,
+        seeds: Seeds = None,
+        steps: StepLists = None,
+        on_error: OnError = "raise",
+        exif: bool = True,
+        store_size: int | None = None,
+        store_filter: StoreFilter = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
+        mode: Mode = "RGB",
+    ) -> Encoded:
+        """A list with a JPEG file's bytes for each source: what Pillow saves of its `batch` row.
+
+        The images may differ in size, and those of one channel become grey files. The host blocks
+        until the files are in its memory; no stream of the caller's takes part.
+        It raises the SourceError of the first bad source, which includes an image with alpha or
+        with a side over 65,500. With `on_error="skip"`, such items are left out instead: the
+        list's `errors` has their errors by place, and its `indices` each file's place.
+        """
+        options = Options(exif, store_size, allow_truncated, background, store_filter, mode)
+        listed, transform = as_list(sources), check_encoding(transform, on_error)
+        spec = BatchSpec(transform, Items(len(listed), boxes, flips, sizes, seeds, steps))
+        format = JpegFormat(quality, subsampling)
+        return self.run(EncodeTask(listed, options, spec, format, on_error))
 
     def transform(
         self,

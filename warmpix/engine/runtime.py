@@ -16,6 +16,7 @@ from warmpix.codecs.limits import Limits
 from warmpix.codecs.nvjpeg.codec import NvjpegCodec
 from warmpix.codecs.nvjpeg.pynvjpeg import PynvjpegDecoder
 from warmpix.codecs.pillow.pool import PillowPool
+from warmpix.codecs.pillow.writing import PillowEncoder
 from warmpix.core import finalizers, signals
 from warmpix.core.gate import Gate
 from warmpix.device import Completions, Device, Sizing, Stream, Transfers
@@ -83,6 +84,8 @@ class Runtime:
         teardown.callback(self.cache.close)
         self.executor = Executor(transfers, budget, self.gate.checkpoint)
         self.answer_stream = device.new_urgent_stream()
+        self.encode_stream = device.new_stream()
+        self.encoder = PillowEncoder(transfers, workers, self.gate.checkpoint)
         first = PynvjpegDecoder(limits, pillow.jpeg_orientation) if name == "pynvjpeg" else None
         self.fallback = Fallback(self.cache, transfers, self.counters, pillow, workers, first)
         teardown.callback(self.fallback.close)

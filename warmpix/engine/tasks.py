@@ -1,13 +1,15 @@
-"""What `add`, `get`, `read`, `batch` and `views` make of their images."""
+"""What `add`, `get`, `read`, `batch`, `views` and `encode` make of their images."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
 
 from warmpix.api.outputs import Allocator
-from warmpix.api.results import Result
+from warmpix.api.results import Encoded, Result
 from warmpix.api.tensors import Batch, Lease, Tensor
+from warmpix.codecs.jpeg.format import JpegFormat
 from warmpix.device.base import Ints
 from warmpix.engine.batch_writer import (
     BatchSpec,
@@ -17,6 +19,7 @@ from warmpix.engine.batch_writer import (
     writer_for,
 )
 from warmpix.engine.copies import copies_of, lease_of
+from warmpix.engine.file_writer import FileWriter
 from warmpix.engine.outcomes import Outcomes
 from warmpix.engine.resolution import Chunk, Task
 from warmpix.engine.runtime import Runtime
@@ -131,3 +134,36 @@ class BatchTask(Task[list[Batch]]):
         if self._writers:
             with self._writers.pop():
                 self.close()
+
+
+class EncodeTask(Task[Encoded]):
+    """Makes a JPEG file of each source, on a stream of the engine's."""
+
+    def __init__(
+        self,
+        sources: list[Any],
+        options: Options,
+        spec: BatchSpec,
+        format: JpegFormat,
+        on_error: OnError,
+    ) -> None:
+        super().__init__(sources, options)
+        self._spec, self._format, self._skips = spec, format, on_error == "skip"
+        self._scope = ExitStack()
+
+    def open(self, runtime: Runtime, outcomes: Outcomes) -> None:
+        super().open(runtime, outcomes)
+        self.stream = runtime.encode_stream
+        writer = FileWriter(runtime, self._spec, outcomes, self.stream, self._format)
+        self._writer = self._scope.enter_context(writer)
+
+    def take(self, chunk: Chunk) -> None:
+        write_chunk(chunk, [self._writer], self.stream)
+
+    def finish(self) -> Encoded:
+        files = self._writer.take_files()
+        self.outcomes.check(skip=self._skips)
+        return Encoded(files, self.outcomes.results())
+
+    def close(self) -> None:
+        self._scope.close()

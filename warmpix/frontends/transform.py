@@ -73,6 +73,7 @@ class Transform(ResizeSpec):
     augment, erase: steps that are drawn anew for each image; docs/augmentation.md has them.
     resize: the shorter side, or the exact (height, width), unless `resize_rule` reads it otherwise.
     max_size: bounds the longer side.
+    fit: in place of those, a side or (height, width) to shrink into, as Pillow's `thumbnail` does.
     multiple: sides are then rounded to a multiple of this, within `min_area` and `max_area`.
     arithmetic: the library whose resize is reproduced.
     crop: a centre crop, one side or (height, width). A smaller image is padded with `fill`.
@@ -200,6 +201,12 @@ class Transform(ResizeSpec):
         return bool(self.pad or self.tiles or self.patches or self.ragged)
 
     @property
+    def gives_pictures(self) -> bool:
+        """Whether each source becomes one image as a picture's file holds it."""
+        is_pixels = self.dtype == "uint8" and self.layout != "NCHW" and self.channels != "BGR"
+        return is_pixels and not (self.tiles or self.patches)
+
+    @property
     def has_row_for_each(self) -> bool:
         """Whether the first axis counts sources, and not tiles, patches or values."""
         return not (self.tiles or self.ragged or (self.patches and not self.patches.count))
@@ -254,6 +261,17 @@ def check_call(transform: object, on_error: object) -> Transform:
             "Transform.like reads a torchvision or timm pipeline"
         )
     return transform or _PLAIN
+
+
+def check_encoding(transform: object, on_error: object) -> Transform:
+    """Checks the arguments of `encode` as `check_call` does, and that they make pictures."""
+    checked = check_call(transform, on_error)
+    if not checked.gives_pictures or checked.pad == "largest":
+        raise InvalidArgumentError(
+            "a JPEG file holds one image of uint8, not BGR, with its channels last; "
+            'so encode takes no other dtype, layout "NCHW", tiles, patches or pad="largest"'
+        )
+    return checked
 
 
 def check_views(transforms: object, on_error: object) -> list[Transform]:

@@ -1,8 +1,17 @@
-"""From an array to an image that Pillow can save."""
+"""Saves arrays through Pillow."""
 
+import os
+from collections.abc import Callable, Sequence
+from typing import IO
+
+import numpy as np
 from PIL import Image
 
-from warmpix.device.base import Bytes
+from warmpix.codecs.jpeg.format import JpegFormat, refusal_of
+from warmpix.core.images import ADDRESS, shape_of
+from warmpix.core.threads import ThreadPool
+from warmpix.device import Transfers
+from warmpix.device.base import Bytes, Ints, Stream
 from warmpix.errors import InvalidArgumentError
 
 
@@ -12,6 +21,47 @@ def can_hold(format: str, channels: int) -> bool:
 
 def image_to_save(pixels: Bytes, format: str) -> Image.Image:
     """Returns height x width x channels as L, LA, RGB or RGBA. A palette's indices become L."""
-    if not can_hold(format, pixels.shape[-1]):
-        raise InvalidArgumentError("the image has an alpha channel, which JPEG lacks; use png")
+    if format == "jpeg" and (refusal := refusal_of(*pixels.shape)):
+        raise InvalidArgumentError(refusal)
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def save_jpeg(pixels: Bytes, format: JpegFormat, file: IO[bytes]) -> None:
+    """Writes the file that the kernels' encoder reproduces."""
+    image = image_to_save(pixels, "jpeg")
+    subsampling = format.subsampling if image.mode == "RGB" else "4:4:4"  # or grey's header has it
+    image.save(file, "JPEG", quality=format.quality, subsampling=subsampling)
+
+
+def _jpeg_of(pixels: Bytes, format: JpegFormat) -> bytes:
+    # Pillow lets other threads run only while it writes to a descriptor.
+    with open(os.memfd_create("warmpix-jpeg"), "w+b", buffering=0) as file:
+        save_jpeg(pixels, format, file)
+        file.seek(0)
+        return file.readall()
+
+
+class PillowEncoder:
+    """Encodes images in host memory, on up to `threads` threads."""
+
+    def __init__(self, transfers: Transfers, threads: int, checkpoint: Callable[[], None]) -> None:
+        self._transfers = transfers
+        self._threads, self._checkpoint = threads, checkpoint
+
+    def encode(self, images: Ints, formats: Sequence[JpegFormat], stream: Stream) -> list[bytes]:
+        """Returns a file for each image. Blocks."""
+        arrays = [np.empty(shape_of(image), np.uint8) for image in images.tolist()]
+        for array, address in zip(arrays, images[:, ADDRESS].tolist(), strict=True):
+            self._transfers.download(array, address, stream)
+        if len(arrays) == 1:
+            return [_jpeg_of(arrays[0], formats[0])]
+        pool, files = ThreadPool("encode", self._threads, keep_idle=False), []
+        try:
+            for future in [
+                pool.submit(_jpeg_of, *one) for one in zip(arrays, formats, strict=True)
+            ]:
+                files.append(future.result())
+                self._checkpoint()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return files

@@ -85,6 +85,21 @@ _RULES: dict[str, Callable[[Floats, Any], Floats]] = {
 }
 
 
+def _fitted(sides: Floats, bounds: Any) -> Floats:
+    """Pillow's `thumbnail`: the free side is rounded whichever way keeps the aspect ratio best."""
+    (height, width), aspect = bounds, sides[:, 1] / sides[:, 0]
+
+    def nearest(exact: Floats, ratio_at: Callable[[Floats], Floats]) -> Floats:
+        down, up = np.maximum(np.floor(exact), 1), np.ceil(exact)
+        return np.where(abs(aspect - ratio_at(down)) <= abs(aspect - ratio_at(up)), down, up)
+
+    is_tall = width / height >= aspect
+    heights = np.where(is_tall, height, nearest(width / aspect, lambda side: width / side))
+    widths = np.where(is_tall, nearest(height * aspect, lambda side: side / height), width)
+    fits = (sides <= bounds).all(axis=1, keepdims=True)
+    return np.where(fits, sides, np.column_stack((heights, widths)))
+
+
 def _to_multiple(sides: Floats, multiple: int, least: int | None, most: int | None) -> Floats:
     """Qwen2-VL's rule."""
     steps = np.rint(sides / multiple)
@@ -117,7 +132,10 @@ def _tiled(sides: Floats, tiles: Tiles) -> Floats:
 def resized_sizes(sides: Ints, spec: ResizeSpec) -> Ints:
     """A side that would round to nothing becomes one pixel."""
     floats = sides.astype(np.float64)
-    sizes = _tiled(floats, spec.tiles) if spec.tiles else _RULES[spec.resize_rule](floats, spec)
+    if spec.tiles:
+        sizes = _tiled(floats, spec.tiles)
+    else:
+        sizes = _fitted(floats, spec.fit) if spec.fit else _RULES[spec.resize_rule](floats, spec)
     sizes = np.maximum(sizes, 1)
     if spec.multiple:
         sizes = _to_multiple(sizes, spec.multiple, spec.min_area, spec.max_area)

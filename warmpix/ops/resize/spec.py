@@ -24,7 +24,7 @@ Arithmetic: TypeAlias = Literal["pillow", "torch", "torch_float", "opencv"]
 CropRounding: TypeAlias = Literal["even", "floor", "truncate"]
 Grey: TypeAlias = Literal["before_resize", "after_resize"]
 
-SIZING = ("resize", "resize_rule", "max_size", "multiple", "min_area", "max_area")
+SIZING = ("resize", "resize_rule", "max_size", "multiple", "min_area", "max_area", "fit")
 
 _LARGEST_AREA = MAX_SIDE**2
 _CHOICES = {
@@ -51,6 +51,7 @@ class ResizeSpec:
     multiple: int | None = None
     min_area: int | None = None
     max_area: int | None = None
+    fit: int | tuple[int, int] | tuple[int] | None = None
     filter: Filter = "bilinear"
     arithmetic: Arithmetic = "pillow"
     crop: int | tuple[int, int] | tuple[int] | None = None
@@ -82,6 +83,7 @@ class ResizeSpec:
         fill = (self.fill,) * 3 if isinstance(self.fill, numbers.Integral) else self.fill
         return counts | {
             "resize": checks.check_size("resize", self.resize),
+            "fit": checks.check_pair("fit", self.fit),
             "filter": checks.filter_name(self.filter, self.arithmetic),
             "crop": checks.check_pair("crop", self.crop),
             "fill": checks.check_colour("fill", fill),
@@ -95,6 +97,8 @@ class ResizeSpec:
             return f"filter must be one of {filters} for {self.arithmetic}, not {self.filter!r}"
         if self.tiles and (self.crop or self._changed(SIZING)):
             return "tiles decide the size, so they go with no resize or crop"
+        if self.fit and len(given := self._changed(SIZING)) > 1:
+            return f"fit decides the size, so it does not go with {given[0]}"
         if self.crop_multiple and not self.crop:
             return "crop_multiple needs a crop"
         if rule == "patches":
