@@ -16,7 +16,8 @@ from warmpix.codecs.pillow.pool import PillowPool
 from warmpix.codecs.pillow.worker import HIGH_BYTE_ONLY, Decoded
 from warmpix.core.images import MODES
 from warmpix.device import Transfers
-from warmpix.device.base import Ints
+from warmpix.device.base import Ints, address_of
+from warmpix.device.host import HostDevice
 from warmpix.engine.counters import Counters
 from warmpix.errors import ClosedError, SourceError, as_resource_error, without_traceback
 from warmpix.sources.keys import Options, digests_of
@@ -134,14 +135,21 @@ class Fallback:
             sides, originals = np.array([shape[:2]]), np.array([original])
             modes = np.array([MODES.index(mode)])
             with self._cache.writing(slots, sides, decoder, stream, originals, modes) as (target,):
-                # On this thread alone: the cores are the workers'.
-                self._transfers.upload(int(target), len(pixels), [0], [pixels], stream, alone=True)
+                self._copy(int(target), pixels)
             self._counters.add_decodes(decoder, 1)
             self._counters.add_labels("lossy_conversions", losses)
         with self._changed:
             if table in self._untaken:
                 self._untaken[table] += math.prod(shape)
         self._cache.commit(slots, stream.record(), release=True)
+
+    def _copy(self, target: int, pixels: memoryview) -> None:
+        """Copies a worker's pixels once on the host: into the cache, or else into pinned memory."""
+        device, size = self._cache.device, len(pixels)
+        if type(device) is HostDevice:
+            device.copy(target, address_of(np.asarray(pixels)), size, self.stream)
+        else:  # on this thread alone: the cores are the workers'
+            self._transfers.upload(target, size, [0], [pixels], self.stream, alone=True)
 
     @contextmanager
     def decode(self, data: bytes, options: Options) -> Iterator[tuple[Decoded, str]]:

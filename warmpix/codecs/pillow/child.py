@@ -10,6 +10,7 @@ A worker is sent a PillowJob, with the segment that has its file. It answers:
 
 import ctypes
 import faulthandler
+import io
 import math
 import mmap
 import os
@@ -21,19 +22,28 @@ import sys
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import BinaryIO, NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 from PIL import Image
 
 from warmpix.codecs.limits import Limits
 from warmpix.codecs.pillow import reading
-from warmpix.codecs.pillow.worker import LONGEST_MESSAGE, PillowJob
+from warmpix.codecs.pillow.worker import (
+    KEPT_SEGMENTS,
+    LARGEST_KEPT_SEGMENT,
+    LONGEST_MESSAGE,
+    PillowJob,
+)
+from warmpix.core.segments import Segment, receive_segment
+from warmpix.device.base import Bytes
 from warmpix.errors import CorruptImageError, WarmpixError, as_resource_error, without_traceback
 from warmpix.ops.resize.host import reduced
 
 _PR_SET_PDEATHSIG = 1
 _WATCH_SECONDS = 0.25
 _MOST_BYTES_PER_PIXEL = 21
+_LONGEST_HEADER = 32  # of a PPM
 _SPARE_BYTES = 256 << 20  # for readers that take memory before they tell the image's size
 
 
@@ -62,45 +72,100 @@ def _check_memory(pixels: int) -> None:
     mmap.mmap(-1, _SPARE_BYTES + _MOST_BYTES_PER_PIXEL * pixels, mmap.MAP_PRIVATE).close()
 
 
-def _answer(owner: socket.socket, job: PillowJob, segment: BinaryIO) -> tuple[object, ...]:
-    segment.seek(0)
-    data, options = segment.read(job.size), job.options
+class _Mappings:
+    """Keeps the latest segments mapped from job to job. A new mapping costs a fault a page."""
+
+    def __init__(self) -> None:
+        self._by_inode: dict[int, Bytes] = {}
+
+    def room(self, segment: Segment, shape: tuple[int, ...]) -> Bytes:
+        """Returns an array at the segment's start, which grows to hold it."""
+        status, size = os.fstat(segment.descriptor), math.prod(shape)
+        if status.st_size < size:
+            os.ftruncate(segment.descriptor, size)
+        memory = self._by_inode.pop(status.st_ino, None)
+        if memory is None or memory.size < size:
+            memory = segment.map()
+        self._by_inode[status.st_ino] = memory
+        if len(self._by_inode) > KEPT_SEGMENTS:
+            del self._by_inode[next(iter(self._by_inode))]
+        return memory[:size].reshape(shape)
+
+    def release(self, segment: Segment) -> None:
+        """Ends a job. A segment that its owner will not keep must not live on in a mapping."""
+        if (status := os.fstat(segment.descriptor)).st_size > LARGEST_KEPT_SEGMENT:
+            self._by_inode.pop(status.st_ino, None)
+
+
+class _Filler(io.RawIOBase):
+    """A file that fills an array, with no system call."""
+
+    def __init__(self, memory: Bytes) -> None:
+        self._memory, self.end = memory.data, 0
+
+    def write(self, part: Any) -> int:
+        start, self.end = self.end, self.end + len(part)
+        self._memory[start : self.end] = part
+        return len(part)
+
+
+def _write(image: Image.Image, memory: Bytes) -> int:
+    """Writes an image's pixels into `memory`, and returns where they end."""
+    file: Any = _Filler(memory)
+    if image.mode in ("RGB", "L"):
+        image.save(file, "PPM")  # raw pixels after a short header, with no copy of them all
+    else:
+        file.write(image.tobytes())
+    return int(file.end)
+
+
+def _answer(
+    owner: socket.socket, job: PillowJob, segment: Segment, mappings: _Mappings
+) -> tuple[object, ...]:
+    with open(segment.descriptor, "rb", closefd=False) as file:
+        file.seek(0)
+        data, options = file.read(job.size), job.options
     if options is None or job.limits is None:
         return (reading.jpeg_orientation(data),)
     limits = _AskingLimits(
         **vars(job.limits), owner=owner, unasked_pixels=job.unasked_pixels, seen=set()
     )
-    try:
-        image, losses = reading.decode(data, options, limits)
-    except CorruptImageError:
-        _check_memory(max(limits.seen, default=0))
-        raise
+    if placed := reading.decode_in_place(data, options, limits, partial(mappings.room, segment)):
+        pixels, losses = placed
+        if not options.reduction:
+            return pixels.shape, 0, losses, pixels.shape[:2], "RGBA"[: pixels.shape[2]]
+        image = Image.fromarray(pixels)
+    else:
+        try:
+            image, losses = reading.decode(data, options, limits)
+        except CorruptImageError:
+            _check_memory(max(limits.seen, default=0))
+            raise
     original = image.height, image.width
     if options.reduction:
         image = reduced(image, options.reduction)
     shape = image.height, image.width, len(image.getbands())
-    segment.seek(0)
-    if image.mode in ("RGB", "L"):
-        image.save(segment, "PPM")  # raw pixels after a short header, with no copy of them all
-    else:
-        with open(segment.fileno(), "wb", closefd=False) as buffered:  # which writes all or raises
-            buffered.write(image.tobytes())
-    return shape, segment.tell() - math.prod(shape), losses, original, image.mode
+    end = _write(image, mappings.room(segment, (_LONGEST_HEADER + math.prod(shape),)))
+    return shape, end - math.prod(shape), losses, original, image.mode
 
 
 def _work(owner: socket.socket) -> None:
     owner.setblocking(True)
     _tell(owner, os.getpid())
+    mappings = _Mappings()
     while True:
-        message, (descriptor,), _, _ = socket.recv_fds(owner, LONGEST_MESSAGE, 1)
+        message, segment = receive_segment(owner, LONGEST_MESSAGE)
+        if segment is None:
+            return
         answer: object
         try:
-            with open(descriptor, "r+b", buffering=0) as segment:
-                answer = _answer(owner, pickle.loads(message), segment)
+            answer = _answer(owner, pickle.loads(message), segment, mappings)
         except WarmpixError as error:
             answer = without_traceback(error)
         except Exception as error:
             answer = as_resource_error(error) or WarmpixError(f"a worker failed: {error!r:.1000}")
+        mappings.release(segment)
+        segment.close()
         _tell(owner, answer)
 
 

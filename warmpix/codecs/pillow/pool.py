@@ -4,7 +4,7 @@ import math
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from warmpix.codecs.limits import Limits
@@ -13,8 +13,6 @@ from warmpix.core.segments import Segment
 from warmpix.core.semaphore import WeightedSemaphore
 from warmpix.errors import ResourceError, SourceError
 from warmpix.sources.keys import Options
-
-_LARGEST_IDLE_SEGMENT = 32 << 20
 
 
 def _ask(
@@ -39,25 +37,8 @@ class PillowPool:
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # those that run come first
         for worker in self._workers:
             self._idle.put(worker)
-        self._segments: list[Segment] = []
         # One more, so that a file for the GPU never waits behind Pillow's own.
         self._adviser, self._asking = Worker(timeout), threading.Lock()
-
-    @contextmanager
-    def _segment_with(self, data: bytes) -> Iterator[Segment]:
-        """Lends a segment that carries a file to a worker, and then its pixels back."""
-        try:
-            segment = self._segments.pop()
-        except IndexError:
-            segment = Segment.new("warmpix-pillow")
-        try:
-            segment.write([data])
-            yield segment
-        finally:
-            if segment.size > _LARGEST_IDLE_SEGMENT:
-                segment.close()
-            else:
-                self._segments.append(segment)
 
     @contextmanager
     def decode(self, data: bytes, options: Options) -> Iterator[Decoded]:
@@ -73,9 +54,10 @@ class PillowPool:
             self._pixels.acquire(taken := pixels)
 
         try:
-            with self._segment_with(data) as segment:
+            with ExitStack() as scope:
                 worker = self._idle.get()
                 try:
+                    segment = scope.enter_context(worker.segment_with(data))
                     shape, start, *facts = _ask(worker, job, data, segment, admit)
                 finally:
                     self._idle.put(worker)
@@ -87,7 +69,7 @@ class PillowPool:
     def jpeg_orientation(self, data: bytes) -> int:
         """Reads the EXIF orientation: 1 to 8, or 0 if Pillow refuses the file. Blocks."""
         try:
-            with self._asking, self._segment_with(data) as segment:
+            with self._asking, self._adviser.segment_with(data) as segment:
                 job = PillowJob(len(data))
                 return int(_ask(self._adviser, job, data, segment, lambda pixels: None)[0])
         except SourceError:
@@ -102,5 +84,3 @@ class PillowPool:
         """Ends the workers. No decode may be running."""
         for worker in (*self._workers, self._adviser):
             worker.close()
-        while self._segments:
-            self._segments.pop().close()

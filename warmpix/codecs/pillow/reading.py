@@ -6,6 +6,7 @@
 import hashlib
 import io
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, Tif
 
 from warmpix.codecs.jpeg.outline import Outline, outline
 from warmpix.codecs.limits import Limits
-from warmpix.codecs.pillow import greyscale, unchanged
+from warmpix.codecs.pillow import greyscale, unchanged, webp
 from warmpix.codecs.pillow.formats import format_of, is_cut
 from warmpix.codecs.pillow.worker import HIGH_BYTE_ONLY
+from warmpix.device.base import Bytes
 from warmpix.errors import (
     CorruptImageError,
     TooLargeError,
@@ -70,6 +72,29 @@ def decode(data: bytes, options: Options, limits: Limits) -> Picture:
         raise
     except Exception as error:  # Pillow's readers raise nearly every built-in type on bad input
         raise as_resource_error(error) or _explained(error, format, data, limits) from None
+
+
+def decode_in_place(
+    data: bytes, options: Options, limits: Limits, room: Callable[[tuple[int, int, int]], Bytes]
+) -> tuple[Bytes, tuple[str, ...]] | None:
+    """Decodes a file into the array that `room` gives for its shape, if that needs no copy.
+
+    Returns the pixels and the losses of `decode`, or None for a file that is left to that.
+    """
+    if (still := webp.still_of(data)) is None:
+        return None
+    Image.MAX_IMAGE_PIXELS = limits.pixels
+    try:
+        image = _open("WEBP", data)
+        limits.check_pixels(*image.size)
+        has_alpha = image.mode == "RGBA"
+        if (has_alpha and options.background) or (options.exif and _orientation(image) != 1):
+            return None
+        pixels = room((image.height, image.width, 4 if has_alpha and options.unchanged else 3))
+        webp.decode_into(still, pixels)
+    except Exception:  # `decode` says why
+        return None
+    return pixels, _losses(image, options)
 
 
 def _explained(error: Exception, format: str, data: bytes, limits: Limits) -> WarmpixError:

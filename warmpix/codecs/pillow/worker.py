@@ -8,8 +8,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from warmpix.codecs.limits import Limits
@@ -26,6 +26,8 @@ from warmpix.errors import (
 from warmpix.sources.keys import Options
 
 LONGEST_MESSAGE = 1 << 16
+KEPT_SEGMENTS = 2  # of a worker, which fills one while the other is uploaded
+LARGEST_KEPT_SEGMENT = 32 << 20
 HIGH_BYTE_ONLY = "high_byte_only"  # one of the losses
 
 _CHECKS = 16  # of a silent process's CPU time, in each timeout
@@ -57,6 +59,28 @@ class Worker:
         self._killing = threading.Lock()
         self.pid = 0
         self._retired = False
+        self._segments: list[Segment] = []
+
+    @contextmanager
+    def segment_with(self, data: bytes) -> Iterator[Segment]:
+        """Lends a segment that carries a file to the process, and then its pixels back.
+
+        The scope may last while another thread has the worker.
+        """
+        try:
+            segment = self._segments.pop()
+        except IndexError:
+            segment = Segment.new("warmpix-pillow")
+        try:
+            # One system call if it can be: the process idles, and each call waits for the GIL.
+            if os.pwrite(segment.descriptor, data, 0) < len(data):
+                segment.write([data])
+            yield segment
+        finally:
+            if segment.size > LARGEST_KEPT_SEGMENT or len(self._segments) >= KEPT_SEGMENTS:
+                segment.close()
+            else:
+                self._segments.append(segment)
 
     def ask(
         self, job: PillowJob, segment: Segment, admit: Callable[[int], None]
@@ -187,3 +211,6 @@ class Worker:
         with self._killing:
             self._socket = None
             self._cleanup.close()
+        with suppress(IndexError):
+            while True:
+                self._segments.pop().close()
