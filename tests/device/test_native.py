@@ -183,10 +183,12 @@ def test_the_host_lays_structs_out_as_the_compiler_does():
     from tests.support.emulated import SHIM
     from warmpix.codecs import ingest
     from warmpix.codecs.jpeg import layout
+    from warmpix.codecs.jpeg.encoding.recipes import ENCODER_SOURCE
 
     names = {
         layout.KERNEL_SOURCE: [*layout.BYTES, "Summary", "JpegFrame"],
         ingest.HASH_SOURCE: ["Hash"],
+        ENCODER_SOURCE: ["Picture", "Recipe", "Tables"],
         views.KERNEL_SOURCE: ["View", "Axis", "Op", "Chain", "Piece", "Erasure", "Conversion"],
     }
     assert names.keys() <= set(KERNEL_SOURCES)

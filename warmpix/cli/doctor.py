@@ -14,6 +14,7 @@ import warmpix
 from warmpix import native
 from warmpix.codecs.ingest import HASH_SOURCE
 from warmpix.codecs.jpeg import layout
+from warmpix.codecs.jpeg.encoding.recipes import ENCODER_SOURCE
 from warmpix.device import KernelSource, compiler, extras
 from warmpix.device.transfers import GATHER
 from warmpix.engine import selftest
@@ -26,6 +27,7 @@ KERNEL_SOURCES = {
     "gather": GATHER,
     "hash": HASH_SOURCE,
     "ops": op.KERNEL_SOURCE,
+    "encoder": ENCODER_SOURCE,
 }
 
 Row = tuple[str, Callable[[], str], bool]  # a check's name, the check, and whether it must pass

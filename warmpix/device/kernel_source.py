@@ -57,6 +57,11 @@ class KernelSource:
         """An enum's members, which must count from zero."""
         return re.findall(r"\w+", self._declared(rf"^enum {name}\b[^{{]*{{(.*?)}}")[1])
 
+    def rows(self, name: str) -> list[list[int]]:
+        """The values of a `__device__ const` array of two dimensions, written in decimal."""
+        body = self._declared(rf"^__device__ const \w+ {name}\[[^=]*= {{(.*?)^}};")[1]
+        return [list(map(int, row.split(","))) for row in re.findall(r"{(.*?)}", body, re.DOTALL)]
+
     def struct(self, name: str) -> np.dtype[Any]:
         """A struct's layout. Its members must come before its functions."""
         alignment, body = self._declared(

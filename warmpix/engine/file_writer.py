@@ -29,7 +29,7 @@ class FileWriter(BatchWriter):
         format: JpegFormat,
     ) -> None:
         super().__init__(runtime, spec, outcomes, stream, 3)
-        self._format, self._budget = format, runtime.round_budget // 2
+        self._format, self._budget = format, runtime.round_budget // 4
         self._files: dict[int, bytes] = {}
         self._waiting: list[tuple[Ints, Ints]] = []  # outputs, and their images in scratch
         self._waiting_bytes, self._waiting_memory = 0, self._scope.enter_context(ExitStack())

@@ -12,6 +12,7 @@ from warmpix.cache.cache import Cache
 from warmpix.codecs.codec import Codec
 from warmpix.codecs.ingest import Ingest
 from warmpix.codecs.jpeg.codec import JpegCodec
+from warmpix.codecs.jpeg.encoding.encoder import JpegEncoder
 from warmpix.codecs.limits import Limits
 from warmpix.codecs.nvjpeg.codec import NvjpegCodec
 from warmpix.codecs.nvjpeg.pynvjpeg import PynvjpegDecoder
@@ -85,7 +86,11 @@ class Runtime:
         self.executor = Executor(transfers, budget, self.gate.checkpoint)
         self.answer_stream = device.new_urgent_stream()
         self.encode_stream = device.new_stream()
-        self.encoder = PillowEncoder(transfers, workers, self.gate.checkpoint)
+        self.encoder = (  # whose images take the other quarter
+            JpegEncoder(transfers, budget * 3 // 4, self.gate.checkpoint)
+            if device.has_kernels
+            else PillowEncoder(workers, self.gate.checkpoint)
+        )
         first = PynvjpegDecoder(limits, pillow.jpeg_orientation) if name == "pynvjpeg" else None
         self.fallback = Fallback(self.cache, transfers, self.counters, pillow, workers, first)
         teardown.callback(self.fallback.close)

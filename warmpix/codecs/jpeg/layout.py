@@ -13,7 +13,7 @@ KERNEL_SOURCE = KernelSource(
         *("metadata.cuh", "standard_tables.cuh", "table_checks.cuh", "headers.cu"),
         *("prepare.cu", "subsequence.cuh", "tiles.cuh", "memo.cuh"),
         *("prefix.cuh", "synchronise.cuh", "tokens.cuh", "entropy.cu"),
-        *("destuff.cu", "symbol_walk.cuh", "index.cu"),
+        *("lanes.cuh", "destuff.cu", "symbol_walk.cuh", "index.cu"),
         *("idct.cu", "assemble.cu", "upsample.cuh", "colour.cu"),
     ),
 )

@@ -10,8 +10,8 @@ from PIL import Image
 from warmpix.codecs.jpeg.format import JpegFormat, refusal_of
 from warmpix.core.images import ADDRESS, shape_of
 from warmpix.core.threads import ThreadPool
-from warmpix.device import Transfers
-from warmpix.device.base import Bytes, Ints, Stream
+from warmpix.device.base import Bytes, Ints, Stream, View
+from warmpix.device.host import as_array
 from warmpix.errors import InvalidArgumentError
 
 
@@ -44,15 +44,15 @@ def _jpeg_of(pixels: Bytes, format: JpegFormat) -> bytes:
 class PillowEncoder:
     """Encodes images in host memory, on up to `threads` threads."""
 
-    def __init__(self, transfers: Transfers, threads: int, checkpoint: Callable[[], None]) -> None:
-        self._transfers = transfers
+    def __init__(self, threads: int, checkpoint: Callable[[], None]) -> None:
         self._threads, self._checkpoint = threads, checkpoint
 
     def encode(self, images: Ints, formats: Sequence[JpegFormat], stream: Stream) -> list[bytes]:
         """Returns a file for each image. Blocks."""
-        arrays = [np.empty(shape_of(image), np.uint8) for image in images.tolist()]
-        for array, address in zip(arrays, images[:, ADDRESS].tolist(), strict=True):
-            self._transfers.download(array, address, stream)
+        arrays = [
+            as_array(View(image[ADDRESS], shape_of(image), np.dtype(np.uint8)))
+            for image in images.tolist()
+        ]
         if len(arrays) == 1:
             return [_jpeg_of(arrays[0], formats[0])]
         pool, files = ThreadPool("encode", self._threads, keep_idle=False), []
@@ -63,5 +63,5 @@ class PillowEncoder:
                 files.append(future.result())
                 self._checkpoint()
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(cancel_futures=True)  # and waits, as they read the caller's memory
         return files

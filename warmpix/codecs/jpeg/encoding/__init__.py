@@ -1,0 +1,1 @@
+"""The JPEG encoder, whose files are Pillow's. docs/encoding.md has the method."""
