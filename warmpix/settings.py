@@ -172,6 +172,12 @@ class EngineSettings(Settings):
         return value.lower()
 
 
+class DecodeSettings(EngineSettings):
+    """The engine of `warmpix decode`, which needs each image once."""
+
+    cache_size: Size = _size("512MiB", "size of the cache blob")
+
+
 class Credentials(Settings):
     api_key: SecretStr | None = None  # no flag: a process's arguments are public
 

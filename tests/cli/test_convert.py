@@ -1,10 +1,8 @@
 """`warmpix decode`."""
 
+import json
 import os
 import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,7 @@ import pytest
 from PIL import Image
 
 import warmpix
-from tests.conftest import GPU
+from tests.support.converting import decode, listing, make, start
 from tests.support.images import (
     assert_same,
     assert_same_bytes,
@@ -20,12 +18,13 @@ from tests.support.images import (
     jpeg,
     picture,
     reference,
+    reference_image,
     save,
 )
 from tests.support.masks import opened, png_in, unchanged, values_of
 from tests.support.pipeline import transformed
-from tests.support.server import ROOT
-from warmpix.cli import convert, main
+from tests.support.waiting import wait_until
+from warmpix.cli.convert import outputs
 
 TURNED = jpeg(1, 50, 30, exif=exif_with(6))
 
@@ -35,21 +34,6 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def make(files):
-    for name, data in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_bytes(data)
-
-
-def decode(*arguments, device="cpu"):
-    return main(["decode", "--device", device, "--cache-size", "8MiB", *arguments])
-
-
-def listing(folder):
-    return sorted(str(p.relative_to(folder)) for p in Path(folder).rglob("*") if p.is_file())
-
-
-@pytest.mark.parametrize("device", ["cpu", GPU])
 def test_a_tree_is_mirrored_and_bad_files_are_named(device, capsys):
     good = {"in/a.b.JPG": TURNED, "in/d/é 猫.png": save(picture(2), "PNG"), "lone": jpeg(3)}
     make(good | {"in/cut.jpg": TURNED[:700], "in/notes.txt": b"x", "none/notes.txt": b"x"})
@@ -99,13 +83,58 @@ def test_the_first_of_two_inputs_keeps_an_output_and_old_outputs_are_replaced(ca
     assert expected in capsys.readouterr().err
 
 
+def test_two_names_for_one_output(capsys):
+    make({"in/a/x.jpg": TURNED, "in/b/x.jpg": jpeg(2), "in/b/X.jpg": jpeg(3), "out/a/y": b"y"})
+    os.symlink("a", "out/b")
+    for flags in [], ["--resume"]:
+        assert decode("in", "-o", "out", *flags) == 1
+        assert listing("out/a") == ["X.npy", "x.npy", "y"]
+        assert_same(np.load("out/a/x.npy"), reference(TURNED))
+        assert "'out/b/x.npy': it is the output of 'in/a/x.jpg'" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("cache_size", ["0", "30000"])
-def test_more_images_than_a_step_or_the_cache_holds(cache_size, monkeypatch):
-    monkeypatch.setattr(convert, "_FILES_PER_STEP", 7)
-    make({f"in/{n}.jpg": jpeg(n) for n in range(20)})
-    assert decode("in", "-o", "out", "--cache-size", cache_size) == 0
-    for n in range(20):
+def test_more_images_than_a_portion_or_the_cache_holds(device, cache_size, monkeypatch):
+    monkeypatch.setattr(outputs, "_PORTION_BYTES", 20_000)
+    make({f"in/{n}.jpg": jpeg(n) for n in range(24)} | {"in/11b.jpg": b"junk"})
+    flags = "--cache-size", cache_size, "--pillow-threads", "1"
+    assert decode("in", "-o", "out", *flags, device=device) == 1
+    for n in range(24):
         assert_same(np.load(f"out/{n}.npy"), reference(jpeg(n)))
+
+
+def test_fit_only_shrinks_and_a_bad_file_takes_no_others_place(device):
+    files = {f"in/{n}.jpg": jpeg(n, 20 + 5 * n, 30) for n in range(12)}
+    make(files | {"in/0b.jpg": b"junk", "in/2b.jpg": b""})
+    flags = "--fit", "40", "--format", "jpeg", "--pillow-threads", "1"
+    assert decode("in", "-o", "out", *flags, device=device) == 1
+    assert len(listing("out")) == len(files)
+    for name, data in files.items():
+        image = reference_image(data)
+        image.thumbnail((40, 40), Image.Resampling.BILINEAR, reducing_gap=None)
+        assert_same_bytes(Path("out", Path(name).name).read_bytes(), save(image, quality=95))
+
+
+@pytest.mark.parametrize("limit", ["--max-work=1000000", "--max-output-size=40000"])
+def test_limits_hold_for_each_file_and_not_for_a_step(limit):
+    make({f"in/{n}.jpg": jpeg(n, 10, 10) for n in range(32)})
+    flags = "--resize", "100", "--format", "jpeg", "--pillow-threads", "1"
+    assert decode("in", "-o", "out", *flags, limit) == 0
+
+
+def test_resume_keeps_what_is_finished_and_tries_failures_again(capsys):
+    make({"in/a.jpg": TURNED, "in/b.jpg": b"junk", "in/c.jpg": TURNED, "in/d.jpg": b"junk"})
+    make({"out/a.npy": b"finished", "out/c.npy": b""})
+    flags = "in", "-o", "out", "--resume", "--failures", "logs/failed.jsonl"
+    assert decode(*flags) == 1
+    assert "1 converted, 2 failed, 1 output(s) kept" in capsys.readouterr().err
+    make({"in/b.jpg": TURNED})
+    assert decode(*flags) == 1
+    (failure,) = map(json.loads, Path("logs/failed.jsonl").read_text().splitlines())
+    assert list(failure.values())[:3] == ["in/d.jpg", None, "not_an_image"]
+    assert Path("out/a.npy").read_bytes() == b"finished"
+    for name in "bc":
+        assert_same(np.load(f"out/{name}.npy"), reference(TURNED))
 
 
 @pytest.mark.parametrize(
@@ -118,6 +147,11 @@ def test_more_images_than_a_step_or_the_cache_holds(cache_size, monkeypatch):
         (["a.jpg", "-o", "a.jpg/out"], "cannot write 'a.jpg/out/a.npy': Not a directory"),
         (["a.jpg", "--max-pixels", "100"], "max_pixels is 100"),
         (["a.jpg", "--resize", "60000,60000"], "max_output_size"),
+        (["a.jpg", "--resize", "60000,60000", "-o", "b.jpg"], "max_pixels"),
+        (["a.jpg", "--resize", "9", "--fit", "9"], "fit decides the size"),
+        (["a.jpg", "-o", "b.tar"], "a .tar is made of a shard alone"),
+        (["a.jpg", "--failures", "a.jpg"], "--failures would overwrite 'a.jpg'"),
+        (["a.jpg", "--failures", "."], "cannot write '.': Is a directory"),
         ([""], "failed: "),
     ],
 )
@@ -155,28 +189,24 @@ def test_a_second_run_does_not_read_the_output_of_the_first(capsys):
     assert decode("a.jpg", "out", "-o", "out", "--format", "png") == 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
-def test_a_signal_leaves_no_draft(number):
-    make({f"in/{n}.jpg": jpeg(n, 32, 32) for n in range(100)})
-    flags = ["--device", "cpu", "--resize", "1500", "--format", "png", "-o", "out"]
-    command = [sys.executable, "-m", "warmpix", "decode", "in", *flags]
-    command[:0] = "env", "--default-signal=HUP"  # the tests may be running under nohup
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}) as process:
-        while not list(Path("out").glob(".*.part")):
-            assert process.poll() is None
-            time.sleep(0.005)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGKILL])
+def test_a_signal_leaves_only_whole_files(number):
+    make({f"in/{n}.jpg": jpeg(n, 32, 32) for n in range(400)})
+    with start("in", "--resize", "700", "--format", "png", "-o", "out") as process:
+        wait_until(lambda: listing("out"))
         process.send_signal(number)
-        assert process.wait(60) == 128 + number
-    assert all(name.endswith(".png") for name in listing("out"))
+        assert process.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
+    for name in listing("out"):
+        assert reference(Path("out", name).read_bytes()).shape == (700, 700, 3)
 
 
-def test_unchanged_files_keep_their_channels(capsys):
+def test_unchanged_files_keep_their_channels(device, capsys):
     make(files := {f"in/{mode}.png": png_in(mode, 0) for mode in ("L", "P", "LA", "RGBA")})
     flags = "in", "--mode", "unchanged", "--resize", "20,30", "--format"
-    assert decode(*flags, "png", "-o", "out") == 0
+    assert decode(*flags, "png", "-o", "out", device=device) == 0
     for name, data in files.items():
         expected = values_of(opened(data).resize((30, 20), Image.Resampling.BILINEAR))
         assert_same(unchanged(Path("out", Path(name).name).read_bytes()), expected)
-    assert decode(*flags, "jpeg", "-o", "lossy") == 1
+    assert decode(*flags, "jpeg", "-o", "lossy", device=device) == 1
     assert sorted(os.listdir("lossy")) == ["L.jpg", "P.jpg"]
     assert capsys.readouterr().err.count("has an alpha channel") == 2

@@ -13,7 +13,13 @@ from warmpix.core.checks import parse_size
 from warmpix.core.interrupts import unwinding_on_termination
 from warmpix.errors import InvalidArgumentError, WarmpixError
 from warmpix.ops.resize.spec import Filter
-from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings, Settings
+from warmpix.settings import (
+    ClusterSettings,
+    DecodeSettings,
+    EngineSettings,
+    ServiceSettings,
+    Settings,
+)
 from warmpix.sources.keys import Mode, Options
 
 S = TypeVar("S", bound=Settings)
@@ -87,14 +93,17 @@ def _warm(args: argparse.Namespace) -> int:
 
 
 def _decode(args: argparse.Namespace) -> int:
-    from warmpix.cli.convert import Recipe, convert, plan
+    from warmpix.cli.convert.job import convert
+    from warmpix.cli.convert.outputs import Recipe
+    from warmpix.cli.convert.plan import plan
 
-    transform = warmpix.Transform(resize=args.resize, crop=args.crop, filter=args.filter)
-    jobs, failures = plan(args.sources, args.output, args.format)
+    sizes = {name: getattr(args, name) for name in ("resize", "fit", "crop")}
+    transform = warmpix.Transform(**sizes, filter=args.filter)
     recipe = Recipe(transform, _read_options(args), args.quality)
-    settings = _read_flags(args, EngineSettings)
+    settings = _read_flags(args, DecodeSettings)
+    planned = plan(args.sources, args.output, args.format)
     with unwinding_on_termination(), warmpix.Engine(**dict(settings)) as engine:
-        return convert(engine, jobs, failures, recipe)
+        return convert(engine, planned, recipe, args.resume, args.failures)
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -126,15 +135,18 @@ def _sides(text: str) -> int | tuple[int, int]:
 
 def _add_decode_flags(decode: argparse.ArgumentParser) -> None:
     add = decode.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="a file, or a folder to search")
+    add("sources", nargs="+", metavar="SOURCE", help="an image, a tar shard, or a folder of either")
     add("-o", "--output", type=Path, default=".", help="a folder, or one file's name [.]")
     add("--format", type=_word, choices=("npy", "png", "jpeg", "jpg", "raw"), help="[npy]")
     add("--quality", type=int, choices=range(1, 101), default=95, metavar="N", help="of JPEG [95]")
     add("--resize", type=_sides, help="the shorter side, or HEIGHT,WIDTH")
+    add("--fit", type=_sides, help="shrink to fit inside a side, or HEIGHT,WIDTH; never enlarge")
     add("--crop", type=_sides, help="a centre crop: a side, or HEIGHT,WIDTH")
     add("--filter", type=_word, choices=get_args(Filter), default="bilinear", help="[bilinear]")
+    add("--resume", action="store_true", help="keep the outputs that are finished")
+    add("--failures", metavar="FILE", help="list what failed there too, as JSON lines")
     _add_option_flags(decode)
-    _add_flags(decode, EngineSettings)
+    _add_flags(decode, DecodeSettings)
 
 
 def _add_run_flags(run: argparse.ArgumentParser) -> None:
@@ -183,7 +195,7 @@ def _parser() -> argparse.ArgumentParser:
     warm.add_argument("--store-filter", type=_word, help="how, such as torch.bicubic [bilinear]")
     _add_option_flags(warm)
     warm.set_defaults(run=_warm)
-    decode = commands.add_parser("decode", help="convert files and folders, with no server")
+    decode = commands.add_parser("decode", help="convert files, folders and shards, with no server")
     _add_decode_flags(decode)
     decode.set_defaults(run=_decode)
     doctor = commands.add_parser("doctor", help="check the installation, and say how to mend it")

@@ -23,6 +23,7 @@ from warmpix.native import has_native
 Statuses: TypeAlias = NDArray[np.int64]
 
 SIGNATURE_WORDS = 4
+PLACE = 1  # the same under all of a file's names
 CTIME, SIZE, ERROR, STATUS_WORDS = range(3, 7)
 NOT_REGULAR, CHANGED = -1, -2  # errors beside errno's
 

@@ -36,7 +36,7 @@ PyMODINIT_FUNC PyInit__helper(void) {
   PyObject *module = PyModule_Create(&definition);
   int (*const parts[])(PyObject *) = {add_threads, add_packing, add_files,  add_launching, add_signals,
                                       add_columns, add_index,   add_queues, add_regions,   add_views,
-                                      add_keys,    add_markers};
+                                      add_keys,    add_markers, add_drafts};
   for (size_t i = 0; module && i < sizeof parts / sizeof *parts; ++i)
     if (parts[i](module)) Py_CLEAR(module);
   return module;

@@ -66,6 +66,7 @@ int add_type(PyObject *module, const char *name, PyType_Spec *spec);
 int add_threads(PyObject *module);
 int add_packing(PyObject *module);
 int add_files(PyObject *module);
+int add_drafts(PyObject *module);
 int add_keys(PyObject *module);
 int add_markers(PyObject *module);
 int add_launching(PyObject *module);

@@ -25,8 +25,9 @@ class Search:
         self,
         on_error: Callable[[UnreadablePathError], None] = _raise,
         leave_out: str | os.PathLike[str] | None = None,
+        extensions: tuple[str, ...] = EXTENSIONS,
     ) -> None:
-        self._on_error = on_error
+        self._on_error, self._extensions = on_error, extensions
         self._leave_out = None if leave_out is None else os.path.realpath(leave_out)
         self.passed_over: Counter[str] = Counter()  # by extension
 
@@ -57,7 +58,7 @@ class Search:
                 self.passed_over["hidden"] += 1
             elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 yield from self._walk(entry.path, above | {real})
-            elif name.endswith(EXTENSIONS):
+            elif name.endswith(self._extensions):
                 yield entry.path
             else:
                 self.passed_over[os.path.splitext(name)[1] or "no extension"] += 1

@@ -1,0 +1,1 @@
+"""`warmpix decode`: converts files, folders and tar shards, with no server."""

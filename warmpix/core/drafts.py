@@ -1,0 +1,113 @@
+"""Files that appear whole or not at all.
+
+A draft has no name while it is written, so even a killed process leaves nothing. Where the file
+system cannot do that, as on NFS, it has a hidden name that follows from its target's, and the next
+draft of that target removes it.
+"""
+
+import errno
+import os
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmpix.native import has_native
+
+_LONGEST_NAME = 48  # characters of a target's name that its draft's repeats
+
+
+def draft_path(target: str) -> str:
+    folder, slash, name = target.rpartition("/")
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:_LONGEST_NAME]}{zlib.crc32(os.fsencode(name)):08x}"
+    return f"{folder}{slash}.{name}.warmpix.part"
+
+
+def _remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+class Draft:
+    """A `file` to write, which `publish` puts in the target's place. Closing discards it."""
+
+    def __init__(self, target: str, path: str | None = None) -> None:
+        self._target, self._path, self._is_named = target, path or draft_path(target), False
+        _remove(self._path)
+        try:
+            descriptor = os.open(os.path.dirname(target) or ".", os.O_TMPFILE | os.O_WRONLY, 0o666)
+        except OSError:
+            descriptor = os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
+            self._is_named = True
+        self.file = open(descriptor, "wb")  # noqa: SIM115
+
+    def publish(self) -> None:
+        self.file.flush()
+        if not self._is_named:
+            try:
+                return self._link(self._target)
+            except FileExistsError:  # a link cannot replace a file
+                self._link(self._path)
+                self._is_named = True
+        self.file.close()  # which is when NFS reports a failed write
+        os.replace(self._path, self._target)
+        self._is_named = False
+
+    def _link(self, path: str) -> None:
+        number = self.file.fileno()  # without a folder's descriptor, Python follows no link
+        os.link(f"/proc/self/fd/{number}", path, src_dir_fd=number)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.file.close()
+        if self._is_named:
+            self._is_named = False
+            with suppress(OSError):
+                os.unlink(self._path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+@has_native
+def publish_files(
+    targets: list[str], drafts: list[str], files: list[bytes], errors: NDArray[np.int64]
+) -> None:
+    """Writes each file as a Draft at that path does, and sets its errno, or 0. Blocks."""
+    for place, (target, path, data) in enumerate(zip(targets, drafts, files, strict=True)):
+        try:
+            with Draft(target, path) as draft:
+                draft.file.write(data)
+                draft.publish()
+            errors[place] = 0
+        except (OSError, ValueError) as error:
+            errors[place] = getattr(error, "errno", errno.EINVAL)
+
+
+def make_folder_of(target: str) -> None:
+    with suppress(FileExistsError):  # as a file, which opening the target reports more clearly
+        os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
+
+
+def write_files(targets: Sequence[str], files: Sequence[bytes]) -> dict[int, OSError]:
+    """Writes files, and any folders that they need. Returns the errors by place. Blocks."""
+    for target in {target.rpartition("/")[0]: target for target in targets}.values():
+        with suppress(OSError):  # its files will fail
+            make_folder_of(target)
+    errors = np.zeros(len(targets), np.int64)
+    publish_files(list(targets), list(map(draft_path, targets)), list(files), errors)
+    failed = {}
+    for place in errors.nonzero()[0].tolist():
+        try:
+            make_folder_of(targets[place])
+            failed[place] = OSError(errors.item(place), os.strerror(errors.item(place)))
+        except OSError as cause:
+            failed[place] = cause
+    return failed
