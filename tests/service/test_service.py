@@ -25,7 +25,7 @@ from tests.support.images import (
 from tests.support.masks import opened, png_in, unchanged, values_of
 from tests.support.pipeline import expected_batch, transformed
 from tests.support.server import ROOT, Server, pixels, problem, start_server
-from warmpix import Transform
+from warmpix import Client, Transform
 from warmpix.device.select import why_no_gpu
 from warmpix.settings import usable_cores
 
@@ -158,6 +158,16 @@ def test_formats(server):
     assert Image.open(io.BytesIO(post(format="jpeg").content)).size == (48, 64)
     assert_same(pixels(post(exif="false")), reference(data, exif=False))
     assert "format" in problem(post(format="bmp"), 400, "invalid_argument")
+
+
+def test_jpeg_files_are_pillows(server):
+    files = [jpeg(seed, 30 + seed, 20) for seed in range(40, 49)]
+    expected = [save(Image.fromarray(reference(data)), quality=60) for data in files]
+    answer = server.http.post("/v1/decode?format=jpeg&quality=60", content=files[0])
+    assert (answer.content, answer.headers["x-image-shape"]) == (expected[0], "20,70,3")
+    with Client(server.url) as client:
+        made = client.encode([*files[:4], b"junk", *files[4:]], quality=60, on_error="skip")
+    assert (made, list(made.errors)) == (expected, [4])
 
 
 def test_ways_to_upload(server):

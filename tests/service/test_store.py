@@ -58,7 +58,7 @@ def test_a_plain_hit_takes_no_further_thread_and_no_copy(store, monkeypatch, for
     async def hit():
         monkeypatch.setattr(asyncio.get_running_loop(), "run_in_executor", None)
         answer = await store.image(DATA, Options(), None, Delivery())
-        response = await image_response(answer, format)
+        response = await image_response(answer, format, None)
         monkeypatch.undo()
         return answer.array.numpy(), np.frombuffer(response.body, np.uint8)
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmpix.api.results import EntryInfo, Result
+from warmpix.codecs.jpeg.format import JpegFormat
 from warmpix.core.admit import Admit, admit_all
 from warmpix.device.base import Ints
 from warmpix.errors import InvalidArgumentError
@@ -54,13 +55,35 @@ class HostArray:
     def of(cls, array: NDArray[Any]) -> "HostArray":
         return cls(array.reshape(-1).view(np.uint8).data, 0, array.shape, array.dtype)
 
+    @classmethod
+    def of_files(
+        cls, files: Sequence[bytes | memoryview], place: Place | None = None
+    ) -> "HostArray":
+        """Joins files into an array of one axis, in `place` if there is one."""
+        shape, dtype = (sum(map(len, files)),), np.dtype(np.uint8)
+        if place is None:
+            return cls(memoryview(b"".join(files)), 0, shape, dtype)
+        (memory, _), end = place(HEADROOM + shape[0]), HEADROOM
+        for file in files:
+            memory[end : (end := end + len(file))] = file
+        return cls(memory, HEADROOM, shape, dtype)
+
+    @property
+    def is_of_files(self) -> bool:
+        """Tells an image's file from its pixels, which have more axes."""
+        return len(self.shape) == 1
+
+    @property
+    def data(self) -> memoryview:
+        return self.memory[self.headroom :]
+
     @property
     def nbytes(self) -> int:
         return len(self.memory) - self.headroom
 
     def numpy(self) -> NDArray[Any]:
         """A view, which may be read-only."""
-        return np.frombuffer(self.memory[self.headroom :], self.dtype).reshape(self.shape)
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HostArray.of, (self.numpy(),)  # pickle's protocol 5 need not copy an ndarray
@@ -77,7 +100,7 @@ class SharedArray(NamedTuple):
 class Answer(NamedTuple):
     results: list[Result]  # one for each source
     array: HostArray | SharedArray | None  # with its axes in the order of its memory
-    geometry: Ints | None = None  # of a batch: the table behind its `Geometry`
+    table: Ints | None = None  # behind a batch's `Geometry`; or the sizes of `encode`'s files
 
 
 class Delivery(NamedTuple):
@@ -88,6 +111,7 @@ class Delivery(NamedTuple):
     session: str | None = None  # the sharing session whose memory is to hold it
     returned: tuple[int, ...] = ()  # loans that the session's client has finished with
     place: Place | None = None  # where a store in this process is to put it
+    jpeg: JpegFormat | None = None  # it is wanted as such a file, and in no session's memory
 
 
 class BatchRequest(NamedTuple):
@@ -126,7 +150,11 @@ class Store(ABC):
     async def image(
         self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
     ) -> Answer:
-        """One image, by its key or from a file. Its result has the array's shape."""
+        """One image, by its key or from a file. Its result has the shape of its pixels.
+
+        With `delivery.jpeg`, the array is that file. But a store without kernels gives the pixels,
+        so that its callers' cores share the encoding.
+        """
 
     @abstractmethod
     async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
@@ -136,6 +164,12 @@ class Store(ABC):
     async def batch(
         self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
     ) -> Answer: ...
+
+    @abstractmethod
+    async def encode(
+        self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
+    ) -> Answer:
+        """A `delivery.jpeg` file for each source that is not skipped, joined into the array."""
 
     @abstractmethod
     async def missing(self, keys: Sequence[Key]) -> list[Key]: ...

@@ -1,10 +1,12 @@
 """The `frame` format, in which the service answers warmpix.Client.
 
 A frame is one line of JSON, padded to a multiple of 64 bytes, and then the array's bytes. When
-the array went to shared memory, the line names the buffer instead, and nothing follows.
+the array went to shared memory, the line names the buffer instead, and nothing follows. The
+array of /v1/encode is its files, one after another, and the line has their sizes.
 """
 
 import base64
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -48,6 +50,12 @@ def pack_geometry(table: Ints) -> str:
 
 def unpack_geometry(text: str) -> Ints:
     return _unpack(text, "<i4", len(PAIRS), 2)
+
+
+def split_files(joined: memoryview, sizes: Sequence[int]) -> list[memoryview]:
+    """Takes apart what `encode` answers with."""
+    ends = list(itertools.accumulate(sizes))
+    return [joined[end - size : end] for size, end in zip(sizes, ends, strict=True)]
 
 
 def pack_line(results: Sequence[Result], **fields: Any) -> bytes:

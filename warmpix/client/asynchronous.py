@@ -107,6 +107,7 @@ class AsyncClient:
     read = _awaitable(Client.read, gives_arrays=True)
     batch = _awaitable(Client.batch, gives_arrays=True)
     views = _awaitable(Client.views, gives_arrays=True)
+    encode = _awaitable(Client.encode)
     contains = _awaitable(Client.__contains__)  # `in` cannot be awaited
     missing = _awaitable(Client.missing)
     info = _awaitable(Client.info)

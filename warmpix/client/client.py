@@ -11,20 +11,21 @@ import numpy as np
 from warmpix.api import wire
 from warmpix.api.outputs import copy_into
 from warmpix.api.result_table import ResultTable
-from warmpix.api.results import EntryInfo, Result
+from warmpix.api.results import Encoded, EntryInfo, Result
 from warmpix.api.tensors import Batch, Lease, Tensor
-from warmpix.client.connection import Connection
+from warmpix.client.connection import Connection, Frame
 from warmpix.client.link import Arguments, Links
 from warmpix.client.receiver import HttpRequest, Received, Receiver
 from warmpix.client.upload import RequestBody
 from warmpix.client.uploader import Resolved, Uploader
+from warmpix.codecs.jpeg.format import JpegFormat, Subsampling
 from warmpix.core.gate import Gate
 from warmpix.core.interrupts import Deferred
 from warmpix.device import Device
 from warmpix.device.base import Ints
 from warmpix.errors import NotCachedError, SourceError, TooLargeError, without_traceback
 from warmpix.frontends.items import Boxes, Flips, Items, Sizes, StepLists
-from warmpix.frontends.transform import OnError, Transform, check_call, check_views
+from warmpix.frontends.transform import OnError, Transform, check_call, check_encoding, check_views
 from warmpix.ops.seeds import Seeds, seeds_of_views
 from warmpix.sources.files import split
 from warmpix.sources.keys import Colour, Key, Mode, Options, StoreFilter, keys_of, looks_like_key
@@ -132,7 +133,7 @@ class Client:
 
         def send(upload: RequestBody) -> tuple[None, ResultTable]:
             request = HttpRequest("POST", "/v1/images", _parameters(options), upload)
-            return None, self._links.current().receiver.results(request)
+            return None, self._links.current().receiver.frame(request).results
 
         def add_part(part: Resolved, rows: Ints) -> list[Result]:
             try:
@@ -325,6 +326,50 @@ class Client:
         assert first is not None
         shared = first._replace(failures=failures)
         return [_batch_of(made[view], spec, shared) for view, (spec, _) in enumerate(views)]
+
+    def encode(
+        self,
+        sources: Source | Iterable[Source],
+        transform: Transform | None = None,
+        quality: int = 75,
+        *,
+        subsampling: Subsampling | int = "4:2:0",
+        boxes: Boxes = None,
+        flips: Flips = None,
+        sizes: Sizes = None,
+        seeds: Seeds = None,
+        steps: StepLists = None,
+        on_error: OnError = "raise",
+        exif: bool = True,
+        store_size: int | None = None,
+        store_filter: StoreFilter = None,
+        allow_truncated: bool = False,
+        background: Colour | None = None,
+        mode: Mode = "RGB",
+    ) -> Encoded:
+        """As `Engine.encode`, in one request."""
+        options = Options(exif, store_size, allow_truncated, background, store_filter, mode)
+        spec, listed = check_encoding(transform, on_error), _listed(sources)
+        parameters = _parameters(options) | vars(JpegFormat(quality, subsampling))
+
+        def send(upload: RequestBody) -> tuple[Frame, ResultTable]:
+            request = HttpRequest("POST", "/v1/encode", parameters, upload)
+            frame = self._links.current().receiver.frame(request)
+            return frame, frame.results
+
+        with Deferred(), self._gate:
+            resolved = self._uploader.resolve(listed, options)
+            items = Items(len(resolved.table), boxes, flips, sizes, seeds, steps)
+            body = {"transform": spec.to_dict(), "on_error": "skip", **items.as_json()}
+            frame, results = self._uploader.exchange(resolved, np.arange(items.count), body, send)
+        files = wire.split_files(frame.payload.data, frame.fields["sizes"])
+        encoded = Encoded(map(bytes, files), results.listed())
+        for place, error in encoded.errors.items():
+            if not isinstance(error, SourceError):
+                raise without_traceback(error)
+            if on_error == "raise":
+                raise error.at(place)
+        return encoded
 
     def __contains__(self, key: object) -> bool:
         return looks_like_key(key) and not self.missing([key])

@@ -54,7 +54,7 @@ class Receiver:
         self.is_open = self.shares = False
 
     def open(self) -> None:
-        """Opens the session, with `share`. Until then `results` goes by HTTP, and needs no GPU."""
+        """Opens the session, with `share`. Until then `frame` goes by HTTP, and needs no GPU."""
         if self._share:
             self._current_session()
         self.shares, self.is_open = bool(self._share), True
@@ -100,9 +100,9 @@ class Receiver:
                 headers |= content.pop("headers", {})
             return self._connection.frame(method, path, params, headers=headers, **content)
 
-    def results(self, request: HttpRequest) -> ResultTable:
-        """Sends a request that gives no array."""
-        return self._in_session(lambda session: self._frame(request, session, [])).results
+    def frame(self, request: HttpRequest) -> Frame:
+        """Sends a request whose answer comes by HTTP in any case."""
+        return self._in_session(lambda session: self._frame(request, session, []))
 
     def receive(self, stream: object, request: HttpRequest, is_batch: bool = False) -> Received:
         """Gets an array. Only a batch on a GPU stays in shared memory.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from warmpix.api.results import Result
 from warmpix.api.store import Answer, BatchRequest, HostArray
+from warmpix.api.wire import split_files
 from warmpix.frontends.arrangement import Arrangement, other_channels, other_size
 from warmpix.frontends.boxes import RandomBoxes
 from warmpix.frontends.items import Share
@@ -30,6 +31,19 @@ def part_of(request: BatchRequest, places: list[int], count: int) -> BatchReques
         name: picked(getattr(request, name)) for name in ("flips", "sizes", "seeds", "steps")
     }
     return request._replace(boxes=boxes, on_error="skip", share=Share(places, count), **own)
+
+
+def gathered_files(parts: list[tuple[list[int], Answer]]) -> tuple[list[Result], list[memoryview]]:
+    """Puts the results and the files of the shards' answers to `encode` in order."""
+    results: dict[int, Result] = {}
+    files: dict[int, memoryview] = {}
+    for places, (theirs, array, sizes) in parts:
+        assert isinstance(array, HostArray)
+        assert sizes is not None
+        results.update(zip(places, theirs, strict=True))
+        kept = [place for place in places if results[place].error is None]
+        files.update(zip(kept, split_files(array.data, sizes.tolist()), strict=True))
+    return [results[place] for place in sorted(results)], [files[place] for place in sorted(files)]
 
 
 class Gathered:

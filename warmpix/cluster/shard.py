@@ -28,7 +28,7 @@ from warmpix.service.load import Load, Ticket
 from warmpix.service.local.store import LocalStore
 from warmpix.service.metrics import collect_own
 
-_DELIVERING = ("image", "batch")
+_DELIVERING = ("image", "batch", "encode")
 _REPORT_LIFE = 15  # seconds; a front end that has been silent for longer is gone
 _RETRY_SECONDS = 10
 _BUNDLE_SECONDS = 0.02  # how long a bundle's quick calls wait for its slow ones
@@ -63,7 +63,7 @@ class Shard:
     async def call(self, method: str, *args: Any) -> Any:
         """Runs a method of Store. A WarmpixError is returned, as Ray would wrap a raised one.
 
-        In a Delivery's place comes only its `pixels`.
+        In a Delivery's place come only its `pixels` and `jpeg`.
         """
         store = self._store
         if store is None:
@@ -89,7 +89,8 @@ class Shard:
         """Runs a method that gives pixels, which count as in flight until Ray has taken them."""
         with ExitStack() as scope:
             ticket = scope.enter_context(Ticket(self._load))
-            answer = await method(*args[:-1], Delivery(args[-1], ticket.take_answer))
+            *asked, pixels, jpeg = args
+            answer = await method(*asked, Delivery(pixels, ticket.take_answer, jpeg=jpeg))
             if not isinstance(answer.array, HostArray):
                 return answer
             # Answers may share their memory's owner, so this one gets an owner of its own.

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from prometheus_client import Metric
 
 from warmpix.api.results import EntryInfo, Result
 from warmpix.api.store import Answer, Backing, BatchRequest, Delivery, HostArray, Store
-from warmpix.cluster.batches import Gathered, part_of
+from warmpix.cluster.batches import Gathered, gathered_files, part_of
 from warmpix.cluster.shards import ShardLink, ShardLostError, Shards
+from warmpix.codecs.jpeg.format import JpegFormat
 from warmpix.core.admit import AdmitPeak, check_bytes, check_pixels
 from warmpix.device import Sizing
 from warmpix.errors import NotCachedError, NotReadyError, SourceError
@@ -43,6 +45,19 @@ def _total(values: list[Any]) -> Any:
     return sum(values)
 
 
+async def _check_items(request: BatchRequest, count: int) -> None:
+    # Many steps take a second to check, which would hold up every other request.
+    items = await in_thread(request.items, count) if request.steps else request.items(count)
+    items.check_against(request.transform)
+
+
+def _check_results(request: BatchRequest, results: list[Result]) -> None:
+    """Raises the first bad source's error, unless the request skips those as the shards do."""
+    for index, result in enumerate(results):
+        if request.on_error == "raise" and isinstance(result.error, SourceError):
+            raise result.error.at(index)
+
+
 class ClusterStore(Store):
     """Sends each source to its key's shard, which hashes it again: a key here only routes."""
 
@@ -66,7 +81,7 @@ class ClusterStore(Store):
     ) -> Answer:
         (key,) = [source] if isinstance(source, Key) else await self._keys_of([source], options)
         with timed("shard"):
-            asked = source, options, spec, delivery.pixels
+            asked = source, options, spec, delivery.pixels, delivery.jpeg
             answer: Answer = await self._shards.at_home(key, "image", *asked)
         if isinstance(answer.array, HostArray):
             delivery.admit(answer.array.nbytes)
@@ -82,36 +97,57 @@ class ClusterStore(Store):
         results = {place: r for part in parts for place, r in zip(*part, strict=True)}
         return [results[place] for place in range(len(sources))]
 
+    async def _in_parts(
+        self,
+        method: str,
+        sources: Sequence[Source],
+        options: Options,
+        request: BatchRequest,
+        jpeg: JpegFormat | None = None,
+    ) -> list[tuple[list[int], Answer]]:
+        """Has each shard answer for its own sources, and gives their places with each answer."""
+
+        async def make_there(link: ShardLink, places: list[int]) -> Answer:
+            own, part = [sources[place] for place in places], part_of(request, places, len(sources))
+            answer: Answer = await link.call(method, own, options, part, True, jpeg)
+            return answer
+
+        keys = await self._keys_of(sources, options)
+        with timed("shard"):
+            return await self._shards.spread(keys, make_there)
+
     async def batch(
         self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
     ) -> Answer:
         count, spec = len(sources), request.transform
-        # Many steps take a second to check, which would hold up every other request.
-        items = await in_thread(request.items, count) if request.steps else request.items(count)
-        items.check_against(spec)
+        await _check_items(request, count)
         admit_peak = AdmitPeak(delivery.admit)
 
         def admit(size: int) -> None:
             check_bytes(size, self.settings.max_output_size)
             admit_peak(size)
 
-        async def make_there(link: ShardLink, places: list[int]) -> Answer:
-            theirs = [sources[place] for place in places], options, part_of(request, places, count)
-            answer: Answer = await link.call("batch", *theirs, True)
-            return answer
-
         admit(math.prod(spec.shape_of(count, *(spec.output_size or (0, 0)))) * spec.values.itemsize)
-        keys = await self._keys_of(sources, options)
-        with timed("shard"):
-            whole = Gathered(count, spec, await self._shards.spread(keys, make_there))
-        for index, result in enumerate(whole.results):
-            if request.on_error == "raise" and isinstance(result.error, SourceError):
-                raise result.error.at(index)
+        whole = Gathered(count, spec, await self._in_parts("batch", sources, options, request))
+        _check_results(request, whole.results)
         if canvas := whole.arrangement.canvas:  # each shard has seen only its own largest
             check_pixels(*canvas, self.settings.max_pixels)
         admit(whole.arrangement.nbytes)
         with timed("render"):
             return Answer(whole.results, await in_thread(whole.joined), whole.geometry)
+
+    async def encode(
+        self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
+    ) -> Answer:
+        await _check_items(request, len(sources))
+        parts = await self._in_parts("encode", sources, options, request, delivery.jpeg)
+        results, files = gathered_files(parts)
+        _check_results(request, results)
+        sizes = np.array(list(map(len, files)), np.int64)
+        check_bytes(total := int(sizes.sum()), self.settings.max_output_size)
+        delivery.admit(total)
+        with timed("render"):
+            return Answer(results, await in_thread(HostArray.of_files, files), sizes)
 
     async def missing(self, keys: Sequence[Key]) -> list[Key]:
         async def ask_there(link: ShardLink, places: list[int]) -> Any:

@@ -1,4 +1,4 @@
-"""A chunk's images as a service wants them: described, or transformed and copied to the host.
+"""A chunk's images as a service wants them: described, or transformed, encoded and fetched.
 
 Many images share the launches and one wait for the device, which would otherwise cost each a change
 of thread. What would hold the others up is left to the caller: it gets a large result as a Tensor,
@@ -15,8 +15,9 @@ import numpy as np
 from warmpix.api.results import Result
 from warmpix.api.store import HEADROOM, HostArray, Place
 from warmpix.api.tensors import UINT8, Tensor
+from warmpix.codecs.jpeg.format import JpegFormat, refusal_of
 from warmpix.core.admit import Admit, admit_all
-from warmpix.core.images import ADDRESS, IMAGE_WORDS, shape_of
+from warmpix.core.images import ADDRESS, IMAGE_WORDS, MODES, shape_of
 from warmpix.device.base import Ints, aligned
 from warmpix.engine.batch_writer import write_chunk
 from warmpix.engine.copies import lease_of
@@ -24,7 +25,7 @@ from warmpix.engine.outcomes import results_of
 from warmpix.engine.resolution import Chunk, Task
 from warmpix.engine.runtime import Runtime
 from warmpix.engine.separate_outputs import SeparateOutputs
-from warmpix.errors import WarmpixError, without_traceback
+from warmpix.errors import InvalidArgumentError, OutOfMemoryError, WarmpixError, without_traceback
 from warmpix.frontends.transform import Transform
 from warmpix.sources.keys import Key, Options
 
@@ -40,10 +41,14 @@ class Want(NamedTuple):
     transform: Transform | None = None
     admit: Admit = admit_all
     place: Place | None = None
+    jpeg: JpegFormat | None = None  # with kernels, PIXELS then come as such a file
 
 
 Outcome: TypeAlias = tuple[Result, Tensor | HostArray | None]
 Report: TypeAlias = Callable[[dict[int, Outcome]], None]  # by the sources' places
+
+
+_Picture: TypeAlias = tuple[int, int, int, int]  # a row as in core/images.py
 
 
 class _Row(NamedTuple):
@@ -70,7 +75,7 @@ class _Fetch:
         """Blocks until the pixels are copied."""
         transforms = {}
         for at, layout in enumerate(layouts.tolist()):
-            payload, transform, admit, _ = self._wants[at]
+            payload, transform, admit = self._wants[at][:3]
             if payload is Payload.NOTHING:
                 continue
             if transform is None:
@@ -90,10 +95,13 @@ class _Fetch:
                 self._rows[at] = _Row(made._address, made.shape, made.dtype, made.nbytes)
             else:
                 self._give(at, made)
+        self._encode()
         self._download()
 
     def _is_fetched(self, at: int, size: int) -> bool:
-        return self._wants[at].payload is Payload.PIXELS and size <= self._largest
+        want = self._wants[at]
+        is_encoded = want.jpeg is not None and self._runtime.device.has_kernels
+        return want.payload is Payload.PIXELS and (is_encoded or size <= self._largest)
 
     def _give(self, at: int, payload: Tensor | HostArray) -> None:
         self._outcomes[at] = self._outcomes[at][0], payload
@@ -121,6 +129,49 @@ class _Fetch:
         home = runtime.device.stream(None)
         runtime.cache.share(slot)
         self._give(at, lease_of(runtime, slot, Key(result.key), result.cached, home))
+
+    def _encode(self) -> None:
+        """Takes those out of the rows that are wanted as JPEG files, and gives the files."""
+        runtime, wants, pictures, formats = self._runtime, self._wants, {}, []
+        if not runtime.device.has_kernels:
+            return
+        for at, row in list(self._rows.items()):
+            if (format := wants[at].jpeg) is None:
+                continue
+            del self._rows[at]
+            if refusal := refusal_of(*row.shape):
+                self._fail(at, InvalidArgumentError(refusal))
+                continue
+            height, width, channels = row.shape
+            pictures[at] = row.address, height, width, MODES.index("L" if channels == 1 else "RGB")
+            formats.append(format)
+            self._outcomes[at] = (
+                self._outcomes[at][0]._replace(shape=(height, width, channels)),
+                None,
+            )
+        if pictures:
+            self._give_files(pictures, formats)
+
+    def _give_files(self, pictures: dict[int, _Picture], formats: list[JpegFormat]) -> None:
+        """Encodes pictures together, or one by one if the device has no room for that."""
+        runtime, files = self._runtime, None
+        try:
+            with runtime.device.translating:
+                files = runtime.encoder.encode(
+                    np.array([*pictures.values()]), formats, self._stream
+                )
+        except OutOfMemoryError as error:
+            if len(pictures) == 1:
+                self._fail(min(pictures), error)
+                return
+        for number, at in enumerate(pictures):
+            if files is None:
+                self._give_files({at: pictures[at]}, formats[number : number + 1])
+                continue
+            try:
+                self._give(at, HostArray.of_files([files[number]], self._wants[at].place))
+            except WarmpixError as error:
+                self._fail(at, error)
 
     def _download(self) -> None:
         staged, copies, transfers = {}, [], self._runtime.transfers

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from warmpix.codecs.jpeg.format import LARGEST_SIDE, JpegFormat, refusal_of
-from warmpix.core.admit import check_pixels
+from warmpix.core.admit import Admit, check_pixels
 from warmpix.core.images import ADDRESS, CHANNELS, MODE, MODES, SIDES, bytes_of, shape_of
 from warmpix.device import Scratch, Stream
 from warmpix.device.base import Ints, aligned, runs_within
@@ -18,7 +18,7 @@ from warmpix.pipeline.table import OpTable
 
 class FileWriter(BatchWriter):
     """Writes a JPEG file for each source. In its `with` block: `transform` for each chunk, and
-    `take_files`. Sizes and channels may differ. `spec.admit` is asked for the files' bytes."""
+    `take_files`. Sizes and channels may differ. `admit_files` is asked for the files' bytes."""
 
     def __init__(
         self,
@@ -27,9 +27,11 @@ class FileWriter(BatchWriter):
         outcomes: Outcomes,
         stream: Stream,
         format: JpegFormat,
+        admit_files: Admit,
     ) -> None:
         super().__init__(runtime, spec, outcomes, stream, 3)
         self._format, self._budget = format, runtime.round_budget // 4
+        self._admit_files = admit_files
         self._files: dict[int, bytes] = {}
         self._waiting: list[tuple[Ints, Ints]] = []  # outputs, and their images in scratch
         self._waiting_bytes, self._waiting_memory = 0, self._scope.enter_context(ExitStack())
@@ -95,7 +97,7 @@ class FileWriter(BatchWriter):
         with self._waiting_memory:
             formats = [self._format] * len(images)
             files = self._runtime.encoder.encode(images, formats, self._stream)
-        self._spec.admit(sum(map(len, files)))
+        self._admit_files(sum(map(len, files)))
         self._files.update(zip(outputs.tolist(), files, strict=True))
 
     def take_files(self) -> list[bytes]:

@@ -10,6 +10,7 @@ from warmpix.api.outputs import Allocator
 from warmpix.api.results import Encoded, Result
 from warmpix.api.tensors import Batch, Lease, Tensor
 from warmpix.codecs.jpeg.format import JpegFormat
+from warmpix.core.admit import Admit, admit_all
 from warmpix.device.base import Ints
 from warmpix.engine.batch_writer import (
     BatchSpec,
@@ -146,15 +147,18 @@ class EncodeTask(Task[Encoded]):
         spec: BatchSpec,
         format: JpegFormat,
         on_error: OnError,
+        admit_files: Admit = admit_all,
     ) -> None:
         super().__init__(sources, options)
         self._spec, self._format, self._skips = spec, format, on_error == "skip"
-        self._scope = ExitStack()
+        self._admit_files, self._scope = admit_files, ExitStack()
 
     def open(self, runtime: Runtime, outcomes: Outcomes) -> None:
         super().open(runtime, outcomes)
         self.stream = runtime.encode_stream
-        writer = FileWriter(runtime, self._spec, outcomes, self.stream, self._format)
+        writer = FileWriter(
+            runtime, self._spec, outcomes, self.stream, self._format, self._admit_files
+        )
         self._writer = self._scope.enter_context(writer)
 
     def take(self, chunk: Chunk) -> None:

@@ -1,15 +1,16 @@
-"""A batch as a response: the tensor alone, or with what became of each item."""
+"""A batch as a response: the tensor alone or with what became of each item, or its files."""
 
 import base64
 import math
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from fastapi import Response
 
 from warmpix.api.results import Result
 from warmpix.api.store import Answer, HostArray
+from warmpix.api.wire import split_files
 from warmpix.core.admit import Admit
 from warmpix.device.base import Ints
 from warmpix.device.dtypes import name_of
@@ -24,6 +25,11 @@ from warmpix.service.threads import StoppableFile, in_thread
 _BASE64_PIECE = 3 << 20  # encoding holds the GIL
 _LONGEST_DETAIL = 256
 _ITEM_BYTES = 400  # of a key and a geometry
+
+
+def _write_base64(data: memoryview, file: StoppableFile) -> None:
+    for start in range(0, len(data), _BASE64_PIECE):
+        file.write(base64.b64encode(data[start : start + _BASE64_PIECE]))
 
 
 class _Described:
@@ -88,10 +94,42 @@ class _Described:
         file = StoppableFile()
         with timed("render"):
             file.write(head.model_dump_json(exclude_none=True).removesuffix('"}').encode())
-            for start in range(array.headroom, len(array.memory), _BASE64_PIECE):
-                file.write(base64.b64encode(array.memory[start : start + _BASE64_PIECE]))
+            _write_base64(array.data, file)
             file.write(b'"}')
         return file.getbuffer()
+
+
+def _document_of_files(
+    results: list[Result], names: list[str | None], files: list[memoryview]
+) -> memoryview:
+    file, remaining = StoppableFile(), iter(files)
+    with timed("render"):
+        file.write(b'{"images":[')
+        for place, item in enumerate(map(ImageResult.of, results, names)):
+            text = b"," * bool(place) + item.model_dump_json(exclude_none=True).encode()
+            if item.error:
+                file.write(text)
+                continue
+            file.write(text[:-1] + b',"data":"')
+            _write_base64(next(remaining), file)
+            file.write(b'"}')
+        file.write(b"]}")
+    return file.getbuffer()
+
+
+async def files_response(
+    answer: Answer, names: list[str | None], format: Literal["json", "frame"], admit: Admit
+) -> Response:
+    """Builds the response to `encode`. `admit` is asked for JSON, which is a copy."""
+    results, array, sizes = answer
+    assert isinstance(array, HostArray)
+    assert sizes is not None
+    if format == "frame":
+        return array_response(Answer(results, array), format, {}, sizes=sizes.tolist())
+    admit(_ITEM_BYTES * len(results) + 4 * -(-array.nbytes // 3))
+    files = split_files(array.data, sizes.tolist())
+    body = await in_thread(_document_of_files, results, names, files)
+    return Response(body, media_type=MEDIA_TYPES[format])
 
 
 async def batch_response(

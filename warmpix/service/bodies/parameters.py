@@ -10,6 +10,7 @@ from fastapi import Request
 from fastapi.datastructures import QueryParams
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
+from warmpix.codecs.jpeg.format import JpegFormat, Subsampling
 from warmpix.core.checks import SIZE_PATTERN, parse_size
 from warmpix.errors import InvalidArgumentError
 from warmpix.frontends.transform import Transform
@@ -109,6 +110,7 @@ class Resizing(Parameters):
     """The members of a transform that may also be given one by one."""
 
     resize: Sides | None = Field(None, description="shorter side, or height,width")
+    fit: Sides | None = Field(None, description="shrink to fit inside: side, or height,width")
     crop: Sides | None = Field(None, description="centre crop: side, or height,width")
     filter: Filter = "bilinear"
 
@@ -126,14 +128,25 @@ class Resizing(Parameters):
 
     @functools.cached_property
     def spec(self) -> Transform | None:
-        if self.resize is None and self.crop is None:
+        texts = self.resize, self.fit, self.crop
+        if not any(texts):
             return None
-        resize, crop = (parse_size(text) if text else None for text in (self.resize, self.crop))
-        return Transform(resize=resize, crop=crop, filter=self.filter)
+        resize, fit, crop = (parse_size(text) if text else None for text in texts)
+        return Transform(resize=resize, fit=fit, crop=crop, filter=self.filter)
 
 
 class Viewing(Resizing):
     format: Format = "npy"
+    quality: int = Field(95, ge=0, le=100, description="of format=jpeg, as Pillow counts it")
+    subsampling: Subsampling = Field("4:2:0", description="of format=jpeg: its chroma's")
+
+    @functools.cached_property
+    def jpeg(self) -> JpegFormat | None:
+        if self.format == "jpeg":
+            return JpegFormat(self.quality, self.subsampling)
+        if given := self.model_fields_set & {"quality", "subsampling"}:
+            raise InvalidArgumentError(f"{min(given)} needs format=jpeg, not {self.format}")
+        return None
 
     @field_validator("format", mode="before")
     @classmethod
@@ -147,6 +160,11 @@ class DecodeQuery(Storing, Viewing):
 
 class AddQuery(Storing):
     format: Literal["json", "frame"] = "json"
+
+
+class EncodeQuery(AddQuery):
+    quality: int = Field(75, ge=0, le=100, description="as Pillow counts it")
+    subsampling: Subsampling = Field("4:2:0", description="of the chroma")
 
 
 class BatchQuery(Storing):

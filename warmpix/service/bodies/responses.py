@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 from warmpix.api import wire
 from warmpix.api.results import Result
 from warmpix.api.store import Answer, HostArray, SharedArray
-from warmpix.codecs.pillow.writing import image_to_save
+from warmpix.codecs.jpeg.format import JpegFormat
+from warmpix.codecs.pillow.writing import image_to_save, save_jpeg
 from warmpix.device.dtypes import name_of
 from warmpix.errors import InvalidArgumentError
 from warmpix.frontends.transform import Transform
@@ -33,8 +34,6 @@ MEDIA_TYPES: dict[Format | BatchFormat, str] = {
     "frame": "application/x-warmpix-frame",
 }
 
-LARGEST_JPEG_SIDE = 65500
-
 
 class _Prefixed(Response):
     """Sends `prefix` before its body, without joining them."""
@@ -52,8 +51,7 @@ class _Prefixed(Response):
 
 def check_format(spec: Transform, format: Format) -> None:
     """Raises unless `format` can carry one image under this transform."""
-    is_picture = spec.dtype == "uint8" and spec.layout != "NCHW" and spec.channels != "BGR"
-    if format in ("png", "jpeg") and (spec.tiles or spec.patches or not is_picture):
+    if format in ("png", "jpeg") and not spec.gives_pictures:
         raise InvalidArgumentError(
             f"format {format} takes one image of uint8, not BGR, with its channels last; "
             "this transform needs npy or raw"
@@ -69,14 +67,14 @@ def image_headers(result: Result) -> dict[str, str]:
     }
 
 
-async def image_response(answer: Answer, format: Format) -> Response:
+async def image_response(answer: Answer, format: Format, jpeg: JpegFormat | None) -> Response:
     (result,), array, _ = answer
     headers = image_headers(result)
     body: str | memoryview
     if array is None:
         body = ImageResult.of(result).model_dump_json(exclude_none=True)
     elif format in ("png", "jpeg") and isinstance(array, HostArray):
-        body = await in_thread(_picture, array, format)
+        body = array.data if array.is_of_files else await in_thread(_picture, array, jpeg)
     else:
         headers["X-Image-Dtype"] = name_of(array.dtype)
         return array_response(answer, format, headers)
@@ -91,7 +89,10 @@ def results_response(results: Sequence[Result]) -> Response:
     )
 
 
-def array_response(answer: Answer, format: Format, headers: dict[str, str]) -> Response:
+def array_response(
+    answer: Answer, format: Format, headers: dict[str, str], **more: object
+) -> Response:
+    """Answers with an array. `more` are further members for a frame's line."""
     results, array, table = answer
     assert array is not None
     prefix, kind = b"", MEDIA_TYPES[format]
@@ -102,12 +103,12 @@ def array_response(answer: Answer, format: Format, headers: dict[str, str]) -> R
         fields = {"shape": array.shape, "dtype": name_of(array.dtype), "buffer": loan}
         if table is not None:
             fields["geometry"] = wire.pack_geometry(table)
-        prefix = wire.pack_line(results, **fields)
+        prefix = wire.pack_line(results, **fields, **more)
         headers[wire.LINE_LENGTH] = str(len(prefix))
     if isinstance(array, SharedArray):
         return Response(prefix, headers=headers, media_type=kind)
     if len(prefix) > array.headroom:
-        return _Prefixed(prefix, array.memory[array.headroom :], headers, kind)
+        return _Prefixed(prefix, array.data, headers, kind)
     body = array.memory[array.headroom - len(prefix) :]
     if prefix:
         body[: len(prefix)] = prefix
@@ -122,11 +123,12 @@ def _npy_header(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> bytes:
     return header.getvalue()
 
 
-def _picture(array: HostArray, format: Format) -> memoryview:
-    if format == "jpeg" and max(array.shape) > LARGEST_JPEG_SIDE:
-        raise InvalidArgumentError(f"a JPEG's sides are at most {LARGEST_JPEG_SIDE:,}; use png")
+def _picture(array: HostArray, jpeg: JpegFormat | None) -> memoryview:
+    """Saves pixels as that JPEG file, or else as PNG."""
     file = StoppableFile()
-    options = {"compress_level": 1} if format == "png" else {"quality": 95}
     with timed("render"):
-        image_to_save(array.numpy(), format).save(file, format, **options)
+        if jpeg:
+            save_jpeg(array.numpy(), jpeg, file)
+        else:
+            image_to_save(array.numpy(), "png").save(file, "png", compress_level=1)
     return file.getbuffer()

@@ -76,6 +76,16 @@ class BatchAnswer(BaseModel):
     data: str = Field(description="the tensor's bytes in base64: C-ordered, little-endian")
 
 
+class EncodedImage(ImageResult):
+    """The outcome for one item of /v1/encode. `shape` is that of the image as it is cached."""
+
+    data: str | None = Field(default=None, description="the JPEG file in base64")
+
+
+class EncodedImages(BaseModel):
+    images: list[EncodedImage] = Field(description="one for each item, skipped ones too")
+
+
 class Selection(BaseModel):
     model_config = ConfigDict(extra="forbid")
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
+import numpy as np
 from prometheus_client import Metric
 
 from warmpix.api.results import EntryInfo, Result
@@ -19,13 +20,14 @@ from warmpix.api.store import (
     Store,
 )
 from warmpix.api.tensors import Lease, Tensor
+from warmpix.core.admit import check_bytes
 from warmpix.core.threads import ThreadPool
 from warmpix.engine import selftest
 from warmpix.engine.answers import Payload, Want
 from warmpix.engine.batch_writer import BatchSpec
 from warmpix.engine.engine import Engine
 from warmpix.engine.given_images import TransformTask
-from warmpix.engine.tasks import BatchTask
+from warmpix.engine.tasks import BatchTask, EncodeTask
 from warmpix.errors import (
     DeviceError,
     NotReadyError,
@@ -101,14 +103,16 @@ class LocalStore(Store):
             payload = Payload.TENSOR if spec else Payload.NOTHING
         if isinstance(source, SharedFile):
             (source,) = await self._threads.run(self._copied, [source])
-        want = Want(payload, spec, delivery.admit, delivery.place)
+        want = Want(payload, spec, delivery.admit, delivery.place, delivery.jpeg)
         ((result, made),) = await self._batcher.submit([source], options, want)
         if result.error is not None:
             _raise_own_trouble(result)
             raise without_traceback(result.error) from result.error.__cause__
         if isinstance(made, Tensor):
             return await self._threads.run(self._finish, result, made, spec, delivery)
-        return Answer([_with_shape(result, made.shape) if spec and made else result], made)
+        if spec and made and not made.is_of_files:
+            result = _with_shape(result, made.shape)
+        return Answer([result], made)
 
     def _finish(
         self, result: Result, image: Tensor, spec: Transform | None, delivery: Delivery
@@ -161,6 +165,29 @@ class LocalStore(Store):
             with timed("render"):
                 array = self._deliver(batch.as_stored(), delivery)
                 return Answer(batch.results, array, batch.geometry_table())
+
+        return await self._threads.run(run)
+
+    async def encode(
+        self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
+    ) -> Answer:
+        format, total = delivery.jpeg, 0
+        assert format is not None
+
+        def admit(size: int) -> None:
+            nonlocal total
+            check_bytes(total := total + size, self.settings.max_output_size)
+            delivery.admit(size)
+
+        def run() -> Answer:
+            items = request.items(len(sources))
+            spec = BatchSpec(request.transform, items, admit=delivery.admit, share=request.share)
+            with timed("batch"):
+                asked = self._copied(sources), options, spec, format, request.on_error
+                files = self.engine.run(EncodeTask(*asked, admit))
+            with timed("render"):
+                sizes = np.array(list(map(len, files)), np.int64)
+                return Answer(files.results, HostArray.of_files(files, delivery.place), sizes)
 
         return await self._threads.run(run)
 

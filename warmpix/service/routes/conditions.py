@@ -5,11 +5,16 @@ from fastapi import Request
 from warmpix.errors import PreconditionFailedError
 from warmpix.service.bodies.parameters import Viewing
 
+_PLAIN_JPEG = Viewing.model_validate({"format": "jpeg"}).jpeg
+
 
 def etag_of(key: str, query: Viewing) -> str:
-    is_whole = query.resize is None and query.crop is None
-    view = "" if is_whole else f".{query.resize}.{query.crop}.{query.filter}".replace(",", "x")
-    return f'"{key}.{query.format}{view}"'
+    view = f".{query.resize}.{query.crop}.{query.filter}" if query.spec else ""
+    if query.fit:
+        view += f".fit{query.fit}"
+    if query.jpeg not in (None, _PLAIN_JPEG):
+        view += f".q{query.quality}.{query.subsampling}"
+    return f'"{key}.{query.format}{view}"'.replace(",", "x")
 
 
 def _tags(request: Request, header: str) -> list[str]:

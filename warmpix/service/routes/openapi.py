@@ -12,6 +12,7 @@ from warmpix.service.bodies.parameters import (
     AddQuery,
     BatchQuery,
     DecodeQuery,
+    EncodeQuery,
     Parameters,
     Resizing,
     Viewing,
@@ -20,6 +21,7 @@ from warmpix.service.bodies.responses import MEDIA_TYPES, BatchFormat, Format
 from warmpix.service.bodies.schemas import (
     BatchAnswer,
     BatchBody,
+    EncodedImages,
     ImageResult,
     ImageResults,
     Keys,
@@ -28,7 +30,17 @@ from warmpix.service.bodies.schemas import (
 from warmpix.service.problems import MEDIA_TYPE, Problem
 from warmpix.service.stats import Stats
 
-_MODELS = (BatchAnswer, BatchBody, ImageResult, ImageResults, Keys, Problem, Selection, Stats)
+_MODELS = (
+    BatchAnswer,
+    BatchBody,
+    EncodedImages,
+    ImageResult,
+    ImageResults,
+    Keys,
+    Problem,
+    Selection,
+    Stats,
+)
 _BINARY = {"type": "string", "format": "binary"}
 _HEADERS = {
     "X-Image-Key": "the key that the image is cached under",
@@ -113,6 +125,9 @@ ADD = _gives("json", "frame", json=ImageResults, headers=(_IGNORED,)) | _selecti
 )
 BATCH = _gives(*get_args(BatchFormat), json=BatchAnswer, headers=(*_BATCH, _IGNORED)) | _selection(
     BatchBody, BatchQuery, **Resizing.model_json_schema()["properties"]
+)
+ENCODE = _gives("json", "frame", json=EncodedImages, headers=(_IGNORED,)) | _selection(
+    BatchBody, EncodeQuery, **Resizing.model_json_schema()["properties"]
 )
 MISSING = _takes({"application/json": _reference(Keys)})
 STATS = _gives("json", json=Stats)

@@ -1,5 +1,6 @@
 """The routes. docs/api.md describes them."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,17 +11,23 @@ from fastapi.responses import JSONResponse
 from warmpix.api import wire
 from warmpix.api.results import Result
 from warmpix.api.store import Delivery, Store
+from warmpix.codecs.jpeg.format import LARGEST_SIDE, JpegFormat
 from warmpix.codecs.pillow.writing import can_hold
 from warmpix.core.admit import check_bytes
 from warmpix.errors import InvalidArgumentError, NotCachedError, PreconditionFailedError
-from warmpix.frontends.transform import Transform
+from warmpix.frontends.transform import Transform, check_encoding
 from warmpix.ops.resize.views import axes_for
-from warmpix.service.bodies.batch_responses import batch_response
+from warmpix.service.bodies.batch_responses import batch_response, files_response
 from warmpix.service.bodies.limits import UploadLimits
-from warmpix.service.bodies.parameters import AddQuery, BatchQuery, DecodeQuery, Viewing
+from warmpix.service.bodies.parameters import (
+    AddQuery,
+    BatchQuery,
+    DecodeQuery,
+    EncodeQuery,
+    Viewing,
+)
 from warmpix.service.bodies.request_sources import RequestReader
 from warmpix.service.bodies.responses import (
-    LARGEST_JPEG_SIDE,
     MEDIA_TYPES,
     image_headers,
     image_response,
@@ -62,11 +69,13 @@ def _check_client(request: Request, format: str) -> None:
         )
 
 
-def _delivery_for(request: Request, format: str, session: str | None) -> Delivery:
+def _delivery_for(
+    request: Request, format: str, session: str | None, jpeg: JpegFormat | None = None
+) -> Delivery:
     _check_client(request, format)
     admit = ticket_of(request).take_answer
     if session is None or format != "frame":
-        return Delivery(format != "json", admit)
+        return Delivery(format != "json", admit, jpeg=jpeg)
     returned = re.findall(r"[0-9]{1,18}", request.headers.get(wire.RETURNED, ""))
     return Delivery(True, admit, session, tuple(map(int, returned)))
 
@@ -76,12 +85,12 @@ def _measure_view(
 ) -> tuple[tuple[int, int, int], bool]:
     """A view's shape, and whether it is so large that GET might refuse it."""
     if spec is None:
-        return shape, max(shape) > LARGEST_JPEG_SIDE
+        return shape, max(shape) > LARGEST_SIDE
     (axes,) = axes_for([shape[:2]], spec)
     (height, width), depth = axes["window"].tolist(), spec.depth_for(shape[2])
     longest = max(*shape[:2], *axes["resized"].tolist(), height, width)
     most_pixels = min(settings.max_pixels, settings.max_output_size // depth)
-    return (height, width, depth), height * width > most_pixels or longest > LARGEST_JPEG_SIDE
+    return (height, width, depth), height * width > most_pixels or longest > LARGEST_SIDE
 
 
 def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
@@ -94,9 +103,13 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
         return session
 
     async def fetch(request: Request, key: str, query: Viewing) -> Response:
-        delivery = _delivery_for(request, query.format, await prove_session(request))
+        delivery = _delivery_for(request, query.format, await prove_session(request), query.jpeg)
         answer = await store.image(Key(key), _NO_OPTIONS, query.spec, delivery)
-        return await image_response(answer, query.format)
+        return await image_response(answer, query.format, query.jpeg)
+
+    def admit_copy(delivery: Delivery, size: int) -> None:
+        check_bytes(size, store.settings.max_output_size)
+        delivery.admit(size)
 
     def get(path: str, **options: Any) -> Callable[[Endpoint], Endpoint]:
         """Adds a route for GET and HEAD, whose answers have no ETag."""
@@ -120,9 +133,9 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
         in_url = DecodeQuery.of(request)
         _, session = in_url.options, await prove_session(request)  # both may refuse it early
         query, spec, file = await reader.read_one(request, in_url)
-        delivery = _delivery_for(request, query.format, session)
+        delivery = _delivery_for(request, query.format, session, query.jpeg)
         answer = await store.image(file, query.options, spec, delivery)
-        return await image_response(answer, query.format)
+        return await image_response(answer, query.format, query.jpeg)
 
     @router.post("/v1/images", **openapi.ADD)
     async def add_images(request: Request) -> Response:
@@ -144,12 +157,22 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
         query, body, sources, names = await reader.read_many(request, query, BatchBody)
         delivery = _delivery_for(request, query.format, session)
         answer = await store.batch(sources, query.options, body.request(), delivery)
-
-        def admit(size: int) -> None:
-            check_bytes(size, store.settings.max_output_size)
-            delivery.admit(size)
-
+        admit = functools.partial(admit_copy, delivery)
         return await batch_response(answer, names, body.transform, query.format, admit)
+
+    @router.post("/v1/encode", **openapi.ENCODE)
+    async def encode(request: Request) -> Response:
+        """A JPEG file for each of many images. It takes the body of /v1/batch."""
+        query = EncodeQuery.of(request)
+        await prove_session(request)
+        query, body, sources, names = await reader.read_many(request, query, BatchBody)
+        _check_client(request, query.format)
+        check_encoding(body.transform, body.on_error)
+        jpeg = JpegFormat(query.quality, query.subsampling)
+        delivery = Delivery(admit=ticket_of(request).take_answer, jpeg=jpeg)
+        answer = await store.encode(sources, query.options, body.request(), delivery)
+        admit = functools.partial(admit_copy, delivery)
+        return await files_response(answer, names, query.format, admit)
 
     @router.post("/v1/images/missing", **openapi.MISSING)
     async def missing_images(request: Request) -> MissingKeys:

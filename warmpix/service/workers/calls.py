@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from warmpix.api.store import Answer, BatchRequest, Delivery, HostArray, Store
+from warmpix.codecs.jpeg.format import JpegFormat
 from warmpix.device.base import Bytes
 from warmpix.device.dtypes import name_of
 from warmpix.errors import as_resource_error
@@ -48,27 +49,34 @@ class _Call:
             raise as_resource_error(error) or error from None
         return shared.memory, shared.address
 
-    def _delivery(self, pixels: bool, session: str | None, returned: tuple[int, ...]) -> Delivery:
-        return Delivery(pixels, self.ticket.take_answer, session, returned, self._place)
+    def _delivery(
+        self, pixels: bool, session: str | None, returned: tuple[int, ...], jpeg: JpegFormat | None
+    ) -> Delivery:
+        return Delivery(pixels, self.ticket.take_answer, session, returned, self._place, jpeg)
 
     async def image(self, sources: list[Source], wanted: Any, steps: bytes) -> Any:
         options, spec = packed.unpack_steps(steps)
         return _pack(await self._store.image(sources[0], options, spec, self._delivery(*wanted)))
 
-    async def batch(self, sources: list[Source], wanted: Any, steps: bytes, rest: Any) -> Any:
+    def _many(self, wanted: Any, steps: bytes, rest: Any) -> tuple[Options, BatchRequest, Delivery]:
         options, spec = packed.unpack_steps(steps)
         assert spec is not None
-        request = BatchRequest(spec, *rest)
-        return _pack(await self._store.batch(sources, options, request, self._delivery(*wanted)))
+        return options, BatchRequest(spec, *rest), self._delivery(*wanted)
+
+    async def batch(self, sources: list[Source], *asked: Any) -> Any:
+        return _pack(await self._store.batch(sources, *self._many(*asked)))
+
+    async def encode(self, sources: list[Source], *asked: Any) -> Any:
+        return _pack(await self._store.encode(sources, *self._many(*asked)))
 
     async def add(self, sources: list[Source], options: Options) -> Any:
         return packed.pack_results(await self._store.add(sources, options))
 
 
 def _pack(answer: Answer) -> tuple[Any, ...]:
-    results, array, geometry = answer
+    results, array, table = answer
     described = (array.shape, name_of(array.dtype)) if isinstance(array, HostArray) else array
-    return packed.pack_results(results), described, geometry
+    return packed.pack_results(results), described, table
 
 
 class EngineChannel(Channel):

@@ -93,14 +93,14 @@ class RemoteStore(Store):
         self, method: str, sources: Sequence[Source], delivery: Delivery, *arguments: Any
     ) -> Answer:
         """Asks for an array, and admits it here: the engine's admission ends with its answer."""
-        wanted = delivery.pixels, delivery.session, delivery.returned
-        (results, array, geometry), memory = await self._channel.call(
+        wanted = delivery.pixels, delivery.session, delivery.returned, delivery.jpeg
+        (results, array, table), memory = await self._channel.call(
             method, sources, wanted, *arguments
         )
         if memory is not None:
             array = HostArray(memory, HEADROOM, array[0], dtype_named(array[1]))
             delivery.admit(array.nbytes)
-        return Answer(packed.unpack_results(results), array, geometry)
+        return Answer(packed.unpack_results(results), array, table)
 
     async def image(
         self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
@@ -115,6 +115,12 @@ class RemoteStore(Store):
     ) -> Answer:
         steps = packed.pack_steps(options, request.transform)
         return await self._deliver("batch", sources, delivery, steps, request[1:])
+
+    async def encode(
+        self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
+    ) -> Answer:
+        steps = packed.pack_steps(options, request.transform)
+        return await self._deliver("encode", sources, delivery, steps, request[1:])
 
     async def missing(self, keys: Sequence[Key]) -> list[Key]:
         return list(map(Key, await self._ask("missing", list(map(str, keys)))))
