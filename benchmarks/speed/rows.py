@@ -11,6 +11,7 @@ PEER_NAMES = {
     "dataloader": "torch's DataLoader on every core",
     "hugging_face": "transformers on the GPU",
     "pillow": "Pillow on every core",
+    "torchvision": "torchvision on the GPU",
     BASELINE: "The baseline",
 }
 
@@ -234,6 +235,12 @@ def _web():
         yield [row(name, title, *sides, 2, peer_name="Pillow")]
 
 
+def _encoding():
+    ours = _work(OURS, "Thumbnails", "photos", 12, side=256, quality=75)
+    title = "Photo in, 256-pixel JPEG out, in memory"
+    yield [_at_least("encode", title, ours, ours.by("torchvision"), 10, with_baseline=False)]
+
+
 def _hits():
     for call, title in (("read", "Hits, `read`"), ("batch", "Hits, `batch` to 224x224")):
         by_key = _work(OURS, "Hits", "photos", 4, call=call)
@@ -298,6 +305,7 @@ def groups(batch, files, entries):
         *_recorded(),
         *_cold(),
         *_web(),
+        *_encoding(),
         *_hits(),
         *_single_images(),
         *_memory(-(-files // batch)),

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import hashlib
+import io
 import itertools
 import math
 import os
@@ -175,6 +176,33 @@ class Add(_Work):
                 _check_pixels(lease, self._images.original(number))
         self._counted()
         self._checked = True
+
+
+class Thumbnails(_Work):
+    """`encode` of distinct files, from bytes to bytes. The cache is emptied, untimed."""
+
+    def __init__(self, work, images, device, cleanup, side, quality):
+        super().__init__(images, device, cleanup, _room_for(images, work.batches))
+        self._batches = [list(map(images.copy, n)) for n in images.numbers(work.batches)]
+        spec = warmpix.Transform(resize=side)
+        self._encode = functools.partial(self._engine.encode, transform=spec, quality=quality)
+        for file, original in zip(self._encode(self._batches[0]), images.originals, strict=False):
+            image, expected = pillow_image(original), io.BytesIO()
+            size = [side * length // min(image.size) for length in image.size]
+            pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+            Image.fromarray(pixels).save(expected, "JPEG", quality=quality)
+            check(file == expected.getvalue(), "a file differs from Pillow's")
+        self._counted()
+
+    def turn(self, seconds):
+        elapsed = count = 0
+        while elapsed < seconds:
+            self._engine.clear()
+            self._wait()
+            start = time.perf_counter()
+            count += sum(len(self._encode(batch)) for batch in self._batches)
+            elapsed += time.perf_counter() - start
+        return {"rate": self._count_misses(count, False) / elapsed}
 
 
 class Hits(_Work):
