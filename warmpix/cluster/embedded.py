@@ -36,8 +36,11 @@ def _count_gpus(device: str) -> int:
     return 1
 
 
-def start(config: ClusterConfig) -> ClusterConfig:
-    """Returns the config with the GPUs shared out among its shards."""
+def start(config: ClusterConfig, cpus: int = 0) -> ClusterConfig:
+    """Starts Ray, and returns the config with the GPUs shared out among its shards.
+
+    Ray's tasks need `cpus`, and it starts an idle worker for each. The service has no tasks.
+    """
     gpus = _count_gpus(config.engine.device)
     _prepare_environment()
     import ray
@@ -50,7 +53,7 @@ def start(config: ClusterConfig) -> ClusterConfig:
     ):
         ray.init(
             "local",
-            num_cpus=0,  # or it would start an idle worker for each core
+            num_cpus=cpus,
             num_gpus=gpus,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
