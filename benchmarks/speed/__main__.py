@@ -80,7 +80,7 @@ def make_sets(sides, args, scratch):
         sets[name] = ImageSet.load(name, args.corpus, args.batch, scratch)
         stored = [side.batches for side in sides if side.images == name and side.on_disk]
         sets[name].write(max(stored, default=0))
-        if packed := [s.batches for s in sides if s.images == name and s.kind == "Shards"]:
+        if packed := [s.batches for s in sides if s.images == name and s.has_shards]:
             sets[name].write_shards(max(packed))
         if masked := [s.batches for s in sides if s.images == name and s.has_masks]:
             sets[name].write_masks(max(masked))

@@ -42,6 +42,14 @@ class Work:
     def has_masks(self):
         return ("program", "segmentation") in self.options
 
+    @property
+    def has_shards(self):
+        return self.kind == "Shards" or (self.contender, self.kind, self.on_disk) == (
+            OURS,
+            "Convert",
+            False,
+        )
+
     def by(self, contender):
         return replace(self, contender=contender)
 
@@ -227,6 +235,8 @@ def _web():
         row("mix-loader-4", "The same, held to 4 cores", held, dali, 1, peer_name="DALI on all"),
     ]
     yield [row("formats", "Cold `add` of all the web's formats", *cold("all formats", 4), 1)]
+    title = "`ImageLoader` on all the web's formats, from files"
+    yield [row("formats-loader", title, *_loader_sides("Loader", "all formats"), 2)]
     for name, images, count, title in (
         ("progressive-lone", "one progressive", 16, "Cold `add` of one progressive web photo"),
         ("progressive-large", "large progressive", 2, "The same, of a camera's size"),
@@ -239,6 +249,21 @@ def _encoding():
     ours = _work(OURS, "Thumbnails", "photos", 12, side=256, quality=75)
     title = "Photo in, 256-pixel JPEG out, in memory"
     yield [_at_least("encode", title, ours, ours.by("torchvision"), 10, with_baseline=False)]
+
+
+def _converting():
+    options = {"side": 256, "quality": 95}
+    pillow = _work("pillow", "Convert", "photos", 4, **options)
+
+    def row(name, title, on_disk):
+        ours = _work(OURS, "Convert", "photos", _LOADER_FILES, on_disk, **options)
+        more = {"peer_name": "Pillow on every core, in memory", "with_baseline": False}
+        return _at_least(name, title, ours, pillow, 6, **more)
+
+    yield [
+        row("convert", "`warmpix decode` of photos to 256-pixel JPEG files", True),
+        row("convert-shards", "The same, from shards to shards", False),
+    ]
 
 
 def _hits():
@@ -306,6 +331,7 @@ def groups(batch, files, entries):
         *_cold(),
         *_web(),
         *_encoding(),
+        *_converting(),
         *_hits(),
         *_single_images(),
         *_memory(-(-files // batch)),

@@ -1,4 +1,4 @@
-"""warmpix, through its public names only, so that an earlier build runs the same code."""
+"""warmpix, through its public names only wherever an earlier build runs the same code."""
 
 import dataclasses
 import functools
@@ -9,10 +9,12 @@ import itertools
 import math
 import os
 import random
+import shutil
+import tarfile
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, redirect_stderr, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -75,6 +77,14 @@ def _check_transformed(got, original, may_be_flipped=False):
     expected = ((cropped / 255 - feeds.MEAN) / feeds.STD).transpose(2, 0, 1)
     allowed = [expected, expected[..., ::-1]] if may_be_flipped else [expected]
     check(any(abs(got - one).max() < 2e-3 for one in allowed), "a batch differs from Pillow's")
+
+
+def _check_thumbnail(file, original, side, quality):
+    image, expected = pillow_image(original), io.BytesIO()
+    size = [side * length // min(image.size) for length in image.size]
+    pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+    Image.fromarray(pixels).save(expected, "JPEG", quality=quality)
+    check(file == expected.getvalue(), "a file differs from Pillow's")
 
 
 def _room_for(images, batches, cache=None):
@@ -187,11 +197,7 @@ class Thumbnails(_Work):
         spec = warmpix.Transform(resize=side)
         self._encode = functools.partial(self._engine.encode, transform=spec, quality=quality)
         for file, original in zip(self._encode(self._batches[0]), images.originals, strict=False):
-            image, expected = pillow_image(original), io.BytesIO()
-            size = [side * length // min(image.size) for length in image.size]
-            pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
-            Image.fromarray(pixels).save(expected, "JPEG", quality=quality)
-            check(file == expected.getvalue(), "a file differs from Pillow's")
+            _check_thumbnail(file, original, side, quality)
         self._counted()
 
     def turn(self, seconds):
@@ -203,6 +209,56 @@ class Thumbnails(_Work):
             count += sum(len(self._encode(batch)) for batch in self._batches)
             elapsed += time.perf_counter() - start
         return {"rate": self._count_misses(count, False) / elapsed}
+
+
+class Convert(_Work):
+    """`warmpix decode`, from its search of a folder to the last file, on an engine that is open.
+
+    It takes shards unless the files are on disk. Its outputs are removed, untimed.
+    """
+
+    def __init__(self, work, images, device, cleanup, side, quality):
+        super().__init__(images, device, cleanup, 512 << 20)
+        self._work, self._out = work, Path(f"{images.folder}-{os.getpid()}-out")
+        self._side, self._quality = side, quality
+        self._pass()
+        if work.on_disk:
+            paths = (
+                images.path(number, self._out) for number in range(min(_CHECKED, images.batch))
+            )
+            files = [Path(path).with_suffix(".jpg").read_bytes() for path in paths]
+        else:
+            with tarfile.open(self._out / Path(images.shards()[0]).name) as tar:
+                files = [tar.extractfile("0.jpg").read()]
+        for number, file in enumerate(files):
+            _check_thumbnail(file, images.original(number), side, quality)
+        shutil.rmtree(self._out)
+
+    def _pass(self):
+        """Returns the images and the seconds. Paths are new to the engine, through a new link."""
+        from warmpix.cli.convert import job, outputs, plan
+        from warmpix.sources.keys import Options
+
+        link = f"{self._images.folder}-{os.getpid()}-{next(_link_numbers)}"
+        os.symlink(os.path.basename(self._images.folder), link)
+        sources = [link] if self._work.on_disk else self._images.shards()
+        recipe = outputs.Recipe(warmpix.Transform(resize=self._side), Options(), self._quality)
+        self._engine.clear()
+        with redirect_stderr(io.StringIO()) as printed:
+            start = time.perf_counter()
+            status = job.convert(self._engine, plan.plan(sources, self._out, "jpeg"), recipe)
+            elapsed = time.perf_counter() - start
+        rise = self._counted()
+        check(not (status or rise["hits"]), f"{printed.getvalue()[-500:]}; it counted {rise}")
+        return rise["decodes"], elapsed
+
+    def turn(self, seconds):
+        elapsed = count = 0
+        while elapsed < seconds:
+            images, more = self._pass()
+            count, elapsed = count + images, elapsed + more
+            shutil.rmtree(self._out)
+        return {"rate": count / elapsed}
 
 
 class Hits(_Work):
