@@ -1,5 +1,6 @@
-"""`encode`, on engines and clients: what it makes of transforms, options and bad sources."""
+"""`encode`, on an engine: what it makes of transforms, options and bad sources."""
 
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 
 import warmpix
 from tests.support.images import jpeg, picture, reference_image, save
+from tests.support.queued import QueuedDevice
 from warmpix import Transform
 
 FILES = [jpeg(seed, 30 + 17 * seed, 90 - 11 * seed) for seed in range(6)]
@@ -45,6 +47,36 @@ def test_files_are_those_of_a_batchs_rows(engine, fields, items):
     files = engine.encode(FILES, Transform(**fields), subsampling=1, seeds=range(6), **items)
     rows = [row.as_stored().numpy() for row in rows]
     assert files == [saved(row, subsampling=int(row.shape[2] == 3)) for row in rows]
+
+
+def test_grey_and_colour_images_may_be_mixed_and_made_in_parts(open_engine, device):
+    engine = open_engine(device, scratch_budget="1MiB")
+    files = [save(picture(n).convert("L" if n % 3 else "RGB"), "PNG") for n in range(9)]
+    steps = [{"step": "resize", "size": (150, 200)}, {"step": "equalize", "p": 0.5}]
+    spec = Transform(augment=steps, erase=[{"p": 1}])
+    rows = [engine.batch(file, spec, seeds=[n], mode="unchanged") for n, file in enumerate(files)]
+    made = engine.encode(files, spec, seeds=range(9), mode="unchanged")
+    assert made == [saved(row.numpy()[0]) for row in rows]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_it_is_right_in_any_order_of_streams_and_waits_for_none_of_the_callers(open_engine, seed):
+    device = QueuedDevice(seed)
+    engine = open_engine(device, decoder="pillow")
+    device.stall(device.default_stream)
+    assert engine.encode(FILES[seed]) == [save(reference_image(FILES[seed]))]
+    assert device.stalled
+
+
+def test_a_limit_on_the_size_of_files_cuts_none_short(open_engine):
+    engine, limits = open_engine("cpu"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    keys = [result.key for result in engine.add(FILES)]
+    resource.setrlimit(resource.RLIMIT_FSIZE, (700, limits[1]))
+    try:
+        files = engine.encode(keys)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert files == [save(reference_image(file)) for file in FILES]
 
 
 def test_each_bad_source_fails_alone(engine):

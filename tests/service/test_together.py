@@ -7,8 +7,17 @@ import pytest
 
 from tests.support.emulated import EmulatedDevice
 from tests.support.images import assert_same, jpeg, reference, unfinished
-from warmpix import Key, OutOfMemoryError, OverloadedError, Tiles, TooLargeError, Transform
+from warmpix import (
+    InvalidArgumentError,
+    Key,
+    OutOfMemoryError,
+    OverloadedError,
+    Tiles,
+    TooLargeError,
+    Transform,
+)
 from warmpix.api.store import Delivery
+from warmpix.codecs.jpeg.format import JpegFormat
 from warmpix.service.local.store import LocalStore
 from warmpix.sources.keys import Options
 
@@ -49,6 +58,25 @@ def open_store():
     yield lambda engine: stores.append(LocalStore(engine)) or stores[-1]
     for store in stores:
         store.close()
+
+
+def test_jpeg_files_of_any_formats_share_their_launches_and_fail_alone(open_engine, open_store):
+    engine = open_engine("emulated")
+    store, launches = open_store(engine), engine._runtime.device.launches
+    specs = [None, Transform(resize=(1, 65501)), Transform(resize=(9, 9), channels="L"), SIZED[0]]
+    formats = [JpegFormat(20 * n, n % 3) for n in range(len(specs))]
+
+    async def ask_all():
+        given = zip(FILES, specs, [Delivery(jpeg=format) for format in formats], strict=False)
+        asks = (store.image(file, Options(), spec, delivery) for file, spec, delivery in given)
+        return await asyncio.gather(*asks, return_exceptions=True)
+
+    answers = asyncio.run(ask_all())
+    assert launches["launch_code_tiles"] == 1
+    assert isinstance(answers[1], InvalidArgumentError)
+    for n in 0, 2, 3:
+        (expected,) = open_engine("cpu").encode(FILES[n], specs[n], **vars(formats[n]))
+        assert answers[n].array.data == expected
 
 
 def test_each_gets_its_own_transform(engine, open_store):

@@ -25,7 +25,13 @@ from warmpix.engine.outcomes import results_of
 from warmpix.engine.resolution import Chunk, Task
 from warmpix.engine.runtime import Runtime
 from warmpix.engine.separate_outputs import SeparateOutputs
-from warmpix.errors import InvalidArgumentError, OutOfMemoryError, WarmpixError, without_traceback
+from warmpix.errors import (
+    DeviceUnavailableError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    WarmpixError,
+    without_traceback,
+)
 from warmpix.frontends.transform import Transform
 from warmpix.sources.keys import Key, Options
 
@@ -153,14 +159,14 @@ class _Fetch:
             self._give_files(pictures, formats)
 
     def _give_files(self, pictures: dict[int, _Picture], formats: list[JpegFormat]) -> None:
-        """Encodes pictures together, or one by one if the device has no room for that."""
+        """Encodes pictures together, or one by one if that fails, as for want of room."""
         runtime, files = self._runtime, None
         try:
             with runtime.device.translating:
                 files = runtime.encoder.encode(
                     np.array([*pictures.values()]), formats, self._stream
                 )
-        except OutOfMemoryError as error:
+        except (OutOfMemoryError, DeviceUnavailableError) as error:  # the latter in compiling
             if len(pictures) == 1:
                 self._fail(min(pictures), error)
                 return

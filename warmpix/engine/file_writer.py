@@ -41,7 +41,7 @@ class FileWriter(BatchWriter):
             check_pixels(*size, self._runtime.settings.max_pixels)
 
     def _check_channels(self, rows: Ints, modes: Ints) -> None:
-        pass
+        """Accepts any mixture."""
 
     def _write(self, outputs: Ints, table: OpTable) -> None:
         images = self._pictures_of(table)
@@ -77,13 +77,13 @@ class FileWriter(BatchWriter):
         scratch = Scratch(self._runtime.device, [size], self._stream)
         start = self._waiting_memory.enter_context(scratch)[0]
         images[rows, ADDRESS] = start + sizes.cumsum() - sizes
-        table.forget_stores()
         cells = {"cell": transform.pad, "cells": 1} if transform.pad else {}
         channels = CHANNELS[table.modes[rows]]
-        for count in set(channels.tolist()):
+        for count in set(channels.tolist()):  # apart, since a run erases by one conversion
             alike = rows[channels == count]
+            table.forget_stores()
             table.store(alike, images[alike, ADDRESS], transform.conversion(count), **cells)
-        self._run(outputs, table)
+            self._run(outputs, table)
         if table.failures:
             rows = np.setdiff1d(rows, list(table.failures))
         self._waiting.append((outputs[rows], images[rows]))

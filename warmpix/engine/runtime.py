@@ -1,5 +1,6 @@
 """An engine's parts: built together, and taken down in the right order."""
 
+import functools
 import os
 import queue
 import threading
@@ -85,7 +86,6 @@ class Runtime:
         teardown.callback(self.cache.close)
         self.executor = Executor(transfers, budget, self.gate.checkpoint)
         self.answer_stream = device.new_urgent_stream()
-        self.encode_stream = device.new_stream()
         self.encoder = (  # whose images take the other quarter
             JpegEncoder(transfers, budget * 3 // 4, self.gate.checkpoint)
             if device.has_kernels
@@ -94,6 +94,11 @@ class Runtime:
         first = PynvjpegDecoder(limits, pillow.jpeg_orientation) if name == "pynvjpeg" else None
         self.fallback = Fallback(self.cache, transfers, self.counters, pillow, workers, first)
         teardown.callback(self.fallback.close)
+
+    @functools.cached_property
+    def encode_stream(self) -> Stream:
+        """The stream of `encode`, made at first need, which must be within `call`."""
+        return self.device.new_stream()
 
     @contextmanager
     def call(self) -> Iterator["Runtime"]:

@@ -1,7 +1,9 @@
 """Saves arrays through Pillow."""
 
+import io
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import IO
 
 import numpy as np
@@ -34,11 +36,14 @@ def save_jpeg(pixels: Bytes, format: JpegFormat, file: IO[bytes]) -> None:
 
 
 def _jpeg_of(pixels: Bytes, format: JpegFormat) -> bytes:
-    # Pillow lets other threads run only while it writes to a descriptor.
-    with open(os.memfd_create("warmpix-jpeg"), "w+b", buffering=0) as file:
+    """Saves to a descriptor if the process's limits allow, as only then other threads can run."""
+    with suppress(OSError), open(os.memfd_create("warmpix-jpeg"), "w+b", buffering=0) as file:
         save_jpeg(pixels, format, file)
         file.seek(0)
-        return file.readall()
+        if (data := file.readall()).endswith(b"\xff\xd9"):  # Pillow overlooks a short write
+            return data
+    save_jpeg(pixels, format, memory := io.BytesIO())
+    return memory.getvalue()
 
 
 class PillowEncoder:
