@@ -151,21 +151,17 @@ class _Fetch:
             height, width, channels = row.shape
             pictures[at] = row.address, height, width, MODES.index("L" if channels == 1 else "RGB")
             formats.append(format)
-            self._outcomes[at] = (
-                self._outcomes[at][0]._replace(shape=(height, width, channels)),
-                None,
-            )
+            result = self._outcomes[at][0]._replace(shape=(height, width, channels))
+            self._outcomes[at] = result, None
         if pictures:
             self._give_files(pictures, formats)
 
     def _give_files(self, pictures: dict[int, _Picture], formats: list[JpegFormat]) -> None:
         """Encodes pictures together, or one by one if that fails, as for want of room."""
-        runtime, files = self._runtime, None
+        runtime, images, files = self._runtime, np.array([*pictures.values()]), None
         try:
             with runtime.device.translating:
-                files = runtime.encoder.encode(
-                    np.array([*pictures.values()]), formats, self._stream
-                )
+                files = runtime.encoder.encode(images, formats, self._stream)
         except (OutOfMemoryError, DeviceUnavailableError) as error:  # the latter in compiling
             if len(pictures) == 1:
                 self._fail(min(pictures), error)
