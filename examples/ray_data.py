@@ -5,32 +5,82 @@
 
 `resize` writes shards with each sample's image as a JPEG, and its other members as they were.
 `embed` writes Parquet files with the columns shard, key and embedding. Samples that fail are left
-out, and listed as JSON lines in the folder OUT-failures. Needs the extra `cluster`, and for `embed`
+out, and listed as JSON lines in the folder OUT/_failures. Needs the extra `cluster`, and for `embed`
 also `transformers`.
 """
 
 import argparse
+import itertools
 import math
 import os
 import pickle
 import sys
+import tarfile
 
 import pyarrow as pa
 
 import warmpix
 from warmpix.cluster import embedded
 from warmpix.cluster.config import ClusterConfig
+from warmpix.sources.tar import TarReader
 
+ROWS_AT_ONCE = 64
 IMAGES = "jpg", "jpeg", "png", "webp", "avif"  # a sample's image is the first of these that it has
 
 
-def to_row(sample):
+def samples_of(shard, file, failures):
+    """Yields each sample's key and its members by suffix, and adds to `failures` what is lost.
+
+    Ray's own reader stops the job at a damaged shard, and may take a cut one for whole.
+    """
+    key, members = None, {}
+    try:
+        for member in (reader := TarReader(shard, file)):
+            if member.kind == tarfile.DIRTYPE:
+                continue
+            folder, slash, name = member.name.lstrip("/").rpartition("/")
+            stem, _, suffix = name.partition(".")
+            if not stem:  # hidden, as what macOS adds
+                continue
+            if member.hazard or member.is_link or not suffix:
+                detail = member.hazard or "it is a link, or has no extension"
+                failures.append(failure(shard, folder + slash + stem, suffix, "bad_member", detail))
+                continue
+            if members and (folder + slash + stem != key or suffix in members):
+                yield key, members
+                members = {}
+            key, members[suffix] = folder + slash + stem, reader.read()
+    except warmpix.SourceError as error:  # the sample in hand may lack members
+        failures.append(failure(shard, key or "", "", error.code, str(error)))
+    else:
+        if members:
+            yield key, members
+
+
+def failure(shard, key, suffix, code, detail):
+    return {"shard": shard, "key": key, "suffix": suffix, "code": code, "detail": detail}
+
+
+def to_row(shard, key, members):
     """Gives all samples the same columns, whatever members they have."""
-    key, shard = sample.pop("__key__"), sample.pop("__url__")
-    names = {name.lower(): name for name in sample}
-    name = next((names[suffix] for suffix in IMAGES if suffix in names), "")
-    row = {"shard": shard, "key": key, "suffix": name, "image": sample.pop(name, b"")}
-    return row | {"others": pickle.dumps(sample)}
+    suffixes = {suffix.lower(): suffix for suffix in members}
+    suffix = next((suffixes[name] for name in IMAGES if name in suffixes), "")
+    row = {"shard": shard, "key": key, "suffix": suffix, "image": members.pop(suffix, b"")}
+    return row | {"others": pickle.dumps(members)}
+
+
+def read_shards(paths, bad_rows):
+    import ray
+
+    class Shards(ray.data.datasource.FileBasedDatasource):
+        def _read_stream(self, file, path):
+            failures = []
+            rows = (to_row(path, *sample) for sample in samples_of(path, file, failures))
+            while some := list(itertools.islice(rows, ROWS_AT_ONCE)):
+                yield pa.Table.from_pylist(some)
+            ray.get(bad_rows.add.remote(failures))
+
+    return ray.data.read_datasource(Shards(paths, file_extensions=["tar", "tar.gz", "tgz"]))
 
 
 def to_sample(row):
@@ -44,7 +94,7 @@ class BadRows:
         self.rows = {}
 
     def add(self, rows):
-        self.rows |= {(row["shard"], row["key"]): row for row in rows}
+        self.rows |= {(row["shard"], row["key"], row["suffix"]): row for row in rows}
 
     def get(self):
         return [self.rows[place] for place in sorted(self.rows)]
@@ -113,8 +163,7 @@ def run(args):
     args.cpus = math.floor(args.cpus) or round(args.cpus, 3)
     bad_rows = ray.remote(num_cpus=0)(BadRows).remote()
 
-    rows = ray.data.read_webdataset(args.shards, decoder=to_row, file_extensions=["tar"])
-    rows = rows.map_batches(
+    rows = read_shards(args.shards, bad_rows).map_batches(
         Resize if args.job == "resize" else Embed,
         fn_constructor_args=(args, bad_rows),
         compute=ray.data.ActorPoolStrategy(size=args.actors),
@@ -146,7 +195,7 @@ def parse(words=None):
     add("--quality", type=int, default=90)
     add("--model", default="facebook/dinov2-small", help="a name, or a folder on every machine")
     args = parser.parse_args(words)
-    args.failures = f"{args.out.rstrip('/')}-failures"
+    args.failures = f"{args.out.rstrip('/')}/_failures"
     return args
 
 
@@ -159,7 +208,7 @@ def main():
     else:  # a Ray on loopback alone. Its variables must be set before Ray is imported.
         embedded.start(ClusterConfig.load(), cpus=max(len(os.sched_getaffinity(0)), 2))
     if failures := run(args):
-        sys.exit(f"{len(failures)} sample(s) failed; {args.failures} lists them")
+        sys.exit(f"{len(failures)} failure(s); {args.failures} lists them")
 
 
 if __name__ == "__main__":

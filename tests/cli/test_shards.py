@@ -18,7 +18,7 @@ import pytest
 from tests.support.converting import decode, listing, make, members_of, shard, start
 from tests.support.images import assert_same, jpeg, picture, reference, reference_image, save
 from tests.support.waiting import wait_until
-from warmpix.cli.convert.tar import BadShardError, TarReader
+from warmpix.sources.tar import BadShardError, TarReader
 
 GOOD = shard({"0.jpg": jpeg(0), "0.cls": b"7", "1.jpg": jpeg(1), "1.cls": b"8"})
 TO_JPEG = "-o", "out", "--format", "jpeg", "--failures", "failed.jsonl"

@@ -1,9 +1,11 @@
 """examples/ray_data.py, with two actors on an embedded Ray."""
 
+import gzip
 import json
 import os
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
@@ -36,11 +38,12 @@ def key_of(name):
 
 
 def run(job, device, folder, *flags):
-    """Runs the example on shards with three bad samples. Its output is in `folder`/out."""
+    """Runs the example on shards with bad samples, and a cut one. Its output is in `folder`/out."""
     shards = {
         "a.tar": shard(samples(NAMES[:5]) | {"cut.jpg": jpeg(0)[:-300], "cut.txt": b"x"}),
         "b.tar": shard({"lone.txt": b"x"} | samples(NAMES[5:])),
-        "c.tar": shard({"junk.png": b"junk"}),
+        "c.tar.gz": gzip.compress(shard({"junk.png": b"junk", "../up.jpg": jpeg(0)})),
+        "d.tar": shard({"last.jpg": bytes(512)}, tarfile.USTAR_FORMAT)[:1024],
         "a.parquet": b"not a shard",
     }
     make({folder / "in" / name: data for name, data in shards.items()})
@@ -49,13 +52,15 @@ def run(job, device, folder, *flags):
     command = [sys.executable, ROOT / "examples/ray_data.py", job, "in", (folder / "out").as_uri()]
     command += ["--actors", "2", "--batch-size", "4", *flags]
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
-    assert (done.returncode, "3 sample(s) failed" in done.stderr) == (1, True), done.stderr[-5000:]
-    (listed,) = (folder / "out-failures").iterdir()
+    assert (done.returncode, "5 failure(s)" in done.stderr) == (1, True), done.stderr[-5000:]
+    (listed,) = (folder / "out/_failures").iterdir()
     rows = list(map(json.loads, listed.read_text().splitlines()))
     assert [(os.path.basename(row["shard"]), row["key"], row["code"]) for row in rows] == [
         ("a.tar", "cut", "truncated"),
         ("b.tar", "lone", "empty"),
-        ("c.tar", "junk", "not_an_image"),
+        ("c.tar.gz", "../up", "bad_member"),
+        ("c.tar.gz", "junk", "not_an_image"),
+        ("d.tar", "last", "bad_shard"),
     ]
 
 
@@ -66,7 +71,7 @@ def test_resizing(device, tmp_path):
         image = reference_image(data)
         image.thumbnail((40, 40), Image.Resampling.BILINEAR, reducing_gap=None)
         expected[f"{key_of(name)}.jpg"] = save(image, quality=90)
-    members = [member for path in (tmp_path / "out").iterdir() for member in members_of(path)]
+    members = [member for path in tmp_path.glob("out/*.tar") for member in members_of(path)]
     assert sorted(members) == sorted(expected.items())
 
 

@@ -70,7 +70,8 @@ class FailureLog:
             return
         with self._translating():
             make_folder_of(path)
-            if os.path.isfile(path) and os.path.getsize(path):
+            is_stream = path in ("/dev/stdout", "/dev/stderr") or not os.path.isfile(path)
+            if not is_stream and os.path.getsize(path):
                 kept = list(filter(still_holds, _read(path)))
                 with Draft(os.path.realpath(path)) as draft:
                     draft.file.writelines(failure.line for failure in kept)

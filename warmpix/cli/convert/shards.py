@@ -10,10 +10,10 @@ from typing import NamedTuple
 from warmpix.cli.convert.failures import Failure
 from warmpix.cli.convert.outputs import Made, Output
 from warmpix.cli.convert.plan import Pair
-from warmpix.cli.convert.tar import END, Member, TarReader, padding
 from warmpix.codecs.limits import Limits
 from warmpix.core.drafts import Draft, make_folder_of
 from warmpix.sources.folders import EXTENSIONS
+from warmpix.sources.tar import END, Member, TarReader, padding
 
 _WRITTEN_AT_ONCE = 1 << 20  # each write has to wait for the GIL again
 

@@ -10,7 +10,7 @@ import re
 import tarfile
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmpix.errors import SourceError, WarmpixError
 from warmpix.sources.kinds import unreadable
@@ -119,11 +119,12 @@ class TarReader:
     Raises a SourceError if it is unreadable, cut or damaged.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, opened: Any = None) -> None:
+        """Opens `path`, unless it is given as an `opened` binary file."""
         self._path = path
         self._offset = self._unread = 0
         try:
-            self._raw = io.BufferedReader(io.FileIO(path), _PIECE)
+            self._raw = io.BufferedReader(io.FileIO(path) if opened is None else opened, _PIECE)
             is_zipped = self._raw.peek(2).startswith(b"\x1f\x8b")
         except OSError as error:
             raise self._explained(error) from None
