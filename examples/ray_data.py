@@ -5,8 +5,8 @@
 
 `resize` writes shards with each sample's image as a JPEG, and its other members as they were.
 `embed` writes Parquet files with the columns shard, key and embedding. Samples that fail are left
-out, and listed as JSON lines in the folder OUT/_failures. Needs the extra `cluster`, and for `embed`
-also `transformers`.
+out, and listed as JSON lines in the folder OUT/_failures. Needs the extra `cluster`, and for
+`embed` also `transformers`.
 """
 
 import argparse

@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,13 +12,15 @@ from warmpix.core import drafts
 from warmpix.native import REFERENCES
 
 
-@pytest.fixture(params=["native", "reference", "named"], autouse=True)
+@pytest.fixture(params=["native", "reference", "named", "no links"], autouse=True)
 def way(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if request.param != "native":
         monkeypatch.setattr(drafts, "publish_files", REFERENCES["publish_files"])
     if request.param == "named":  # as on NFS: opening the folder fails
-        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)
+        monkeypatch.setattr(drafts, "_UNNAMED", os.O_DIRECTORY | os.O_RDWR)
+    if request.param == "no links":
+        monkeypatch.setattr(os, "link", Mock(side_effect=OSError(errno.EXDEV, "refused")))
 
 
 def test_files_are_made_and_replaced_and_fail_alone():

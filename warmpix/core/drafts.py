@@ -7,6 +7,7 @@ draft of that target removes it.
 
 import errno
 import os
+import shutil
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from warmpix.native import has_native
 
+_UNNAMED = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY) | os.O_RDWR  # some builds lack it
 _LONGEST_NAME = 48  # characters of a target's name that its draft's repeats
 
 
@@ -39,20 +41,31 @@ class Draft:
         self._target, self._path, self._is_named = target, path or draft_path(target), False
         _remove(self._path)
         try:
-            descriptor = os.open(os.path.dirname(target) or ".", os.O_TMPFILE | os.O_WRONLY, 0o666)
+            self.file = open(os.open(os.path.dirname(target) or ".", _UNNAMED, 0o666), "w+b")  # noqa: SIM115
         except OSError:
-            descriptor = os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
-            self._is_named = True
-        self.file = open(descriptor, "wb")  # noqa: SIM115
+            self._open_named()
 
-    def publish(self) -> None:
+    def _open_named(self) -> None:
+        self.file = open(self._path, "x+b")  # noqa: SIM115
+        self._is_named = True
+
+    def publish(self, sync: bool = False) -> None:
+        """Puts the file in its place, and with `sync` on the disk first. Blocks."""
         self.file.flush()
+        if sync:
+            os.fsync(self.file.fileno())
         if not self._is_named:
-            try:
+            with suppress(OSError):
                 return self._link(self._target)
-            except FileExistsError:  # a link cannot replace a file
+            try:  # a link cannot replace a file
                 self._link(self._path)
                 self._is_named = True
+            except OSError:  # as in a sandbox without /proc
+                with self.file as unnamed:
+                    self._open_named()
+                    unnamed.seek(0)
+                    shutil.copyfileobj(unnamed, self.file)
+                return self.publish(sync)
         self.file.close()  # which is when NFS reports a failed write
         os.replace(self._path, self._target)
         self._is_named = False

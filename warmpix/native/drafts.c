@@ -44,15 +44,21 @@ static int open_unnamed(const char *target) {
 
 static int publish(const File *file) {
   if (unlink(file->draft) && errno != ENOENT) return errno;
-  int descriptor = open_unnamed(file->target), is_named = descriptor < 0;
-  if (is_named) descriptor = open(file->draft, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
-  if (descriptor < 0) return errno;
-  int error = write_all(descriptor, file);
-  if (!error && !is_named && (error = link_as(descriptor, file->target)) == EEXIST)
-    is_named = !(error = link_as(descriptor, file->draft));
-  if (close(descriptor) && is_named && !error) error = errno;
-  if (is_named && !error && rename(file->draft, file->target)) error = errno;
-  if (is_named && error) unlink(file->draft);
+  int descriptor = open_unnamed(file->target), error = 0;
+  if (descriptor >= 0) {
+    if ((error = write_all(descriptor, file)) || !link_as(descriptor, file->target))
+      return close(descriptor), error;
+    /* A link cannot replace a file, and a sandbox may allow none. */
+    if (link_as(descriptor, file->draft)) close(descriptor), descriptor = -1;
+  }
+  if (descriptor < 0) {
+    descriptor = open(file->draft, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+    if (descriptor < 0) return errno;
+    error = write_all(descriptor, file);
+  }
+  if (close(descriptor) && !error) error = errno;
+  if (!error && rename(file->draft, file->target)) error = errno;
+  if (error) unlink(file->draft);
   return error;
 }
 

@@ -39,7 +39,9 @@ def _text(field: bytes) -> str:
 def _number(field: bytes) -> int:
     if field[0] == 0x80:
         return int.from_bytes(field[1:])
-    return int(field.partition(b"\0")[0].strip() or b"0", 8)
+    if not (digits := field.partition(b"\0")[0].strip(b" ") or b"0").isdigit():
+        raise ValueError  # `int` takes signs and more, which other readers do not
+    return int(digits, 8)
 
 
 def _checksum(header: bytes | bytearray) -> int:
@@ -186,7 +188,7 @@ class TarReader:
         extension, records = b"", {}
         while True:
             kind, size = header[_KIND], _number(header[_SIZE])
-            if len(header) < BLOCK or size < 0 or _number(header[_CHECKSUM]) != _checksum(header):
+            if len(header) < BLOCK or _number(header[_CHECKSUM]) != _checksum(header):
                 raise ValueError
             if kind in _FILES or kind not in (*_LONG, *_EXTENDED, tarfile.XGLTYPE):
                 break

@@ -1,6 +1,5 @@
 """A shard's copy: its images converted, and its other members as they are, in their order."""
 
-import os
 import posixpath
 import tarfile
 from collections.abc import Generator, Iterator
@@ -141,9 +140,7 @@ class ShardCopy:
     def publish(self) -> None:
         """Gives the copy its name, once it is on the disk. Raises OSError."""
         assert self._draft is not None
-        self._draft.file.flush()
-        os.fsync(self._draft.file.fileno())
-        self._draft.publish()
+        self._draft.publish(sync=True)
 
     def close(self) -> None:
         if self._draft:
