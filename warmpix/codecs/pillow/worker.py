@@ -30,6 +30,7 @@ KEPT_SEGMENTS = 2  # of a worker, which fills one while the other is uploaded
 LARGEST_KEPT_SEGMENT = 32 << 20
 HIGH_BYTE_ONLY = "high_byte_only"  # one of the losses
 
+_HEAD_BYTES = 1 << 20  # of a file that is copied with the GIL held
 _CHECKS = 16  # of a silent process's CPU time, in each timeout
 _LEAST_PATIENCE = 1  # seconds; on a busy host, a sound process may stand still for less
 
@@ -59,7 +60,7 @@ class Worker:
         self._killing = threading.Lock()
         self.pid = 0
         self._retired = False
-        self._segments: list[Segment] = []
+        self._segments: list[tuple[Segment, memoryview]] = []  # each with its start, mapped
 
     @contextmanager
     def segment_with(self, data: bytes) -> Iterator[Segment]:
@@ -68,19 +69,24 @@ class Worker:
         The scope may last while another thread has the worker.
         """
         try:
-            segment = self._segments.pop()
+            segment, head = self._segments.pop()
         except IndexError:
-            segment = Segment.new("warmpix-pillow")
+            segment, head = Segment.new("warmpix-pillow"), memoryview(bytearray())
         try:
-            # One system call if it can be: the process idles, and each call waits for the GIL.
-            if os.pwrite(segment.descriptor, data, 0) < len(data):
+            if len(data) <= len(head):  # with no system call, after which it would wait for the GIL
+                head[: len(data)] = data
+            else:
                 segment.write([data])
             yield segment
         finally:
-            if segment.size > LARGEST_KEPT_SEGMENT or len(self._segments) >= KEPT_SEGMENTS:
+            size = segment.size
+            if size > LARGEST_KEPT_SEGMENT or len(self._segments) >= KEPT_SEGMENTS:
                 segment.close()
             else:
-                self._segments.append(segment)
+                if len(head) < min(size, _HEAD_BYTES):
+                    with suppress(OSError):
+                        head = segment.map().data[:_HEAD_BYTES]
+                self._segments.append((segment, head))
 
     def ask(
         self, job: PillowJob, segment: Segment, admit: Callable[[int], None]
@@ -213,4 +219,4 @@ class Worker:
             self._cleanup.close()
         with suppress(IndexError):
             while True:
-                self._segments.pop().close()
+                self._segments.pop()[0].close()
