@@ -42,6 +42,7 @@ fuzz: $(VENV)/.test$(TEST_CUDA)
 	$(VENV)/bin/python -m tests.support.fuzz_outline $(COUNT) $(SEED)
 	$(VENV)/bin/python -m tests.support.fuzz_kernels $(COUNT) $(SEED) sequential
 	$(VENV)/bin/python -m tests.support.fuzz_kernels $(COUNT) $(SEED) progressive
+	$(VENV)/bin/python -m tests.support.fuzz_kernels $(COUNT) $(SEED) png
 
 # pynvjpeg has no wheel, and its build names neither its needs nor where CUDA is.
 pynvjpeg: | $(VENV)/bin/python

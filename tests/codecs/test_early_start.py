@@ -47,7 +47,7 @@ def test_a_batch_of_all_kinds_is_decoded_once(kernels, padding):
     known, launches = make_it_start_early(kernels)
     new, turned = jpeg(0, 200, 150) + padding, jpeg(1, xmp=b'<x tiff:Orientation="8"/>')
     whole = jpeg(2, 200, 200)
-    others = [unfinished(3), save(picture(4), "PNG"), whole[:-900] + whole[-2:]]
+    others = [unfinished(3), save(picture(4), "BMP"), whole[:-900] + whole[-2:]]
     assert check(kernels, [known[0], new, *others, new, turned, known[1]]) == [
         *(("cuda", True), ("cuda", False)),
         *[("pillow", False)] * 3,

@@ -47,7 +47,8 @@ def test_16_bits_give_their_high_byte(engine):
     for name, data in FILES.items():
         with engine.get(data) as image:
             assert_same(image.numpy(), rgb(HIGH), f"in the {name}")
-        assert image.decoder == "pillow_high_byte"
+        by_kernels = name == "PNG" and engine.decoder == "cuda"
+        assert image.decoder == ("cuda_high_byte" if by_kernels else "pillow_high_byte")
     assert engine.stats()["lossy_conversions"] == {"high_byte_only": len(FILES)}
 
 

@@ -116,7 +116,7 @@ def test_flat_areas_with_specks(kernels, options):
 def test_only_subsequences_that_decode_alike_are_duplicates():
     """A wrong duplicate would seldom show in pixels, as it needs a rare state to be looked up."""
     device, folder = EmulatedDevice(), layout.KERNEL_SOURCE.folder
-    files = *layout.KERNEL_SOURCE.files[:2], "markers.cu", "huffman.cuh"
+    files = *layout.KERNEL_SOURCE.files[:3], "markers.cu", "huffman.cuh"
     files += "subsequence.cuh", "memo.cuh", TEST_KERNEL
     words = np.full((layout.MAX_SUBSEQ_BYTES // 4 + 3, layout.TILE_SUBSEQS), 7, np.uint32)
     sizes = np.full(layout.TILE_SUBSEQS, 2 * layout.MAX_SUBSEQ_BYTES, np.uint16)
@@ -206,7 +206,7 @@ def test_doubtful_files_go_to_pillow(kernels):
     data, restarted = jpeg(0, 200, 200), jpeg(1, restart_marker_blocks=2)
     cases = {
         "progressive": unfinished(0),
-        "not_jpeg": save(picture(0), "PNG"),
+        "not_jpeg": save(picture(0), "BMP"),
         "short_scan": data[:-900] + data[-2:],
         "bad_code": data[:-2].replace(data[2000:2010], b"\xff\0" * 5) + bytes(300) + data[-2:],
         "bad_restart": restarted.replace(b"\xff\xd1", b"\xff\xd2"),

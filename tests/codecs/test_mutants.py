@@ -24,6 +24,22 @@ def test_damaged_files_give_pillows_pixels_or_a_named_error(open_engine, kernel_
     assert min(outcomes[kind] for kind in ("cuda", "pillow", "corrupt", "truncated")) > 20
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_damaged_pngs_do_so_too(open_engine, kernel_device):
+    engine = open_engine(kernel_device, "256MiB", max_pixels=1 << 20)
+    outcomes = mutants.run(engine, 2000 if kernel_device == "cuda:0" else 300, seed=1, kind="png")
+    assert min(outcomes[kind] for kind in ("cuda", "pillow", "corrupt", "truncated")) > 10
+
+
+@needs_sanitizers
+@pytest.mark.slow
+def test_the_kernel_fuzzer_reaches_every_stage_of_png():
+    outcomes = fuzz_kernels.run(600, 1, "png")
+    assert outcomes.total() == 600
+    ends = ("bad_deflate", "wrong_size", "cut_short", "bad_checksum", "bad_filter")
+    assert min(outcomes[end] for end in ("decoded", *(f"scan: {end}" for end in ends))) > 2
+
+
 @needs_sanitizers
 @pytest.mark.slow
 def test_kernels_stay_in_bounds_under_sanitizers():

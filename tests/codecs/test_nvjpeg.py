@@ -59,7 +59,8 @@ def test_miss_then_hit_with_a_fallback_for_each_image(other):
     cases[save(picture(0).convert("CMYK"))] = ours
     cases[save(picture(0), keep_rgb=True)] = ours
     cases[jpeg(0)[:-2]] = ours
-    cases[save(picture(0), "PNG")] = "pillow"
+    cases[save(picture(0), "PNG")] = ours
+    cases[save(picture(0), "BMP")] = "pillow"
     results = other.add([*cases, *(data for data, _, _ in BAD)])
     assert [r.decoder for r in results[: len(cases)]] == list(cases.values())
     assert [r.error.code for r in results[len(cases) :]] == [code for _, code, _ in BAD]
@@ -102,7 +103,7 @@ def test_unchanged_grey_is_left_to_a_decoder_that_writes_one_channel(other):
     files = [save(picture(0).convert("L")), png_in("P", 0), jpeg(0)]
     results = other.add(files, mode="unchanged")
     ours = "cuda" if other.decoder == "nvjpeg" else "pillow"
-    assert [result.decoder for result in results] == [ours, "pillow", other.decoder]
+    assert [result.decoder for result in results] == [ours, ours, other.decoder]
     grey, mask, colour = (tensor.numpy() for tensor in other.read(files, mode="unchanged"))
     assert_same(grey, unchanged(files[0]))
     assert_same(mask, unchanged(files[1]))

@@ -20,7 +20,7 @@ from tests.support.waiting import wait_until
 from tests.support.workers import file_of
 from warmpix.codecs.pillow.worker import Worker
 
-FILES = [save(picture(seed), "PNG") for seed in range(5)]
+FILES = [save(picture(seed), "BMP") for seed in range(5)]
 
 PARENT = """
 import os, sys, time, warmpix

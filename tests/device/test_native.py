@@ -184,9 +184,11 @@ def test_the_host_lays_structs_out_as_the_compiler_does():
     from warmpix.codecs import ingest
     from warmpix.codecs.jpeg import layout
     from warmpix.codecs.jpeg.encoding.recipes import ENCODER_SOURCE
+    from warmpix.codecs.png.layout import DECODE_SOURCE
 
     names = {
         layout.KERNEL_SOURCE: [*layout.BYTES, "Summary", "JpegFrame"],
+        DECODE_SOURCE: ["PngFrame", "PngJob", "PngOutput"],
         ingest.HASH_SOURCE: ["Hash"],
         ENCODER_SOURCE: ["Picture", "Recipe", "Tables"],
         views.KERNEL_SOURCE: ["View", "Axis", "Op", "Chain", "Piece", "Erasure", "Conversion"],

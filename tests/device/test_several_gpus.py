@@ -36,6 +36,7 @@ def on_a_new_thread(function, *args):
 def use_from_many_threads(device):
     """Each step has a thread without a context, and so has each release."""
     files = [jpeg(0), jpeg(1, progressive=True), save(picture(2), "PNG")]
+    files.append(save(picture(3), "BMP"))
     engine = on_a_new_thread(warmpix.Engine, device, "16MiB")
     held = [
         on_a_new_thread(engine.get, files[0]),
@@ -46,7 +47,7 @@ def use_from_many_threads(device):
         assert_same(on_a_new_thread(held[index].numpy), reference(data))
     on_a_new_thread(held.pop(0).release)
     on_a_new_thread(held.pop().numpy)
-    assert on_a_new_thread(engine.stats)["entries"] == 3
+    assert on_a_new_thread(engine.stats)["entries"] == 4
     on_a_new_thread(engine.clear)
     held.append(engine)
     del engine

@@ -57,7 +57,7 @@ def test_every_kind_of_source(engine, tmp_path):
 def test_other_formats_land_in_the_same_cache(engine, format):
     data = save(picture(0).convert("RGBA"), format, exif=exif_with(6))
     with engine.get(data) as image:
-        assert image.decoder == "pillow"
+        assert image.decoder == (engine.decoder if format == "PNG" else "pillow")
         assert_same(image.numpy(), reference(data))
     assert engine.get(data).cached
 

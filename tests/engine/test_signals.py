@@ -132,7 +132,7 @@ def test_a_waiting_call_ends_with_the_handlers_own_exception(engine, monkeypatch
 
     held = pillow_held(monkeypatch, lambda: os.kill(os.getpid(), signal.SIGUSR1))
     with handling(signal.SIGUSR1, handler), held, pytest.raises(kind) as raised:
-        engine.batch([save(picture(0), "PNG")], on_error="skip")
+        engine.batch([save(picture(0), "BMP")], on_error="skip")
     assert raised.value is error
 
 

@@ -18,7 +18,7 @@ from warmpix.engine import fallback
 from warmpix.frontends.steps.crops import Flip
 from warmpix.ops.convert import Conversion
 
-SLOW = [save(picture(seed), "PNG") for seed in range(40)]
+SLOW = [save(picture(seed), "BMP") for seed in range(40)]
 
 
 @pytest.fixture

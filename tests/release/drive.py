@@ -57,7 +57,7 @@ def check_adding(client):
         assert found == [
             (k, p.shape, cached, True, None) for k, p in zip(KEYS, PIXELS, strict=True)
         ], found
-    assert results[-1].decoder == "pillow"
+    assert results[-1].decoder == results[0].decoder
     (result,) = client.add(FILES[2], exif=False, store_size=24)
     assert (result.key, result.shape) == (Key.of(FILES[2], exif=False, store_size=24), (24, 32, 3))
 

@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 import warmpix
-from tests.support.images import jpeg, unfinished
+from tests.support.images import jpeg, picture, save, unfinished
 from tests.support.server import ROOT
 from tests.support.workers import before_each_decode
 from warmpix.engine.answers import Payload, Want
@@ -149,18 +149,25 @@ def test_its_threads_do_not_keep_an_engine_alive():
 def test_slow_files_hold_up_neither_their_batch_nor_the_loop(open_engine, monkeypatch):
     go_on, engine = threading.Event(), open_engine("emulated")
     monkeypatch.setattr("warmpix.codecs.jpeg.progressive.await_flag", lambda *_: go_on.wait(60))
+    monkeypatch.setattr("warmpix.codecs.png.codec.await_flag", lambda *_: go_on.wait(60))
     before_each_decode(monkeypatch, lambda *args: go_on.wait(60))
     batcher = Batcher(engine)
 
     async def scenario():
-        files = [unfinished(0), jpeg(1, progressive=True), jpeg(2), jpeg(3)]
+        files = [
+            unfinished(0),
+            jpeg(1, progressive=True),
+            save(picture(4), "PNG"),
+            jpeg(2),
+            jpeg(3),
+        ]
         tasks = [asyncio.create_task(batcher.submit([data], Options(), NOTHING)) for data in files]
-        await asyncio.gather(*tasks[2:])
-        assert not any(task.done() for task in tasks[:2])
+        await asyncio.gather(*tasks[3:])
+        assert not any(task.done() for task in tasks[:3])
         go_on.set()
         return [outcomes[0][0].decoder for outcomes in await asyncio.gather(*tasks)]
 
-    assert asyncio.run(scenario()) == ["pillow", "cuda", "cuda", "cuda"]
+    assert asyncio.run(scenario()) == ["pillow", *["cuda"] * 4]
     batcher.close()
 
 

@@ -187,7 +187,7 @@ def test_ways_to_upload(server):
 
 
 def test_images_are_answered_in_order(server):
-    files = {"a.jpg": jpeg(5), "<b>é.jpg": b"junk", "c.jpg": save(picture(5, 9, 7), "PNG")}
+    files = {"a.jpg": jpeg(5), "<b>é.jpg": b"junk", "c.jpg": save(picture(5, 9, 7), "BMP")}
     files |= {"empty.jpg": b"", "huge.jpg": bytes((3 << 20) + 1), "again.jpg": jpeg(5)}
     response = server.http.post("/v1/images", files=[("files", item) for item in files.items()])
     images = response.json()["images"]

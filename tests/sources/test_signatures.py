@@ -98,7 +98,7 @@ def replacing(path, data):
     return replace
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP"])
 def test_a_file_that_is_replaced_during_a_call_is_read_again(store, tmp_path, after_stat, kind):
     old, new, other = (save(picture(seed), kind) for seed in range(3))
     (path := tmp_path / "a").write_bytes(old)

@@ -133,10 +133,10 @@ def no_descriptors_left():
 
 
 def test_running_out_of_descriptors_is_not_the_images_fault(engine, path):
-    for source in (path, save(picture(0), "PNG")):
+    for source in (path, save(picture(0), "BMP")):
         with pytest.raises(warmpix.ResourceError, match="ulimit -n"), no_descriptors_left():
             engine.batch([source], on_error="skip")
-    assert engine.batch([path, save(picture(0), "PNG")]).shape == (2, 48, 64, 3)
+    assert engine.batch([path, save(picture(0), "BMP")]).shape == (2, 48, 64, 3)
     assert engine.stats()["leased_entries"] == 0
 
 

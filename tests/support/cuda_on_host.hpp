@@ -216,11 +216,17 @@ inline unsigned atomicExch(unsigned* at, unsigned value) { return std::exchange(
 inline unsigned atomicCAS(unsigned* at, unsigned expected, unsigned value) {
   return std::exchange(*at, *at == expected ? value : *at);
 }
+inline unsigned atomicMin(unsigned* at, unsigned value) { return std::exchange(*at, min(*at, value)); }
 inline unsigned atomicMax(unsigned* at, unsigned value) { return std::exchange(*at, max(*at, value)); }
 template <class T>
 inline T atomicOr(T* at, T value) { return std::exchange(*at, *at | value); }
 template <class T>
 inline T __ldcg(const T* at) { return *at; }
+inline unsigned __brev(unsigned x) {
+  x = (x >> 1 & 0x55555555) | (x & 0x55555555) << 1;
+  x = (x >> 2 & 0x33333333) | (x & 0x33333333) << 2;
+  return __builtin_bswap32((x >> 4 & 0x0f0f0f0f) | (x & 0x0f0f0f0f) << 4);
+}
 inline int __clz(unsigned x) { return __builtin_clz(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __ffsll(uint64_t x) { return __builtin_ffsll(x); }

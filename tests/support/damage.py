@@ -1,10 +1,11 @@
-"""Good JPEGs of many forms, and ways to damage them."""
+"""Good JPEGs of many forms, and ways to damage them. png_damage.py has the same for PNG."""
 
 import functools
 
 import numpy as np
 from PIL import Image
 
+from tests.support import png_damage
 from tests.support.images import exif_with, jpeg, picture, save
 from tests.support.jpeg_writer import segment, write_jpeg
 from tests.support.progressive_writer import Scan, random_script, write_progressive
@@ -131,6 +132,10 @@ def mutate(rng, data):
 
 
 def mutants(rng, count, kind=None):
-    """Of one of KINDS, or else of both. One in two hundred is large."""
+    """Of one of KINDS, or "png", or else of both KINDS. One in two hundred is large."""
+    if kind == "png":
+        pngs = png_damage.originals, png_damage.large_originals
+        sources = (pngs[rng.random() < 0.005] for _ in range(count))
+        return [png_damage.mutate(rng, rng.choice(files())) for files in sources]
     sources = (KINDS[kind or rng.choice(list(KINDS))][rng.random() < 0.005] for _ in range(count))
     return [mutate(rng, rng.choice(files())) for files in sources]

@@ -2,8 +2,8 @@
 
     python -m tests.support.fuzz_kernels COUNT [SEED [KIND]]
 
-KIND is sequential or progressive; without it there are both. A crash, a stray access, a hang or a
-pixel that is not Pillow's ends the run, and leaves the files of its batch in build/fuzz.
+KIND is sequential, progressive or png; without it there are both kinds of JPEG. A crash, a stray
+access, a hang or a pixel that is not Pillow's ends the run, and leaves its batch in build/fuzz.
 `replay FILE...` in place of COUNT decodes files one at a time, to tell which it was.
 """
 
@@ -29,10 +29,12 @@ from tests.support import damage
 from tests.support.emulated import BUILD, EmulatedDevice, sanitizer_environment
 from tests.support.images import assert_same
 from tests.support.mutants import lenient_reference
+from tests.support.png_writer import SIGNATURE
 from warmpix.codecs.ingest import SMALL_BYTES, Ingest, StagedFiles
 from warmpix.codecs.jpeg.codec import JpegCodec
 from warmpix.codecs.limits import Limits
 from warmpix.codecs.pillow.reading import jpeg_orientation
+from warmpix.codecs.png.codec import PngCodec
 from warmpix.core.images import CHANNELS
 from warmpix.device import Completions, Scratch, Sizing, Transfers
 from warmpix.sources.files import Files
@@ -44,25 +46,29 @@ HANG_SECONDS = 120  # for one batch, which takes some tens of milliseconds
 # batches are small, and only half start early, which leaves room to spare.
 BATCH_SIZES = (1, 2, 3, 8, 50)
 # The inbox decides the subsequences' size too.
-WAYS = list(itertools.product((False, True), (0, SMALL_BYTES), ("RGB", "unchanged")))
+OPTIONS = ({}, {"mode": "unchanged"}, {"background": (250, 9, 99)})
+WAYS = list(itertools.product((False, True), (0, SMALL_BYTES), OPTIONS))
 
 
 @contextmanager
 def open_decoder():
-    """The codec, an engine that has Pillow's pixels, and the way in for files."""
+    """The two codecs, an engine that has Pillow's pixels, and the way in for files."""
     device = EmulatedDevice(sanitize=True)
     completions = Completions(device)
     try:
         transfers = Transfers(device, completions, Sizing(1.1, 0), 64 << 20)
-        codec = JpegCodec(device, Limits(1 << 20, 1 << 20, 256), 1 << 30, jpeg_orientation)
+        limits = Limits(1 << 20, 1 << 20, 256)
+        codec = JpegCodec(device, limits, 1 << 30, jpeg_orientation)
+        png = PngCodec(device, limits, 1 << 30)
+        png.compile()
         with warmpix.Engine("cpu", 0, pillow_threads=1) as host:
-            yield codec, host, Ingest(transfers, uploads=True)
+            yield codec, png, host, Ingest(transfers, uploads=True)
     finally:
         completions.close()
 
 
-def run_plan(decoder, decoding, plan, files):
-    (codec, host, _), ends = decoder, [f"header: {reason}" for reason in plan.rejected.values()]
+def run_plan(decoder, decoding, plan, files, options, stage="header"):
+    (codec, _, host, _), ends = decoder, [f"{stage}: {why}" for why in plan.rejected.values()]
     for work in plan.rounds:
         shapes = np.column_stack((work.sides, CHANNELS[work.modes]))
         sizes = shapes.prod(axis=1).tolist()
@@ -74,29 +80,35 @@ def run_plan(decoder, decoding, plan, files):
                 ends.append(f"scan: {doubts[place]}" if place in doubts else "decoded")
                 if place not in doubts:
                     got = np.frombuffer(ctypes.string_at(target, size), np.uint8).reshape(shape)
-                    expected = lenient_reference(files[place], host)
-                    assert_same(np.broadcast_to(got, expected.shape), expected, f"in file {place}")
+                    if files[place].startswith(SIGNATURE):
+                        expected = host.get(files[place], **options).numpy()
+                    else:
+                        expected = lenient_reference(files[place], host)
+                        got = np.broadcast_to(got, expected.shape)
+                    assert_same(got, expected, f"in file {place}")
     for slow in plan.slow:
         with closing(slow):
             assert slow.start(0)
-            ends += run_plan(decoder, slow, slow.plan(), files)
+            ends += run_plan(decoder, slow, slow.plan(), files, options, "scan")
     return ends
 
 
 def decode(decoder, files, way):
     """How each file ends: `header: REASON`, `scan: REASON` or `decoded`. `way` is one of WAYS."""
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-    (codec, _, ingest), (early, small, mode) = decoder, way
+    (codec, png, _, ingest), (early, small, options) = decoder, way
     codec.recent_misses = 100
     with mock.patch("warmpix.codecs.ingest.SMALL_BYTES", small):
         staged = StagedFiles(ingest, Files(files, list(map(len, files)), None, None))
-    with closing(staged), closing(codec.inspect(staged, Options(mode=mode))) as inspection:
+    with closing(staged), closing(codec.inspect(staged, Options(**options))) as inspection:
         staged.send()
         inspection.read_headers(early)
         assert (staged.digests() == digests_of(files)).all()
         with nullcontext() if early else mock.patch.object(inspection, "_start_early"):
             plan = inspection.plan(np.arange(len(files)))
-        return run_plan(decoder, inspection, plan, files)
+        _, rejected, slow = png.take_over(staged, Options(**options), plan.rejected)
+        plan = plan._replace(rejected=rejected, slow=[*plan.slow, *slow])
+        return run_plan(decoder, inspection, plan, files, options)
 
 
 def batch_of(seed, number, kind):
@@ -135,9 +147,10 @@ def run(count, seed, kind=""):
     last = json.loads(done.stdout.splitlines()[-1])
     if isinstance(last, int):
         FAILURES.mkdir(parents=True, exist_ok=True)
+        suffix = "png" if kind == "png" else "jpg"
         for place, data in enumerate(batch_of(seed, last, kind)):
-            (FAILURES / f"{seed}-{last}-{place:02}.jpg").write_bytes(data)
-        raise AssertionError(f"a batch failed; its files are {FAILURES}/{seed}-{last}-*.jpg")
+            (FAILURES / f"{seed}-{last}-{place:02}.{suffix}").write_bytes(data)
+        raise AssertionError(f"a batch failed; its files are {FAILURES}/{seed}-{last}-*.{suffix}")
     done.check_returncode()
     return Counter(last)
 

@@ -3,7 +3,7 @@
     python -m tests.support.mutants DEVICE COUNT [SEED [KIND]]
 
 DEVICE is cpu, cuda:N, emulated, or sanitized: emulated, under ASan (to be preloaded) and UBSan.
-KIND is sequential or progressive; without it there are both.
+KIND is sequential, progressive or png; without it there are both kinds of JPEG.
 """
 
 import faulthandler
@@ -15,7 +15,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import warmpix
-from tests.support import damage
+from tests.support import damage, png_damage, png_writer
 from tests.support.emulated import EmulatedDevice
 from tests.support.images import assert_same, reference
 from tests.support.pipeline import expected_batch
@@ -36,7 +36,10 @@ def check_mutant(engine, host, data, result):
 
 
 def lenient_reference(data, host):
-    """We promise more than Pillow for a missing end marker, and for EXIF that it chokes on."""
+    """We promise more than Pillow for a missing end marker, and for EXIF that it chokes on.
+    Deep greyscale is not Pillow's either, so a PNG is compared with the engine's own Pillow."""
+    if data.startswith(png_writer.SIGNATURE):
+        return host.get(data).numpy()
     try:
         return reference(data)
     except Exception:
@@ -47,6 +50,8 @@ def run(engine, count, seed, progress=lambda: None, kind=None):
     """Decodes `count` mutants in batches with good files. Returns how each ended."""
     rng = random.Random(seed)
     good = damage.originals() + damage.progressive_originals()[:3]
+    if kind == "png":
+        good = good[:2] + png_damage.originals()[-6:]
     expected = [reference(data) for data in good]
     outcomes, host = Counter(), warmpix.Engine("cpu", 0, pillow_threads=1)
     for first in range(0, count, BATCH):

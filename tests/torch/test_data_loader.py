@@ -150,8 +150,9 @@ def test_every_kind_of_source(root, engine, workers):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_hand_files_of_every_decoder_to_an_open_engine(kernels, method):
-    files = [save(picture(1), "PNG"), save(picture(2), progressive=True), *FILES[:6]]
-    kernels.add(save(picture(3), "PNG"))
+    files = [save(picture(1), "PNG"), save(picture(2), progressive=True), *FILES[:5]]
+    files.append(save(picture(4), "BMP"))
+    kernels.add(save(picture(3), "BMP"))
     options = {"multiprocessing_context": method, "persistent_workers": True, "engine": kernels}
     loader = DataLoader(Pairs(defer(FIXED), files), 2, num_workers=1, **options)
     wanted = list(data.DataLoader(Pairs(opening(FIXED), files), 2))

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from warmpix.core.images import IMAGE_WORDS, MODE, SIDES, bytes_of
+from warmpix.core.images import CUDA_HIGH_BYTE, IMAGE_WORDS, MODE, SIDES, bytes_of
 from warmpix.device.base import Ints, aligned
 from warmpix.native import has_native
 
@@ -35,7 +35,7 @@ LISTED = 5  # stored, and known to the policy
 # could not take. ORIGINAL has the height above the width before `store_size`, or is zero.
 DECODER, OVERFLOW, ORIGINAL, LAYOUT_WORDS = range(IMAGE_WORDS, IMAGE_WORDS + 4)
 PILLOW_HIGH_BYTE = "pillow_high_byte"  # of deep greyscale, whose pixels are not Pillow's
-DECODERS = ("cuda", "pillow", "nvjpeg", "pynvjpeg", PILLOW_HIGH_BYTE)
+DECODERS = ("cuda", "pillow", "nvjpeg", "pynvjpeg", PILLOW_HIGH_BYTE, CUDA_HIGH_BYTE)
 
 
 @has_native

@@ -15,6 +15,7 @@ from warmpix import native
 from warmpix.codecs.ingest import HASH_SOURCE
 from warmpix.codecs.jpeg import layout
 from warmpix.codecs.jpeg.encoding.recipes import ENCODER_SOURCE
+from warmpix.codecs.png import layout as png_layout
 from warmpix.device import KernelSource, compiler, extras
 from warmpix.device.transfers import GATHER
 from warmpix.engine import selftest
@@ -28,6 +29,8 @@ KERNEL_SOURCES = {
     "hash": HASH_SOURCE,
     "ops": op.KERNEL_SOURCE,
     "encoder": ENCODER_SOURCE,
+    "PNG chunks": png_layout.HEADER_SOURCE,
+    "PNG decoder": png_layout.DECODE_SOURCE,
 }
 
 Row = tuple[str, Callable[[], str], bool]  # a check's name, the check, and whether it must pass

@@ -11,6 +11,8 @@ Only `plan` and `rejections` wait, so the engine can overlap several groups.
 
 The plan sets apart the files that take long. They are started at once, and have a plan and rounds
 of their own, for which another thread waits, or the caller if it has nothing else to do.
+
+PNGs are all of that kind. Their codec takes them over from the plan's rejections.
 """
 
 from abc import ABC, abstractmethod
@@ -65,6 +67,10 @@ class Decoding:
     def rejections(self, work: Round, written: Fence) -> Rejected:
         """The files whose pixels cannot be trusted. `written` must follow `decode` on `stream`."""
         raise NotImplementedError
+
+    def losses(self, places: Ints) -> list[str]:
+        """What these decoded files had and their pixels have not, for the statistics."""
+        return []
 
     def close(self) -> None:
         """Frees the scratch. Blocks only if work was given up."""

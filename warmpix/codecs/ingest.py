@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warmpix.device import Device, Fence, KernelSource, Scratch, Transfers
+from warmpix.device import Device, Fence, KernelSource, Scratch, Stream, Transfers
 from warmpix.device.base import Ints, address_of
 from warmpix.device.packing import Packing, Part
 from warmpix.device.upload import Upload
@@ -20,6 +20,7 @@ from warmpix.sources.files import Files
 from warmpix.sources.keys import digests_of
 
 UPLOAD_HEADER = Path(__file__).parent / "kernels" / "upload.cuh"
+EXIF_HEADER = UPLOAD_HEADER.with_name("exif.cuh")
 HASH_SOURCE = KernelSource(UPLOAD_HEADER.parent, (UPLOAD_HEADER.name, "blake3.cu"))
 
 MAX_FILES = 1024  # in one group
@@ -131,6 +132,16 @@ class StagedFiles:
         """Takes device memory that is valid on the context's stream, and freed with the upload."""
         self._scratch.append(Scratch(self._ingest.device, sizes, self.context.stream))
         return self._scratch[-1].addresses
+
+    def on_device(self, stream: Stream) -> int:
+        """The address of the packed and hashed upload in device memory, for kernels that outlast
+        the group. A small group's copy is queued on `stream`: wait for it before `close`."""
+        if not self.small:
+            return self.address
+        self._scratch.append(Scratch(self._ingest.device, [self.size], stream))
+        (copy,) = self._scratch[-1].addresses
+        self._ingest.device.copy(copy, self.address, self.size, stream)
+        return copy
 
     def send(self) -> None:
         """Waits until a large group is gathered, and queues its copies and its hashing."""

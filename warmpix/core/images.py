@@ -13,6 +13,8 @@ SIDES = slice(HEIGHT, WIDTH + 1)
 MODES = ("RGB", "L", "P", "LA", "RGBA")  # Pillow's. P has the indices alone, without the palette.
 CHANNELS = np.array([3, 1, 1, 2, 4])  # of each mode
 
+CUDA_HIGH_BYTE = "cuda_high_byte"  # the decoder of deep greyscale that the kernels made 8 bits
+
 
 def bytes_of(images: NDArray[np.int64]) -> NDArray[np.int64]:
     """Returns the size of each row's pixels."""

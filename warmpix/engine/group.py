@@ -78,7 +78,10 @@ class _Misses:
             places = np.setdiff1d(places, list(doubtful))
             slots = self._slots[places]
         if len(places):
-            self._runtime.counters.add_decodes(work.decoder, len(places))
+            counters = self._runtime.counters
+            counters.add_decodes(work.decoder.removesuffix("_high_byte"), len(places))
+            if losses := decoding.losses(places):
+                counters.add_labels("lossy_conversions", losses)
             cache.commit(slots, written)
             self._disown(places)
         self._hand_to_pillow(doubtful)
@@ -146,6 +149,9 @@ class Group(_Misses):
     def plan(self) -> None:
         rounds, rejected, slow = self._inspection.plan(self.misses)
         self.background += slow
+        if rejected and (png := self._runtime.png):
+            _, rejected, slow = png.take_over(self._staged, self._table.options, rejected)
+            self.background += slow
         self._hand_to_pillow(rejected)
         self._steps = self._decode(rounds)
 

@@ -19,6 +19,7 @@ from warmpix.codecs.nvjpeg.codec import NvjpegCodec
 from warmpix.codecs.nvjpeg.pynvjpeg import PynvjpegDecoder
 from warmpix.codecs.pillow.pool import PillowPool
 from warmpix.codecs.pillow.writing import PillowEncoder
+from warmpix.codecs.png.codec import PngCodec
 from warmpix.core import finalizers, signals
 from warmpix.core.gate import Gate
 from warmpix.device import Completions, Device, Sizing, Stream, Transfers
@@ -78,6 +79,9 @@ class Runtime:
         kind = {"cuda": JpegCodec, "nvjpeg": NvjpegCodec}.get(name)
         self.codec = kind(device, limits, budget, pillow.jpeg_orientation) if kind else Codec()
         teardown.callback(self.codec.close)
+        self.png = PngCodec(device, limits, budget) if kind else None
+        if self.png:
+            teardown.callback(self.png.close)
         self.ingest = Ingest(transfers, uploads=kind is not None)
         teardown.callback(self.ingest.close)
         signals.deliver()  # compiling its kernels may have taken seconds

@@ -5,6 +5,9 @@ import warnings
 
 from warmpix.api.tensors import Batch
 from warmpix.cache.columns import PILLOW_HIGH_BYTE
+from warmpix.core.images import CUDA_HIGH_BYTE
+
+_DECODERS = PILLOW_HIGH_BYTE, CUDA_HIGH_BYTE
 
 
 class HighByteWarner:
@@ -14,13 +17,13 @@ class HighByteWarner:
         self._given = threading.Lock()
 
     def check(self, batch: Batch) -> None:
-        if self._given.locked() or not batch.decoded_by(PILLOW_HIGH_BYTE):
+        if self._given.locked() or not any(map(batch.decoded_by, _DECODERS)):
             return
         if self._given.acquire(blocking=False):
             warnings.warn(
                 "an image is 16-bit greyscale, of which warmpix takes the high byte, as OpenCV "
                 'does. This departs from Pillow, whose convert("RGB") clips the values at 255. '
-                f"Engine.add reports such files with the decoder {PILLOW_HIGH_BYTE}. "
+                f"Engine.add reports such files with the decoder {' or '.join(_DECODERS)}. "
                 'If it is a mask, mode="unchanged" keeps its class numbers',
                 stacklevel=1,
             )

@@ -11,6 +11,7 @@ import operator
 
 import numpy as np
 
+from warmpix.codecs.budget import DecodeBudget, cut
 from warmpix.codecs.codec import AskOrientation, Codec, DecodePlan, Inspection, Rejected, Round
 from warmpix.codecs.ingest import StagedFiles, UploadContext
 from warmpix.codecs.jpeg import layout
@@ -18,8 +19,8 @@ from warmpix.codecs.jpeg.context import DecodeContext
 from warmpix.codecs.jpeg.launches import HeaderLimits, HeaderPass, RoundPass, guess_scratch
 from warmpix.codecs.jpeg.layout import BYTES, REASONS, WORD
 from warmpix.codecs.jpeg.outline import SIGNATURE
-from warmpix.codecs.jpeg.progressive import DecodeBudget
-from warmpix.codecs.jpeg.rounds import JpegRounds, cut, needs_of
+from warmpix.codecs.jpeg.progressive import split
+from warmpix.codecs.jpeg.rounds import JpegRounds, needs_of
 from warmpix.codecs.limits import Limits
 from warmpix.core.images import MODES
 from warmpix.device import Device
@@ -50,10 +51,10 @@ class JpegCodec(Codec):
             tables=shared // BYTES["Lookup"],
             later_words=budget // 4,
         )
-        self.progressive = DecodeBudget(self.device, budget)
+        self.progressive = DecodeBudget(budget, lambda: DecodeContext(device, device.new_stream()))
         self.kernels = self.device.load(layout.KERNEL_SOURCE)
         self.contexts: dict[UploadContext, DecodeContext] = {}  # each shares its key's stream
-        self.recent_misses = 0  # since the last group of which half or more were hits
+        self.recent_misses = 0  # since the last group of which half or more were hits, or no JPEGs
 
     def inspect(self, staged: StagedFiles, options: Options) -> Inspection:
         return JpegInspection(self, staged, options)
@@ -114,6 +115,7 @@ class JpegInspection(JpegRounds, Inspection):
         if self._headers is None:
             files = self._staged.host_bytes
             if all(files[place][: len(SIGNATURE)] != SIGNATURE for place in wanted):
+                codec.recent_misses = 0
                 return DecodePlan([], dict.fromkeys(wanted.tolist(), "not_jpeg"))
             self._read_headers(early=not codec.needs_host_bytes)
         if not len(wanted):
@@ -125,6 +127,8 @@ class JpegInspection(JpegRounds, Inspection):
         if np.count_nonzero(theirs[:, _STATUS]) or 0 in theirs[:, _ORIENTATION].tolist():
             unusual = (theirs[:, _STATUS] != 0) | (theirs[:, _ORIENTATION] == 0)
             work, rejected = self._sort_out_unusual(work, unusual.nonzero()[0], summaries)
+            if 2 * operator.countOf(rejected.values(), "not_jpeg") > self._count:
+                codec.recent_misses = 0  # an early start would take scratch for nothing
         if not np.count_nonzero(later := summaries[:, _LATER_SCANS]):
             return DecodePlan(self._sequential_rounds(work, summaries, summaries), rejected)
         slow = later[work.places] != 0
@@ -136,7 +140,7 @@ class JpegInspection(JpegRounds, Inspection):
         return DecodePlan(
             rounds,
             rejected,
-            codec.progressive.split(self._headers, summaries, work.part(slow.nonzero()[0])),
+            split(codec.progressive, self._headers, summaries, work.part(slow.nonzero()[0])),
         )
 
     def _sequential_rounds(self, work: Round, summaries: Ints, sequential: Ints) -> list[Round]:

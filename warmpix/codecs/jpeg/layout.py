@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from warmpix.codecs.ingest import UPLOAD_HEADER
+from warmpix.codecs.ingest import EXIF_HEADER, UPLOAD_HEADER
 from warmpix.device import KernelSource
 
 KERNEL_SOURCE = KernelSource(
     Path(__file__).parent / "kernels",
     (
-        *(str(UPLOAD_HEADER), "frame.cuh", "huffman.cuh", "progression.cuh", "markers.cu"),
+        *(str(UPLOAD_HEADER), str(EXIF_HEADER)),
+        *("frame.cuh", "huffman.cuh", "progression.cuh", "markers.cu"),
         *("metadata.cuh", "standard_tables.cuh", "table_checks.cuh", "headers.cu"),
         *("prepare.cu", "subsequence.cuh", "tiles.cuh", "memo.cuh"),
         *("prefix.cuh", "synchronise.cuh", "tokens.cuh", "entropy.cu"),

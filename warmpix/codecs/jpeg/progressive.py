@@ -3,76 +3,44 @@
 An index pass lasts as long as its longest scan and leaves the GPU nearly idle, so several overlap.
 """
 
-from contextlib import suppress
-
 import numpy as np
 
+from warmpix.codecs.budget import FULL_DECODES, DecodeBudget, cut
 from warmpix.codecs.codec import DecodePlan, Round, SlowDecoding
 from warmpix.codecs.jpeg import layout
 from warmpix.codecs.jpeg.context import DecodeContext
 from warmpix.codecs.jpeg.launches import HeaderPass, IndexPass
 from warmpix.codecs.jpeg.layout import BYTES, WORD
-from warmpix.codecs.jpeg.rounds import JpegRounds, cut
-from warmpix.core.semaphore import WeightedSemaphore
-from warmpix.device import Device
+from warmpix.codecs.jpeg.rounds import JpegRounds
 from warmpix.device.base import Ints
 from warmpix.device.flags import await_flag
 from warmpix.errors import OutOfMemoryError
 
-_FULL_DECODES = 4  # fill the budget, unless one is a single larger file
-_SMALLEST_DECODES = 16  # fill it, however small; each has a stream, and a thread that waits
 _LONGEST_SLEEP = 1.0  # seconds; a GPU that has failed sets no flag
 _BRIEF_BYTES = 1 << 20  # of the longest file; a tenth of a second at most
 
 
-class DecodeBudget:
-    """Keeps the decodes in progress within `budget` bytes of scratch, and lends them contexts."""
+def split(
+    budget: DecodeBudget[DecodeContext], headers: HeaderPass, summaries: Ints, work: Round
+) -> list["ProgressiveDecode"]:
+    """Splits a round into parts. The longest files go first, so the other parts end early.
 
-    def __init__(self, device: Device, budget: int) -> None:
-        self._device, self._budget = device, budget
-        self._idle: list[DecodeContext] = []
-        self._room = WeightedSemaphore(budget)
-
-    def split(self, headers: HeaderPass, summaries: Ints, work: Round) -> list["ProgressiveDecode"]:
-        """Splits a round into parts. The longest files go first, so the other parts end early.
-
-        Each part is one round, too: a file counts for a share of its round's cost at least. The
-        first part, which ends last, counts for the group's upload as well.
-        """
-        theirs = summaries[work.places]
-        own = (
-            4 * theirs[:, WORD["later_words"]] + BYTES["LaterScan"] * theirs[:, WORD["later_scans"]]
-        )
-        sizes = np.maximum(own, theirs[:, WORD["cost"]] * (layout.COST_UNIT // _FULL_DECODES))
-        lengths = np.array(headers.staged.files.sizes)[work.places]
-        order = (-lengths).argsort()
-        decodes: list[ProgressiveDecode] = []
-        for part in cut(sizes[order], self._budget // _FULL_DECODES):
-            which = np.sort(order[part])
-            needed = int(own[which].sum()) + (0 if decodes else headers.staged.size)
-            size = max(needed, int(sizes[which].sum()), self._budget // _SMALLEST_DECODES)
-            decodes.append(ProgressiveDecode(self, headers, work.part(which), theirs[which], size))
-            decodes[-1].brief = bool(lengths[order[part.start]] <= _BRIEF_BYTES)
-        return decodes
-
-    def take(self, size: int, timeout: float) -> DecodeContext | None:
-        """Waits for room in the budget: the same for any size, so large ones are not starved."""
-        if not self._room.acquire(size, timeout, room=self._budget // _FULL_DECODES):
-            return None
-        try:
-            with suppress(IndexError):
-                return self._idle.pop()
-            return DecodeContext(self._device, self._device.new_stream())
-        except BaseException:
-            self._room.release(size)
-            raise
-
-    def give_back(self, size: int, context: DecodeContext) -> None:
-        self._idle.append(context)
-        self._room.release(size)
-
-    def close(self) -> None:
-        self._idle.clear()
+    Each part is one round, too: a file counts for a share of its round's cost at least. The
+    first part, which ends last, counts for the group's upload as well.
+    """
+    theirs = summaries[work.places]
+    own = 4 * theirs[:, WORD["later_words"]] + BYTES["LaterScan"] * theirs[:, WORD["later_scans"]]
+    sizes = np.maximum(own, theirs[:, WORD["cost"]] * (layout.COST_UNIT // FULL_DECODES))
+    lengths = np.array(headers.staged.files.sizes)[work.places]
+    order = (-lengths).argsort()
+    decodes: list[ProgressiveDecode] = []
+    for part in cut(sizes[order], budget.share):
+        which = np.sort(order[part])
+        needed = int(own[which].sum()) + (0 if decodes else headers.staged.size)
+        size = max(needed, int(sizes[which].sum()))
+        decodes.append(ProgressiveDecode(budget, headers, work.part(which), theirs[which], size))
+        decodes[-1].brief = bool(lengths[order[part.start]] <= _BRIEF_BYTES)
+    return decodes
 
 
 class ProgressiveDecode(JpegRounds, SlowDecoding):
@@ -83,7 +51,12 @@ class ProgressiveDecode(JpegRounds, SlowDecoding):
     _index: IndexPass | None = None
 
     def __init__(
-        self, shared: DecodeBudget, headers: HeaderPass, work: Round, summaries: Ints, size: int
+        self,
+        shared: DecodeBudget[DecodeContext],
+        headers: HeaderPass,
+        work: Round,
+        summaries: Ints,
+        size: int,
     ) -> None:
         self._shared, self._headers, self._size = shared, headers, size
         self._work, self._summaries, self.places = work, summaries, work.places

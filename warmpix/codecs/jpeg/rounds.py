@@ -1,7 +1,5 @@
 """A group's rounds on one stream, once its headers have been read."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from warmpix.codecs.codec import Decoding, Rejected, Round
@@ -21,16 +19,6 @@ def needs_of(summaries: Ints) -> tuple[int, ScratchCounts]:
         cost, *amounts = np.einsum("ij->j", summaries).tolist()[WORD["cost"] :]
         most = int(summaries[:, WORD["most_tables"]].max())
     return cost * layout.COST_UNIT, ScratchCounts(most, *amounts)
-
-
-def cut(sizes: Ints, most: int) -> Iterator[slice]:
-    """Stretches whose sizes add up to `most` at most, unless they are of one file."""
-    ends, first = sizes.cumsum(), 0
-    while first < len(ends):
-        limit = (ends[first - 1] if first else 0) + most
-        last = max(int(ends.searchsorted(limit, "right")), first + 1)
-        yield slice(first, last)
-        first = last
 
 
 class JpegRounds(Decoding):

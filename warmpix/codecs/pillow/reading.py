@@ -16,7 +16,7 @@ from warmpix.codecs.jpeg.outline import Outline, outline
 from warmpix.codecs.limits import Limits
 from warmpix.codecs.pillow import greyscale, unchanged, webp
 from warmpix.codecs.pillow.formats import format_of, is_cut
-from warmpix.codecs.pillow.worker import HIGH_BYTE_ONLY
+from warmpix.codecs.pillow.worker import ALPHA_DROPPED, HIGH_BYTE_ONLY
 from warmpix.device.base import Bytes
 from warmpix.errors import (
     CorruptImageError,
@@ -140,7 +140,7 @@ def _orientation(image: Image.Image) -> int:
 def _losses(image: Image.Image, options: Options) -> tuple[str, ...]:
     keeps_alpha = options.background or (options.unchanged and image.mode in ("LA", "RGBA"))
     found = {
-        "alpha_dropped": image.has_transparency_data and not keeps_alpha,
+        ALPHA_DROPPED: image.has_transparency_data and not keeps_alpha,
         HIGH_BYTE_ONLY: 8 < greyscale.bits_of(image) <= 16 and not options.unchanged,
     }
     with suppress(Exception):  # a GIF's later frames may be damaged

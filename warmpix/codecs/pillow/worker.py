@@ -28,7 +28,7 @@ from warmpix.sources.keys import Options
 LONGEST_MESSAGE = 1 << 16
 KEPT_SEGMENTS = 2  # of a worker, which fills one while the other is uploaded
 LARGEST_KEPT_SEGMENT = 32 << 20
-HIGH_BYTE_ONLY = "high_byte_only"  # one of the losses
+ALPHA_DROPPED, HIGH_BYTE_ONLY = "alpha_dropped", "high_byte_only"  # two of the losses
 
 _HEAD_BYTES = 1 << 20  # of a file that is copied with the GIL held
 _CHECKS = 16  # of a silent process's CPU time, in each timeout

@@ -28,8 +28,6 @@ enum Status : u32 {
 
 enum ColourSpace : u32 { GREY, YCBCR, RGB, CMYK, YCCK };
 
-constexpr u32 ORIENTATION_UNKNOWN = 0;  // unusual metadata: the host asks Pillow
-
 // Amounts of work and scratch that an image needs. Summed over the images before it, they are where
 // its share of each array starts.
 struct Amounts {

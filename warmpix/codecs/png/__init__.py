@@ -1,0 +1,1 @@
+"""Our own PNG decoder: its kernels, and their side on the host. docs/png.md has the method."""
