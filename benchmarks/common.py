@@ -24,10 +24,10 @@ def _kind_of(image):
     return "progressive" if image.info.get("progressive") else "baseline"
 
 
-def files_of_kind(folder, kind):
+def files_of_kind(folder, kind, names="*"):
     """Yields the sound files that are `baseline`, `progressive`, `png` or `webp`, in order."""
     found = False
-    for path in sorted(Path(folder).rglob("*")):
+    for path in sorted(Path(folder).rglob(names)):
         if path.suffix.lower() not in _SUFFIXES:
             continue
         try:
@@ -41,7 +41,7 @@ def files_of_kind(folder, kind):
             found = True
             yield data
     if not found:
-        raise SystemExit(f"no {kind} images under {str(folder)!r}")
+        raise SystemExit(f"no {kind} images under {str(folder)!r} match {names!r}")
 
 
 def read_folder(folder):

@@ -1,6 +1,5 @@
 """GPU time of each kernel, for one batch launched whole: python -m benchmarks.kernels CORPUS"""
 
-import statistics
 import sys
 from collections import defaultdict
 from contextlib import closing
@@ -59,17 +58,22 @@ def kernel_times(files, repeats=9):
 
     with warmpix.Engine("cuda:0", 0, scratch_budget="16GiB") as engine:
         codec, ingest = engine._runtime.codec, engine._runtime.ingest
-        for part in codec, ingest:
-            part.kernels = {name: timed(name, kernel) for name, kernel in part.kernels.items()}
+        (png := engine._runtime.png).compile()
+        for kernels in codec.kernels, ingest.kernels, png.header_kernels, png.kernels:
+            kernels.update({name: timed(name, kernel) for name, kernel in kernels.items()})
         group = Files(files, list(map(len, files)), None, engine._runtime.paths)
         for _ in range(repeats):
             staged = StagedFiles(ingest, group)
             with closing(staged), closing(codec.inspect(staged, Options())) as inspection:
                 staged.send()
                 inspection.read_headers(may_start_early=True)
-                _decode(codec.device, inspection, inspection.plan(np.arange(len(files))))
+                plan = inspection.plan(np.arange(len(files)))
+                _decode(codec.device, inspection, plan._replace(rejected={}))
+                _decode(codec.device, None, png.take_over(staged, Options(), plan.rejected))
     elapsed = cupy.cuda.get_elapsed_time
-    return {name: statistics.median(elapsed(*e) for e in pairs) for name, pairs in events.items()}
+    times = {name: [elapsed(*pair) for pair in pairs] for name, pairs in events.items()}
+    # Slow files may be cut into several parts, each with its own launches.
+    return {name: np.median(np.reshape(ms, (repeats, -1)).sum(1)) for name, ms in times.items()}
 
 
 def show(name, files):
@@ -87,6 +91,7 @@ def main(corpus):
         "progressive",
         "one progressive",
         "large progressive",
+        *("png", "one png", "generated", "screenshots", "masks"),
     ):
         images = ImageSet.load(name, Path(corpus), BATCH, "")
         show(name, list(map(images.copy, range(images.batch))))

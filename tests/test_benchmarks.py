@@ -72,6 +72,10 @@ def corpus(tmp_path_factory):
     fill(root / "web", [jpeg(6), jpeg(7, progressive=True), camera])
     fill(root / "web", [save(picture(4), "PNG")], "png")
     fill(root / "web", [save(picture(5), "WEBP")], "webp")
+    for name, mode in ("generated", "RGB"), ("screen", "RGBA"), ("mask", "P"):
+        (fill(root / "png", []) / f"{name}-0.png").write_bytes(
+            save(picture(6).convert(mode), "PNG")
+        )
     return root
 
 
@@ -182,7 +186,7 @@ def verdict(name, ours, peer, **more):
 def test_a_row_is_judged_by_the_median_of_its_rounds_ratios():
     found = verdict("png", [10, 20, 90], [20, 10, 200])
     assert (found["ratio"], found["outcome"]) == (0.5, "missed")  # the medians' ratio is 1
-    assert verdict("png", [9, 9, 1], [10, 10, 10])["outcome"] == "met"
+    assert verdict("png", [150, 150, 1], [10, 10, 10])["outcome"] == "met"
 
 
 def test_one_long_call_misses_the_target():

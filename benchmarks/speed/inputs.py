@@ -17,8 +17,8 @@ _FILES_IN_A_FOLDER = 1000
 _CAMERA_PIXELS = 8_000_000
 
 
-def _first(folder, kind, count=BATCH):
-    return list(itertools.islice(files_of_kind(folder, kind), count))
+def _first(folder, kind, count=BATCH, names="*"):
+    return list(itertools.islice(files_of_kind(folder, kind, names), count))
 
 
 def _web(corpus, kind, camera=False):
@@ -64,6 +64,10 @@ SETS = {
     "one photo": (1, lambda corpus: [typical_of(_first(corpus / "photos", "baseline"))]),
     "large": (BATCH_OF_LARGE, lambda corpus: _first(corpus / "large", "baseline", BATCH_OF_LARGE)),
     "png": (math.inf, lambda corpus: _first(corpus / "web", "png")),
+    "one png": (1, lambda corpus: [typical_of(_first(corpus / "web", "png"))]),
+    "generated": (math.inf, lambda corpus: _first(corpus / "png", "png", names="generated-*")),
+    "screenshots": (math.inf, lambda corpus: _first(corpus / "png", "png", names="screen-*")),
+    "masks": (math.inf, lambda corpus: _first(corpus / "png", "png", names="mask-*")),
     "webp": (math.inf, lambda corpus: _first(corpus / "web", "webp")),
     "progressive": (math.inf, lambda corpus: _web(corpus, "progressive")),
     "one progressive": (1, lambda corpus: [typical_of(_web(corpus, "progressive"))]),

@@ -205,13 +205,25 @@ def _cold():
         _at_least("add-evicting", "Cold `add` into a full cache", evicting, dali, 6),
         _at_least("add-path", "Cold `add` by path", by_path, add, 0.7, peer_name="From bytes"),
     ]
-    for images, title in (("png", "Cold PNG"), ("webp", "Cold WebP")):
-        sides = _work(OURS, "Add", images, 1), _work("pillow", "Decode", images, 1)
-        yield [_at_least(images, title, *sides, 0.9)]
+    sides = _work(OURS, "Add", "webp", 1), _work("pillow", "Decode", "webp", 1)
+    yield [_at_least("webp", "Cold WebP", *sides, 0.9)]
     large = _work(OURS, "Add", "large", 4)
     yield [_no_slower("add-large", "Cold `add` of camera photos, 14 at a time", large)]
     lone = _work(OURS, "Add", "one photo", 256, cache=64)
     yield [_no_slower("add-lone", "Cold `add` of one photo into a full cache", lone)]
+
+
+def _png():
+    def row(name, title, images, batches, peer, least_ratio, **more):
+        sides = _work(OURS, "Add", images, batches), _work(*peer, images, batches)
+        return [_at_least(name, title, *sides, least_ratio, with_baseline=False, **more)]
+
+    dali, pillow, lone = ("dali", "Decode"), ("pillow", "Decode"), ("pillow", "Lone")
+    yield row("png", "Cold `add` of PNG photos", "png", 2, dali, 15)
+    yield row("png-generated", "The same, of generated pictures", "generated", 1, pillow, 15)
+    yield row("png-screenshots", "The same, of screenshots", "screenshots", 1, pillow, 4)
+    yield row("png-masks", "The same, of palette masks", "masks", 4, pillow, 1.5)
+    yield row("png-lone", "Cold `add` of one PNG photo", "one png", 16, lone, 2, peer_name="Pillow")
 
 
 def _web():
@@ -329,6 +341,7 @@ def groups(batch, files, entries):
         *_training(),
         *_recorded(),
         *_cold(),
+        *_png(),
         *_web(),
         *_encoding(),
         *_converting(),
