@@ -206,7 +206,7 @@ def _cold():
         _at_least("add-path", "Cold `add` by path", by_path, add, 0.7, peer_name="From bytes"),
     ]
     sides = _work(OURS, "Add", "webp", 1), _work("pillow", "Decode", "webp", 1)
-    yield [_at_least("webp", "Cold WebP", *sides, 0.9)]
+    yield [_at_least("webp", "Cold WebP", *sides, 1.4)]
     large = _work(OURS, "Add", "large", 4)
     yield [_no_slower("add-large", "Cold `add` of camera photos, 14 at a time", large)]
     lone = _work(OURS, "Add", "one photo", 256, cache=64)
