@@ -253,7 +253,10 @@ def test_doubtful_files_go_to_pillow(check, rng, options):
         ],
         "cut_short": [PHOTO[:-12], PHOTO[:-900], with_stream(PHOTO, STREAM[:-2])],
         "animated": [save(picture(0), "PNG", save_all=True, append_images=[picture(1)])],
-        "large_metadata": [with_chunks(PHOTO, [(b"zTXt", b"a\0\0" + deflate(rng.bytes(70_000)))])],
+        "large_metadata": [
+            with_chunks(PHOTO, [(b"zTXt", b"a\0\0" + deflate(rng.bytes(70_000)))]),
+            with_chunks(PHOTO, after=[(b"prVt", b"")] * 1024),
+        ],
         "bad_deflate": [with_stream(PHOTO, flipped(STREAM, 0)), grey_of(too_far, bytes(4))],
         "wrong_size": [with_stream(PHOTO, deflate(raw)) for raw in (RAW[:-121], RAW + b"\0")],
         "bad_filter": [with_stream(PHOTO, deflate(RAW[:-121] + b"\5" + RAW[-120:]))],
@@ -303,6 +306,19 @@ def test_a_batch_is_cut_to_the_scratch_budget(open_engine, kernel_device, check)
     assert max(sizes) < (1 << 20) / 7 < sum(sizes) / 5
     check([save(Image.new("RGB", (320, 320)), "PNG")], engine=engine)  # over the budget alone
     assert engine.stats()["scratch_used_bytes"] == 0
+
+
+def test_a_round_that_does_not_fit_is_halved(kernels, check, rng, monkeypatch):
+    executor = kernels._runtime.executor
+    resize = executor.resize
+
+    def one_at_a_time(images, *args):
+        if len(images) > 1:
+            raise OutOfMemoryError("a lack made by the test")
+        resize(images, *args)
+
+    monkeypatch.setattr(executor, "resize", one_at_a_time)
+    check([write_png(rng, 20 + n, 20) for n in range(3)], store_size=9)
 
 
 def test_without_memory_for_its_scratch_a_file_goes_to_pillow(check, monkeypatch):

@@ -4,9 +4,10 @@
 // It accepts a file only if Pillow would read it the same way. Like Pillow, it checks the CRCs of
 // the chunks before the image data, and no others. Every later stage relies on the bounds checked here.
 
-// The group's other files wait for this kernel, so these two bound its time.
+// The group's other files wait for this kernel, so these bound its time.
 constexpr u32 MOST_CHUNKS = 1 << 16;
-constexpr u32 MOST_METADATA = 4 << 20;  // bytes before the image data, and of XMP
+constexpr u32 MOST_OTHER_CHUNKS = 1024;  // than IDAT; each takes far longer
+constexpr u32 MOST_METADATA = 4 << 20;   // bytes before the image data, and of XMP
 // These keep offsets within 32 bits, also where they count bits.
 constexpr u32 MOST_RAW = 1 << 30;
 constexpr u32 MOST_STREAM = 1 << 28;
@@ -92,7 +93,7 @@ struct ChunkWalk {
 
   DEVICE Status read(const u32* crc_table) {
     if (!file.starts_with("\x89PNG\r\n\x1a\n")) return NOT_PNG;
-    for (u32 at = 8, number = 0; number < MOST_CHUNKS; ++number) {
+    for (u32 at = 8, number = 0, others = 0; number < MOST_CHUNKS; ++number) {
       if (file.size - at < CHUNK_FRAME) return CUT_SHORT;
       const u32 size = file.be32(at), type = file.be32(at + 4);
       if (size > file.size - at - CHUNK_FRAME) return CUT_SHORT;
@@ -106,7 +107,7 @@ struct ChunkWalk {
         frame.stream_bytes += size;
       } else {
         past_data = frame.first_data != 0;
-        if (!past_data && at + size > MOST_METADATA) return LARGE_METADATA;
+        if (++others > MOST_OTHER_CHUNKS || (!past_data && at + size > MOST_METADATA)) return LARGE_METADATA;
         if (!past_data && crc_of({body.at - 4, size + 4}, crc_table) != body.be32(size)) return BAD_CHECKSUM;
         if (number && !read_chunk(type, body)) return ODD_CHUNK;
         if (metadata.unpacked > MOST_TEXT || metadata.xmp.size > MOST_METADATA) return LARGE_METADATA;
