@@ -11,7 +11,7 @@ from warmpix.service.page import router as served
 def test_only_the_static_files_need_no_key(serve):
     with httpx.Client(base_url=serve(api_key="secret"), trust_env=False) as http:
         for path in served.PATHS:
-            answer = http.get(path).raise_for_status()
+            answer = http.get(path, follow_redirects=True).raise_for_status()
             assert "default-src 'none'" in answer.headers["content-security-policy"]
         assert "require-trusted-types" in http.get("/").headers["content-security-policy"]
         for path in ("/page/other", "/v1/stats", "/openapi.json"):
@@ -35,7 +35,7 @@ def test_it_asks_for_the_key_until_it_is_right(page, expect, serve):
 
 
 @pytest.mark.parametrize(
-    ("prefix", "name", "key"), [("", "redoc", None), ("/behind/a/proxy", "docs", "secret")]
+    ("prefix", "name", "key"), [("", "redoc", None), ("/behind/a/proxy", "docs/", "secret")]
 )
 def test_the_reference_loads_from_the_service_and_can_call_it(
     page, expect, serve, prefix, name, key

@@ -30,10 +30,10 @@ def load(data: bytes, limits: BodyLimits, what: str = "the body") -> Any:
         raise InvalidArgumentError(f"{what} is not valid JSON: {error}") from None
 
 
-def load_object(data: bytes, limits: BodyLimits) -> dict[str, Any]:
-    document = load(data, limits)
+def load_object(data: bytes, limits: BodyLimits, what: str = "the body") -> dict[str, Any]:
+    document = load(data, limits, what)
     if not isinstance(document, dict):
-        raise InvalidArgumentError('the JSON must be an object, such as {"keys": [...]}')
+        raise InvalidArgumentError(f'{what} must be an object, such as {{"keys": [...]}}')
     return document
 
 

@@ -235,7 +235,8 @@ class RequestReader:
         """The body, and its `images`. Takes the fields that it uses out of `form`."""
         document: dict[str, Any] = {}
         if described := form.fields.pop(wire.REQUEST_FIELD, None):
-            document = documents.load_object(self._take_text(described), self.limits)
+            what = f"the field {described.field!r}" if described.field else "the body"
+            document = documents.load_object(self._take_text(described), self.limits, what)
         given = document.get("transform")
         names = Resizing.model_fields.keys() - (given if isinstance(given, dict) else ())
         for name in (form.fields.keys() & model.model_fields) - document.keys():

@@ -5,6 +5,7 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from fastapi import APIRouter, Response
+from fastapi.responses import RedirectResponse
 
 from warmpix.sources.folders import EXTENSIONS
 
@@ -45,6 +46,16 @@ def _add(name: str, body: bytes) -> list[str]:
     return paths
 
 
+def _add_redirect(path: str) -> str:
+    """Sends `path` with a slash after it on to `path`, and returns the former."""
+
+    async def redirect() -> Response:
+        return RedirectResponse(f"..{path}", headers=_HEADERS)
+
+    router.add_api_route(f"{path}/", redirect, methods=["GET", "HEAD"])
+    return f"{path}/"
+
+
 def _contents() -> dict[str, bytes]:
     own = (files("warmpix.service.page") / "static").iterdir()
     swagger_ui = (files("fastapi_offline") / "static" / name for name in _SWAGGER_UI)
@@ -57,3 +68,4 @@ def _contents() -> dict[str, bytes]:
 
 # They hold no data, and so need no key.
 PATHS = frozenset(path for name, body in _contents().items() for path in _add(name, body))
+PATHS |= frozenset(map(_add_redirect, _PAGES["docs.html"]))

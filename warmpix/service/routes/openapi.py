@@ -64,20 +64,41 @@ def _reference(model: type) -> dict[str, Any]:
     return {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}
 
 
+def _fields_of(query: type[Parameters]) -> dict[str, Any]:
+    """The schema of each parameter, with its default in words.
+
+    Swagger UI and generated clients send every `default`. But a value that is sent beats a form's,
+    and may clash with the rest, as `quality` does with `format=npy`.
+    """
+    fields: dict[str, Any] = query.model_json_schema()["properties"]
+    for field in fields.values():
+        if (default := field.pop("default", None)) is not None:
+            said = f"default: {default if isinstance(default, str) else str(default).lower()}"
+            field["description"] = "; ".join(filter(None, (field.get("description"), said)))
+    return fields
+
+
 def _form(query: type[Parameters], **fields: Any) -> dict[str, Any]:
-    fields |= query.model_json_schema()["properties"]
+    fields |= _fields_of(query)
     return {"multipart/form-data": {"schema": {"type": "object", "properties": fields}}}
+
+
+def _json_body(model: type) -> dict[str, Any]:
+    example: dict[str, Any] = {"keys": ["0" * 64]}
+    if model is BatchBody:
+        example["transform"] = {"resize": 256, "crop": 224}
+    return {"application/json": _reference(model) | {"example": example}}
 
 
 def _selection(model: type, query: type[Parameters], **fields: Any) -> dict[str, Any]:
     described = {"type": "string", "description": "the JSON body; a null key stands for a file"}
     fields |= {"files": {"type": "array", "items": _BINARY}, wire.REQUEST_FIELD: described}
     form = _form(query, **fields)
-    return _takes({"application/json": _reference(model), **form}, query)
+    return _takes(_json_body(model) | form, query)
 
 
 def _takes(content: dict[str, Any] | None, query: type[Parameters] = Parameters) -> dict[str, Any]:
-    fields = query.model_json_schema()["properties"]
+    fields = _fields_of(query)
     extra: dict[str, Any] = {
         "parameters": [{"name": name, "in": "query", "schema": s} for name, s in fields.items()]
     }
@@ -124,12 +145,12 @@ ADD = _gives("json", "frame", json=ImageResults, headers=(_IGNORED,)) | _selecti
     Selection, AddQuery
 )
 BATCH = _gives(*get_args(BatchFormat), json=BatchAnswer, headers=(*_BATCH, _IGNORED)) | _selection(
-    BatchBody, BatchQuery, **Resizing.model_json_schema()["properties"]
+    BatchBody, BatchQuery, **_fields_of(Resizing)
 )
 ENCODE = _gives("json", "frame", json=EncodedImages, headers=(_IGNORED,)) | _selection(
-    BatchBody, EncodeQuery, **Resizing.model_json_schema()["properties"]
+    BatchBody, EncodeQuery, **_fields_of(Resizing)
 )
-MISSING = _takes({"application/json": _reference(Keys)})
+MISSING = _takes(_json_body(Keys))
 STATS = _gives("json", json=Stats)
 METRICS: dict[str, Any] = {"response_class": PlainTextResponse}
 
