@@ -4,6 +4,7 @@ A value comes from the argument or flag, else from `WARMPIX_<NAME>`, else from t
 """
 
 import itertools
+import json
 import os
 import re
 import secrets
@@ -75,6 +76,31 @@ def usable_cores() -> int:
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
     return min([cores, *_cpu_limits()])
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in members:
+            raise ValueError(f"it has {name!r} twice")
+        members[name] = value
+    return members
+
+
+def _read_presets(given: Any) -> Any:
+    """Reads the file once, here, so that all workers and replicas have the same."""
+    if not isinstance(given, str | Path):
+        return given
+    try:
+        data = Path(given).expanduser().read_bytes()
+        presets = json.loads(data, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise ValueError(f"cannot read it: {error.strerror}") from None
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    if not isinstance(presets, dict):
+        raise ValueError('expected an object of transforms, as in {"thumbnail": {"fit": 256}}')
+    return presets
 
 
 class Settings(BaseSettings):
@@ -206,6 +232,12 @@ class ServiceSettings(Credentials):
     )
     uds: str | None = Field(None, description="listen on this Unix socket instead of a port")
     root: DirectoryPath | None = Field(None, description="folder whose files requests may name")
+    cache_control: str = Field(
+        "no-cache", pattern=r"^[ -~]+$", description="that header, on answers from /v1/files"
+    )
+    presets: Annotated[dict[str, Any] | None, BeforeValidator(_read_presets)] = Field(
+        None, description="JSON file of transforms that requests may ask for by name"
+    )
     share: str | None = Field(
         None, description="Unix socket through which clients on this machine get device tensors"
     )

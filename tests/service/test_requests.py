@@ -544,7 +544,7 @@ def test_if_match(server, post):
 def test_every_get_route_takes_head(server, post):
     paths = server.http.get("/openapi.json").json()["paths"]
     for path in [*(path for path in paths if "get" in paths[path]), "/openapi.json", "/"]:
-        url = path.format(key=KEYS[0])
+        url = path.format(key=KEYS[0], path="é.jpg")
         head, got = server.http.head(url), server.http.get(url)
         assert head.status_code == got.status_code == (400 if path == "/v1/sharing" else 200)
         assert head.headers["content-type"] == got.headers["content-type"]

@@ -7,6 +7,7 @@ from blake3 import blake3
 
 import warmpix
 from warmpix.errors import InvalidArgumentError
+from warmpix.service.bodies.presets import Presets
 from warmpix.settings import ClusterSettings, EngineSettings, ServiceSettings
 
 
@@ -29,6 +30,7 @@ class ClusterConfig(NamedTuple):
                 raise InvalidArgumentError(f"{name} is for one process; use `warmpix serve`")
         if service.workers not in (0, "auto"):
             raise InvalidArgumentError("workers is for `warmpix serve`; a cluster has replicas")
+        Presets(service.presets)  # refuses a bad one before anything starts
         if service.root:  # replicas start in another folder
             service = service.model_copy(update={"root": service.root.absolute()})
         cluster = ClusterSettings.load(**given)

@@ -14,6 +14,7 @@ from warmpix.codecs.limits import Limits
 from warmpix.service import problems
 from warmpix.service.bodies.limits import BodyLimits
 from warmpix.service.bodies.path_sandbox import PathSandbox
+from warmpix.service.bodies.presets import Presets
 from warmpix.service.bodies.request_sources import RequestReader
 from warmpix.service.load import Load
 from warmpix.service.middleware.admission import Admission
@@ -30,6 +31,7 @@ from warmpix.settings import ServiceSettings
 if TYPE_CHECKING:
     from warmpix.engine.engine import Engine
 
+_BUSIEST = "decode", "get_file"
 _PROBES = frozenset({"/healthz", "/readyz"})
 _OPEN_PATHS = _PROBES | page.PATHS  # need no key
 _WATCHING_PATHS = _OPEN_PATHS | {"/metrics", "/v1/stats"}  # answer under any load
@@ -61,7 +63,8 @@ def build_app(store: Store, settings: ServiceSettings, load: Load | None = None)
         settings.stall_timeout,
     )
     sandbox = PathSandbox(settings.root) if settings.root else None
-    router = build_router(store, RequestReader(limits, file_limits, sandbox), load)
+    reader = RequestReader(limits, file_limits, sandbox, Presets(settings.presets))
+    router = build_router(store, reader, load, settings.cache_control)
     app = FastAPI(
         title="warmpix",
         version=warmpix.__version__,
@@ -80,8 +83,10 @@ def build_app(store: Store, settings: ServiceSettings, load: Load | None = None)
         return CloseIfBodyIsUnwanted(Observing(app, quiet=_WATCHING_PATHS))
 
     app.add_middleware(guard)
-    busiest = next(r for r in router.routes if isinstance(r, APIRoute) and r.path == "/v1/decode")
-    app.state.with_shortcut = Shortcut(app, busiest, guard)  # for our own servers
+    app.state.with_shortcut = app  # for our own servers
+    for route in router.routes:
+        if isinstance(route, APIRoute) and route.name in _BUSIEST and route.methods != {"HEAD"}:
+            app.state.with_shortcut = Shortcut(app.state.with_shortcut, route, guard)
     problems.install(app, router)
     openapi.install(app, _OPEN_PATHS if settings.api_key else None)
     return app

@@ -135,7 +135,11 @@ class Resizing(Parameters):
         return Transform(resize=resize, fit=fit, crop=crop, filter=self.filter)
 
 
-class Viewing(Resizing):
+class Presetting(Parameters):
+    preset: str | None = Field(None, description="a transform's name, from /v1/presets")
+
+
+class Viewing(Resizing, Presetting):
     format: Format = "npy"
     quality: int = Field(95, ge=0, le=100, description="of format=jpeg, as Pillow counts it")
     subsampling: Subsampling = Field("4:2:0", description="of format=jpeg: its chroma's")
@@ -162,10 +166,10 @@ class AddQuery(Storing):
     format: Literal["json", "frame"] = "json"
 
 
-class EncodeQuery(AddQuery):
+class EncodeQuery(AddQuery, Presetting):
     quality: int = Field(75, ge=0, le=100, description="as Pillow counts it")
     subsampling: Subsampling = Field("4:2:0", description="of the chroma")
 
 
-class BatchQuery(Storing):
+class BatchQuery(Storing, Presetting):
     format: BatchFormat = "npy"

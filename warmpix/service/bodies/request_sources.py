@@ -21,9 +21,10 @@ from warmpix.frontends.transform import Transform
 from warmpix.service.bodies import documents
 from warmpix.service.bodies.forms import Form, is_inline
 from warmpix.service.bodies.limits import BodyLimits
-from warmpix.service.bodies.parameters import DecodeQuery, Parameters, Resizing
+from warmpix.service.bodies.parameters import DecodeQuery, Parameters, Resizing, Viewing
 from warmpix.service.bodies.parts import BodyPart, read_parts
 from warmpix.service.bodies.path_sandbox import PathSandbox
+from warmpix.service.bodies.presets import Presets
 from warmpix.service.bodies.responses import check_format
 from warmpix.service.bodies.schemas import BatchBody, Selection
 from warmpix.service.middleware.admission import ticket_of
@@ -71,9 +72,10 @@ class RequestReader:
     """Reads requests' sources and options. The URL and `request` beat a form's other fields."""
 
     def __init__(
-        self, limits: BodyLimits, file_limits: Limits, sandbox: PathSandbox | None
+        self, limits: BodyLimits, file_limits: Limits, sandbox: PathSandbox | None, presets: Presets
     ) -> None:
-        self.limits, self._file_limits, self._sandbox = limits, file_limits, sandbox
+        self.limits, self.sandbox, self.presets = limits, sandbox, presets
+        self._file_limits = file_limits
         self._transforms = ParseCache[Transform | None]()
 
     def _source_of(self, part: BodyPart) -> bytes | Refused:
@@ -160,20 +162,25 @@ class RequestReader:
             return text.strip().decode()
         return documents.load(text, self.limits, f"the field {name!r}")
 
-    def _read_transform(self, query: DecodeQuery) -> Transform | None:
-        text = (query.transform or "null").encode(errors="backslashreplace")
-        if (given := documents.load(text, self.limits, "'transform'")) is None:
+    def _read_transform(self, query: Viewing, text: str) -> Transform | None:
+        data = (text or "null").encode(errors="backslashreplace")
+        given = documents.load(data, self.limits, "'transform'")
+        if given is None and query.preset is None:
             return query.spec
-        document = {"transform": query.added_to(given)}
+        members = query.added_to({} if given is None else given)
+        document = {"transform": self.presets.under(query.preset, members)}
         spec = documents.validate(BatchBody, document, self.limits).transform
         check_format(spec, query.format)
         return None if spec == Transform(filter=spec.filter) else spec
 
-    async def _transform_of(self, query: DecodeQuery) -> Transform | None:
-        if query.transform is None:
+    async def transform_of(self, query: Viewing) -> Transform | None:
+        """What a query asks to be done to one image. None leaves it as it is."""
+        text = (query.transform or "") if isinstance(query, DecodeQuery) else ""
+        if not (text or query.preset):
             return query.spec
-        length = len(query.transform) + len(query.store_filter or "")
-        reading = query, length, lambda: self._read_transform(query)
+        filter = query.filter if "filter" in query.model_fields_set else None
+        key = text, query.preset, query.resize, query.fit, query.crop, filter, query.format
+        reading = key, (length := len(text)), lambda: self._read_transform(query, text)
         if length > _QUICK_JSON:
             return await in_thread(self._transforms.get, *reading)
         return self._transforms.get(*reading)
@@ -181,12 +188,12 @@ class RequestReader:
     async def read_one(
         self, request: Request, query: DecodeQuery
     ) -> tuple[DecodeQuery, Transform | None, Source]:
-        spec = await self._transform_of(query)
+        spec = await self.transform_of(query)
         files = await read_parts(request, self.limits, self._check_file)
         if not files or files[0].field is not None:
             form = Form(files, DecodeQuery.model_fields)
             query = self._with_fields(query, form)
-            spec, files = await self._transform_of(query), form.likeliest()
+            spec, files = await self.transform_of(query), form.likeliest()
             note_ignored(request.scope, form.ignored(files))
         sent = self._shared_files(request) or files
         if len(sent) != 1:
@@ -224,14 +231,16 @@ class RequestReader:
         self, request: Request, query: Query, form: Form, model: type[Body]
     ) -> Requested[Query, Body]:
         """Collects all that a request asks for, but for the paths' sources."""
-        body, images = self._describe(form, model)
+        body, images = self._describe(query, form, model)
         images = self._shared_files(request) or images
         wants_files = images is None and body.paths is None and None in (body.keys or [None])
         files = form.rows() if wants_files else form.files()
         note_ignored(request.scope, form.ignored(files))
         return Requested(query, body, *self._sources(body, files, images))
 
-    def _describe(self, form: Form, model: type[Body]) -> tuple[Body, list[Source] | None]:
+    def _describe(
+        self, query: Parameters, form: Form, model: type[Body]
+    ) -> tuple[Body, list[Source] | None]:
         """The body, and its `images`. Takes the fields that it uses out of `form`."""
         document: dict[str, Any] = {}
         if described := form.fields.pop(wire.REQUEST_FIELD, None):
@@ -244,11 +253,20 @@ class RequestReader:
         if steps := {n: self._take_text(form.fields.pop(n)) for n in names & form.fields.keys()}:
             resizing = Resizing.model_validate({}).with_fields(steps)
             document["transform"] = resizing.added_to(document.get("transform", {}))
+        if model is BatchBody:
+            self._add_preset(document, getattr(query, "preset", None))
         if isinstance(boxes := document.get("boxes"), dict) and type(boxes.get("seeds")) is list:
             self.limits.check_items(len(boxes["seeds"]))
         texts = documents.take_images(document, self.limits)
         body = documents.validate(model, document, self.limits)
         return body, None if texts is None else list(map(self._source_of_text, texts))
+
+    def _add_preset(self, document: dict[str, Any], beside: str | None) -> None:
+        name = beside if document.get("preset") is None else document["preset"]
+        if isinstance(name, str):  # or else `validate` refuses it
+            if beside not in (None, name.lower()):
+                raise InvalidArgumentError("preset has one value in the JSON, and one beside it")
+            document["transform"] = self.presets.under(name, document.get("transform", {}))
 
     def _sources(
         self, body: Selection, files: list[BodyPart], images: list[Source] | None
@@ -274,7 +292,7 @@ class RequestReader:
         return sources, [p.name if isinstance(p, BodyPart) else None for p in picked]
 
     async def _vet(self, paths: list[str]) -> list[Source]:
-        sandbox = self._sandbox
+        sandbox = self.sandbox
         if sandbox is None:
             raise ForbiddenPathError("paths need a server that was started with --root")
         return await in_thread(lambda: list[Source](map(sandbox.vet, paths)))

@@ -67,9 +67,12 @@ def image_headers(result: Result) -> dict[str, str]:
     }
 
 
-async def image_response(answer: Answer, format: Format, jpeg: JpegFormat | None) -> Response:
+async def image_response(
+    answer: Answer, format: Format, jpeg: JpegFormat | None, more: dict[str, str] | None = None
+) -> Response:
+    """Answers with one image. `more` are further headers."""
     (result,), array, _ = answer
-    headers = image_headers(result)
+    headers = image_headers(result) | (more or {})
     body: str | memoryview
     if array is None:
         body = ImageResult.of(result).model_dump_json(exclude_none=True)

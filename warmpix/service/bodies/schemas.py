@@ -112,6 +112,7 @@ def _has_boolean(value: Any) -> bool:
 
 class BatchBody(Selection):
     transform: Transform = Transform()
+    preset: str | None = Field(default=None, description="gives the members that transform lacks")
     boxes: Entries[tuple[int, int, int, int] | None] | RandomBoxes | None = Field(
         default=None, description="for each item: top, left, height, width"
     )
@@ -158,6 +159,10 @@ class BatchBody(Selection):
             seeds=self.seeds,
             steps=self.steps,
         )
+
+
+class PresetList(BaseModel):
+    presets: dict[str, dict[str, Any]] = Field(description="each name's transform")
 
 
 class SharingInfo(BaseModel):

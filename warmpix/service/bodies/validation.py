@@ -18,6 +18,7 @@ _PLACES = {
         " ".join(field.name for field in fields(Options)): _IN_DECODING_URL,
         " ".join(field.name for field in fields(Transform)): _IN_TRANSFORM,
         "format": "in the URL",
+        "preset": "in the URL of a route that gives pixels",
         "quality subsampling": "in the URL, with format=jpeg or of /v1/encode",
         "resize fit crop filter": f"{_IN_TRANSFORM}, or in the URL for one image's pixels",
         "transform boxes flips sizes seeds steps on_error": (

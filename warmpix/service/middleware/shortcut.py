@@ -13,7 +13,7 @@ from warmpix.service.middleware.scope import route_path
 class Shortcut:
     """Stands in front of `app`, whose middleware `guard` must put around the route as well.
 
-    The route has a fixed path, and its endpoint takes only the request and gives a Response.
+    The route's endpoint takes only the request and gives a Response.
     """
 
     def __init__(self, app: ASGIApp, route: APIRoute, guard: Callable[[ASGIApp], ASGIApp]) -> None:
@@ -21,7 +21,9 @@ class Shortcut:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = self._route
-        taken = scope.get("method") in (route.methods or ()) and route_path(scope) == route.path
+        taken = scope.get("method") in (route.methods or ()) and route.path_regex.match(
+            route_path(scope)
+        )
         await (self._guarded if taken else self._app)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:

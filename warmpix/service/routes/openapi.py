@@ -55,6 +55,7 @@ _HEADERS = {
     "X-Skipped": "the places of skipped items, with commas",
     "X-Skipped-Codes": "why, as code=count with commas",
     "ETag": "for If-None-Match and If-Match",
+    "Cache-Control": "the setting cache_control, or no-store if the transform has steps",
     "X-Ignored-Fields": "fields and repeated parameters that did nothing, with commas",
     "Retry-After": "seconds to wait",
 }
@@ -140,6 +141,13 @@ GET["responses"][304] = HEAD["responses"][304] = {"description": "The client's c
 DECODE = _gives(*get_args(Format), headers=(*_IMAGE, _IGNORED)) | _takes(
     {"application/octet-stream": {"schema": _BINARY}, **_form(DecodeQuery, file=_BINARY)},
     DecodeQuery,
+)
+FILE = _gives(*get_args(Format), headers=(*_IMAGE, "ETag", "Cache-Control")) | _takes(
+    None, DecodeQuery
+)
+FILE["responses"][304] = GET["responses"][304]
+FILE["openapi_extra"]["parameters"].insert(
+    0, {"name": "path", "in": "path", "required": True, "schema": {"type": "string"}}
 )
 ADD = _gives("json", "frame", json=ImageResults, headers=(_IGNORED,)) | _selection(
     Selection, AddQuery

@@ -14,7 +14,12 @@ from warmpix.api.store import Delivery, Store
 from warmpix.codecs.jpeg.format import LARGEST_SIDE, JpegFormat
 from warmpix.codecs.pillow.writing import can_hold
 from warmpix.core.admit import check_bytes
-from warmpix.errors import InvalidArgumentError, NotCachedError, PreconditionFailedError
+from warmpix.errors import (
+    ForbiddenPathError,
+    InvalidArgumentError,
+    NotCachedError,
+    PreconditionFailedError,
+)
 from warmpix.frontends.transform import Transform, check_encoding
 from warmpix.ops.resize.views import axes_for
 from warmpix.service.bodies.batch_responses import batch_response, files_response
@@ -40,25 +45,32 @@ from warmpix.service.bodies.schemas import (
     ImageResults,
     Keys,
     MissingKeys,
+    PresetList,
     Selection,
     SharingInfo,
 )
 from warmpix.service.load import Load
 from warmpix.service.metrics import collect_own, exposition, families_of
 from warmpix.service.middleware.admission import ticket_of
+from warmpix.service.middleware.scope import route_path
 from warmpix.service.routes import openapi
 from warmpix.service.routes.conditions import (
     etag_of,
     fails_if_match,
     has_current_copy,
+    is_conditional,
+    is_repeatable,
+    is_unchanged,
     refuse_if_match,
 )
+from warmpix.service.routes.files import RootFiles
 from warmpix.settings import EngineSettings
 from warmpix.sources.keys import Key, Options, checked_keys
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 _NO_OPTIONS = Options()  # a key names its own
+_FILES = "/v1/files/"
 
 
 def _check_client(request: Request, format: str) -> None:
@@ -93,7 +105,8 @@ def _measure_view(
     return (height, width, depth), height * width > most_pixels or longest > LARGEST_SIDE
 
 
-def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
+def build_router(store: Store, reader: RequestReader, load: Load, cache_control: str) -> APIRouter:
+    files = RootFiles(store, reader.sandbox) if reader.sandbox else None
     router = APIRouter(responses=openapi.PROBLEMS, generate_unique_id_function=openapi.name_of)
 
     async def prove_session(request: Request) -> str | None:
@@ -102,9 +115,9 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
             await store.prove_session(session)
         return session
 
-    async def fetch(request: Request, key: str, query: Viewing) -> Response:
+    async def fetch(request: Request, key: str, query: Viewing, spec: Transform | None) -> Response:
         delivery = _delivery_for(request, query.format, await prove_session(request), query.jpeg)
-        answer = await store.image(Key(key), _NO_OPTIONS, query.spec, delivery)
+        answer = await store.image(Key(key), _NO_OPTIONS, spec, delivery)
         return await image_response(answer, query.format, query.jpeg)
 
     def admit_copy(delivery: Delivery, size: int) -> None:
@@ -117,8 +130,8 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
         head = router.head(path, **options, include_in_schema=False)
         return lambda endpoint: head(router.get(path, **options)(endpoint))
 
-    async def check_if_match(request: Request, key: str, tag_start: str) -> None:
-        if fails_if_match(request, tag_start):
+    async def check_if_match(request: Request, key: str, *tag_starts: str) -> None:
+        if fails_if_match(request, *tag_starts):
             await store.info(Key(key))  # an absent image is a 404 in any case
             raise PreconditionFailedError("If-Match names no current ETag of this image")
 
@@ -136,6 +149,33 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
         delivery = _delivery_for(request, query.format, session, query.jpeg)
         answer = await store.image(file, query.options, spec, delivery)
         return await image_response(answer, query.format, query.jpeg)
+
+    @router.head(_FILES + "{path:path}", include_in_schema=False)
+    @router.get(_FILES + "{path:path}", **openapi.FILE)
+    async def get_file(request: Request) -> Response:
+        """The pixels of a file under the server's root. It is decoded unless it is cached."""
+        if files is None:
+            raise ForbiddenPathError("/v1/files needs a server that was started with --root")
+        query = DecodeQuery.of(request)
+        spec, session = await reader.transform_of(query), await prove_session(request)
+        delivery = _delivery_for(request, query.format, session, query.jpeg)
+        file = await files.find(route_path(request.scope).removeprefix(_FILES), query.options)
+        conditional, repeatable = is_conditional(request), is_repeatable(spec) and not session
+
+        def validators(key: str | None) -> dict[str, str]:
+            if not repeatable:
+                return {"Cache-Control": "no-store"}
+            return {"ETag": etag_of(str(key), query, spec), "Cache-Control": cache_control}
+
+        if conditional and file.key:  # the engine need not be asked
+            headers = validators(file.key)
+            if is_unchanged(request, headers.get("ETag")):
+                return Response(None, 304, headers)
+        answer = await files.image(file, spec, delivery)
+        headers = validators(answer.results[0].key)
+        if conditional and is_unchanged(request, headers.get("ETag")):
+            return Response(None, 304, headers)
+        return await image_response(answer, query.format, query.jpeg, headers)
 
     @router.post("/v1/images", **openapi.ADD)
     async def add_images(request: Request) -> Response:
@@ -196,22 +236,23 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
     async def get_image(request: Request, key: str) -> Response:
         """A cached image's pixels. HEAD gives only their headers, and counts no hit or miss."""
         query = Viewing.of(request)
-        key, spec = key.lower(), query.spec
-        etag = etag_of(key, query)
-        await check_if_match(request, key, etag)
-        unchanged = has_current_copy(request, etag)
+        key, spec = key.lower(), await reader.transform_of(query)
+        etag = etag_of(key, query, spec) if is_repeatable(spec) else None
+        await check_if_match(request, key, *filter(None, [etag]))
+        unchanged = has_current_copy(request, etag or "*")
         if unchanged or request.method == "HEAD":  # a cache adopts these headers for its copy
             info = await store.info(Key(key))
-            shape, doubtful = _measure_view(info.shape, spec, store.settings)
-            if doubtful or not can_hold(query.format, shape[2]):
-                await fetch(request, key, query)
+            shape, doubtful = _measure_view(info.shape, query.spec, store.settings)
             headers = image_headers(Result(info.key, shape, True, info.decoder, True))
+            if doubtful or query.preset or not can_hold(query.format, shape[2]):
+                made = await fetch(request, key, query, spec)
+                headers["X-Image-Shape"] = made.headers["X-Image-Shape"]
             headers |= {"X-Reads": str(info.reads), "X-Pinned": str(info.pinned).lower()}
             response = Response(None, 304 if unchanged else 200, headers, MEDIA_TYPES[query.format])
             del response.headers["content-length"]
         else:
-            response = await fetch(request, key, query)
-        response.headers["ETag"] = etag
+            response = await fetch(request, key, query, spec)
+        response.headers.update({"ETag": etag} if etag else {"Cache-Control": "no-store"})
         return response
 
     @router.delete("/v1/images/{key}", status_code=204)
@@ -229,6 +270,11 @@ def build_router(store: Store, reader: RequestReader, load: Load) -> APIRouter:
     async def unpin_image(request: Request, key: str) -> None:
         """Let an image be evicted again."""
         await store.set_pinned(await key_to_change(request, key), False)
+
+    @get("/v1/presets")
+    async def list_presets() -> PresetList:
+        """The transforms that `preset` may name."""
+        return PresetList(presets=reader.presets.listing)
 
     @get("/v1/limits")
     async def upload_limits() -> UploadLimits:

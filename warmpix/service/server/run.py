@@ -10,6 +10,7 @@ from typing import Any
 from warmpix.engine.engine import Engine
 from warmpix.service import logs
 from warmpix.service.app import build_app
+from warmpix.service.bodies.presets import Presets
 from warmpix.service.local.store import LocalStore
 from warmpix.service.middleware.origins import is_loopback
 from warmpix.service.server.deadline import Deadline
@@ -73,6 +74,7 @@ def serve(engine_settings: EngineSettings, settings: ServiceSettings) -> None:
 
     If that takes too long, it ends the process.
     """
+    Presets(settings.presets)  # refuses a bad one before anything starts
     logs.configure(settings.log_format, settings.log_level)
     for warning in likely_mistakes(engine_settings):
         log.warning("%s", warning)
