@@ -1,5 +1,6 @@
 """GPU time of each kernel, for one batch launched whole: python -m benchmarks.kernels CORPUS"""
 
+import statistics
 import sys
 from collections import defaultdict
 from contextlib import closing
@@ -71,9 +72,7 @@ def kernel_times(files, repeats=9):
                 _decode(codec.device, inspection, plan._replace(rejected={}))
                 _decode(codec.device, None, png.take_over(staged, Options(), plan.rejected))
     elapsed = cupy.cuda.get_elapsed_time
-    times = {name: [elapsed(*pair) for pair in pairs] for name, pairs in events.items()}
-    # Slow files may be cut into several parts, each with its own launches.
-    return {name: np.median(np.reshape(ms, (repeats, -1)).sum(1)) for name, ms in times.items()}
+    return {name: statistics.median(elapsed(*e) for e in pairs) for name, pairs in events.items()}
 
 
 def show(name, files):
@@ -93,7 +92,8 @@ def main(corpus):
         "large progressive",
         *("png", "one png", "generated", "screenshots", "masks"),
     ):
-        images = ImageSet.load(name, Path(corpus), BATCH, "")
+        batch = BATCH // 2 if name == "screenshots" else BATCH  # or they would be cut into parts
+        images = ImageSet.load(name, Path(corpus), batch, "")
         show(name, list(map(images.copy, range(images.batch))))
 
 
