@@ -18,8 +18,8 @@ PEER_NAMES = {
 # In batches. A loader's files decode to eleven times its cache, unless they are all cached.
 _LOADER_FILES, _LOADER_CACHE = 44, 4
 _FEW_ENTRIES, _THREADS = 10_000, 32
-# The README's rows, all of the DataLoader that it shows.
-_HEADLINES = {"folder-default", "folder-cached", "train-timm", "train-dino", "train-shards"}
+# The README's rows, all of the paths that it shows.
+_HEADLINES = {"folder-default", "record-crop", "record-timm", "record-dino", "record-wide"}
 
 
 @dataclass(frozen=True)
