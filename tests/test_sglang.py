@@ -121,6 +121,7 @@ def start_sglang(tmp_path, monkeypatch):
     (info / "entry_points.txt").write_text("\n".join(["[sglang.srt.plugins]", *lines]))
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path, str(folder.parent)])
     monkeypatch.setenv("WARMPIX_DEVICE", "cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     stubs = [
         _module("sglang", __path__=[str(folder)]),
         _module("sglang.srt.utils", __path__=[str(folder / "srt/utils")]),

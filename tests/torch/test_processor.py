@@ -192,10 +192,11 @@ def test_skipping_and_empty_batches(engine):
 
 
 @pytest.mark.gpu
-def test_the_tensors_are_valid_on_a_busy_side_stream(open_engine):
-    reference = build("Detr", size=edges(48, 80))
+@pytest.mark.parametrize("name", ["Detr", "ConditionalDetr"], ids=["read", "recorded"])
+def test_the_tensors_are_valid_on_a_busy_side_stream(open_engine, name):
+    reference = build(name, size=edges(48, 80))
     processor, side = Processor(reference, open_engine("cuda:0")), torch.cuda.Stream()
-    processor(MADE)
+    processor(MADE[::-1])  # other values, as the next call may get the same memory
     with torch.cuda.stream(side):
         torch.cuda._sleep(200_000_000)
         got = {name: tensor.clone() for name, tensor in processor(MADE).items()}

@@ -76,6 +76,7 @@ def test_images_that_are_opened_loaded_or_arrays(engine):
     array = np.array(large)
     others = [large, opened(MADE[7]), array, torch.from_numpy(array).permute(2, 0, 1)]
     expected = reference([Image.open(io.BytesIO(MADE[4])), *others], return_tensors="pt")
+    others[-1] = others[-1].to(engine.device)
     assert_same_inputs(processor([lazy, *others]), expected, engine.device)
     assert processor.report() == {"images": 1, "on_host": 0, "reasons": {}}
     assert lazy.tobytes() == Image.open(io.BytesIO(MADE[4])).tobytes()
@@ -142,6 +143,23 @@ def test_a_whole_processor(engine):
     assert processor.decode([3, 4]) == "what is"
 
 
+def test_a_device_only_says_where_the_tensors_go(engine):
+    """The real processor would compute on it. On `meta` that leaves no values."""
+    for make in (clip, unread):
+        (reference := make()).device = "meta"
+        got = Processor(reference, engine)(MADE[:2])
+        assert_same_inputs(got, expected_of(make(), MADE[:2]), engine.device)
+    inputs, _ = Processor(clip(), engine, device="meta").batch(MADE[:1])
+    assert inputs["pixel_values"].is_meta
+    more = {"text": "<image>", "return_tensors": "pt"}
+    whole, expected = Processor(llava(), engine), llava()(opened(MADE[0]), **more)
+    whole.image_processor.device, nested = "meta", {"device": "meta"}
+    assert_same_inputs(whole(MADE[0], **more), expected, engine.device)
+    assert whole(MADE[0], images_kwargs=nested, **more)["input_ids"].is_meta
+    assert whole.report()["on_host"] == 0
+    assert whole.image_processor.device == nested["device"] == "meta"
+
+
 def test_a_chat_template(engine, tmp_path):
     (path := tmp_path / "a.jpg").write_bytes(MADE[1])
     url = "data:image/png;base64," + base64.b64encode(MADE[7]).decode()
@@ -181,6 +199,7 @@ def test_attributes_are_the_real_ones(open_engine, tmp_path):
 
 def test_it_pickles_and_copies(open_engine, monkeypatch):
     monkeypatch.setenv("WARMPIX_DEVICE", "cpu")
+    monkeypatch.setattr("warmpix.torch.default_engines.current_device", lambda: "cuda:99")
     processor = Processor(unread(), open_engine("cpu"), dtype="float16", do_normalize=False)
     expected = processor(MADE[:2])
     pickled = pickle.loads(pickle.dumps(processor))

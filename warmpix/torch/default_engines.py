@@ -40,7 +40,8 @@ def _open(device: str | None, scratch: int, **cache: Any) -> tuple[Engine, bool]
 
 
 def engine_for_processor() -> Engine:
-    return _open(current_device(), _PROCESSOR_SCRATCH, cache_size=_PROCESSOR_CACHE)[0]
+    device = current_device() if EngineSettings.load().device == "auto" else None
+    return _open(device, _PROCESSOR_SCRATCH, cache_size=_PROCESSOR_CACHE)[0]
 
 
 class SharedEngine:

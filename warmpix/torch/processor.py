@@ -28,7 +28,15 @@ from warmpix.torch.containers import replaced
 from warmpix.torch.default_engines import engine_for_processor
 from warmpix.torch.high_byte import HighByteWarner
 from warmpix.torch.outputs import SideStreams
-from warmpix.torch.processor_inputs import Opener, are_files, has_keys, listed
+from warmpix.torch.processor_inputs import (
+    Opener,
+    are_files,
+    has_keys,
+    listed,
+    taken_device,
+    with_host_tensors,
+    without_device,
+)
 from warmpix.torch.processor_reading import Reading
 from warmpix.torch.recording import Counts, Recorder
 from warmpix.torch.replay import Replay
@@ -100,6 +108,7 @@ class _Runner:
     def reading(self, arguments: dict[str, Any], checks: bool = True) -> Reading:
         """Reads the processor, unless it had these settings before. Raises if it cannot be."""
         arguments = {name: value for name, value in arguments.items() if name not in _OPTIONS}
+        taken_device(arguments)
         if arguments.get("return_tensors") == "pt":
             del arguments["return_tensors"]
         settings = settings_of(self.processor, arguments)
@@ -109,7 +118,7 @@ class _Runner:
             if isinstance(found := self._readings.get(settings), str):
                 raise InvalidArgumentError(found)
             try:
-                found = found or Reading(self.processor, arguments, self.dtype)
+                found = found or Reading(without_device(self.processor), arguments, self.dtype)
                 if checks:
                     with _unrecorded():
                         found.check(self.engine)
@@ -139,7 +148,7 @@ class _Runner:
             return self.processor.apply_chat_template(*args, **text_only)
         if keywords.pop("on_error", "raise") != "raise":
             raise InvalidArgumentError("to skip bad sources, use `batch`, which tells which")
-        device = keywords.pop("device", None)
+        device = taken_device(keywords)
         own = _parameters_of(getattr(type(self.processor), "preprocess", None))  # such as `boxes`
         options = _taken(keywords, _OPENERS_OPTIONS if self.is_whole else _OPTIONS - {*own})
         first = "conversation" if is_chat else "images"
@@ -153,7 +162,7 @@ class _Runner:
         needs_engine = options.keys() - _OPENERS_OPTIONS or has_keys(keywords.get(first))
         is_quick = not is_loaders or (needs_engine and not is_elsewhere)
         if is_quick and (inputs := self._quickly(args, keywords, options)) is not None:
-            return inputs if device is None else inputs.to(device)
+            return _moved(inputs, device)
         if "out" in keywords or "stream" in keywords:  # which the real one would pass over
             raise InvalidArgumentError("a Processor's call takes no out, and no stream")
         if unknown := sorted(options.keys() - _OPENERS_OPTIONS):
@@ -163,9 +172,7 @@ class _Runner:
         make = functools.partial(self._make, name, first, args, keywords, options)
         if is_loaders:  # which makes the tensors, ahead of its program
             return make()
-        inputs = self._recorded(make)
-        target = self.engine.device if device is None else device
-        return replaced(inputs, torch.Tensor, lambda tensor: tensor.to(target))
+        return _moved(self._recorded(make), self.engine.device if device is None else device)
 
     def _named(self, name: str, first: str, args: Any, keywords: Any) -> tuple[Any, Any]:
         """Gives the arguments up to the images by their names."""
@@ -195,12 +202,13 @@ class _Runner:
         """Runs the processor's own code."""
         own = self.processor.image_processor if self.is_whole else self.processor
         converts = keywords.get("do_convert_rgb", getattr(own, "do_convert_rgb", None))
-        opener, keywords = Opener(not converts, self.is_whole, **options), dict(keywords)
+        opener = Opener(not converts, self.is_whole, **options)
+        args, keywords = with_host_tensors(args), with_host_tensors(keywords)
         if keywords.get(first) is not None:
             opened = opener.images if first == "images" else opener.messages
             keywords[first] = opened(keywords[first])
             args = (keywords.pop(first), *args) if args else args
-        inputs = getattr(self.processor, name)(*args, **keywords)
+        inputs = getattr(without_device(self.processor), name)(*args, **keywords)
         if self.dtype is not None and isinstance(inputs, MutableMapping):
             dtype = getattr(torch, Transform(dtype=self.dtype).dtype)
             for key, value in list(inputs.items()):
@@ -221,6 +229,12 @@ class _Runner:
             return recording.batch
         replay = Replay(recording, self._side)
         return replay.finish(self.engine.run(replay.task())).batch(recorder)
+
+
+def _moved(inputs: Any, device: Any) -> Any:
+    if device is None:
+        return inputs
+    return replaced(inputs, torch.Tensor, lambda tensor: tensor.to(device))
 
 
 def _cast(dtype: Any, is_pixels: bool, tensor: Any) -> Any:
@@ -325,7 +339,8 @@ class Processor:
         Raises if the processor is not read into a Transform."""
         runner, keywords = self._runner, self._runner.arguments | keywords
         options = _taken(keywords, _OPTIONS) | {"on_error": on_error}
-        return runner.batch(runner.reading(keywords), images, options)
+        inputs, batch = runner.batch(runner.reading(keywords), images, options)
+        return _moved(inputs, keywords.get("device")), batch
 
     def report(self) -> dict[str, Any]:
         """Counts the files of this process's calls, and says why some were decoded on the host."""

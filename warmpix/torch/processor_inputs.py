@@ -1,10 +1,13 @@
-"""Turns the files among a processor's inputs into PIL images, which are lazy while recording."""
+"""Readies a processor's inputs: all are on the host, and files become PIL images, which are lazy
+while recording."""
 
+import copy
 import io
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from warmpix.errors import (
@@ -18,7 +21,9 @@ from warmpix.errors import (
 )
 from warmpix.sources.keys import Key, Options
 from warmpix.sources.kinds import as_list, plain, unreadable
+from warmpix.torch.containers import replaced
 
+_NESTED_KEYWORDS = ("processor_kwargs", "images_kwargs", "common_kwargs")
 _IN_MESSAGES = ("image", "url", "path", "base64")
 AS_OPENED: Any = object()  # a `background` that leaves transparent pixels to the processor
 
@@ -49,6 +54,37 @@ def are_files(images: Any) -> bool:
 
 def has_keys(images: Any) -> bool:
     return any(isinstance(one, Key) for one in (images if isinstance(images, list) else [images]))
+
+
+def taken_device(keywords: dict[str, Any]) -> Any:
+    """Takes `device` out of a call's keywords, and out of copies of those nested in them."""
+    device = keywords.pop("device", None)
+    for name in filter(keywords.get, _NESTED_KEYWORDS):
+        keywords[name] = dict(keywords[name])
+        device = taken_device(keywords[name]) or device
+    return device
+
+
+def without_device(processor: Any) -> Any:
+    """Gives the processor, or if it is set to work on a device, a copy that is not."""
+    own = getattr(processor, "image_processor", processor)
+    if getattr(own, "device", None) is None:
+        return processor
+    other = copy.copy(processor)
+    if own is processor:
+        other.device = None
+    else:
+        other.image_processor = without_device(own)
+    return other
+
+
+def with_host_tensors(inputs: Any) -> Any:
+    """Copies tensors from a GPU, whose arithmetic the processor would use on them."""
+
+    def on_host(one: Any) -> Any:
+        return one if getattr(one, "is_cpu", True) else one.cpu()
+
+    return replaced(inputs, (torch.Tensor, Image.Image), on_host)  # an image need not be searched
 
 
 def _error_for(error: Exception, data: bytes) -> SourceError:
