@@ -178,6 +178,18 @@ def test_a_chat_template(engine, tmp_path):
     assert processor.apply_chat_template(given) == reference.apply_chat_template(given)
 
 
+def test_a_calls_nested_keywords_join_those_for_every_call(open_engine):
+    defaults, image = {"do_normalize": False, "do_rescale": False}, opened(MADE[0])
+    processor = Processor(llava(), open_engine("cpu"), **defaults)
+    more = {"padding": "max_length", "max_length": 20, "return_tensors": "pt"}
+    expected = llava()(image, "<image>", do_normalize=False, **more)
+    own = more | {"images_kwargs": {"do_rescale": True}}
+    assert_same_inputs(processor(image, "<image>", **own), expected, "cpu")
+    chat = [{"role": "user", "content": [{"type": "image", "image": image}]}]
+    got = processor.apply_chat_template(chat, tokenize=True, return_dict=True, processor_kwargs=own)
+    assert_same_inputs(got, expected, "cpu")
+
+
 def test_as_a_part_of_a_whole_processor(engine):
     reference, whole = llava(), llava()
     whole.image_processor = Processor(whole.image_processor, engine)
@@ -208,6 +220,7 @@ def test_it_pickles_and_copies(open_engine, monkeypatch):
         assert_same_inputs(other(MADE[:2]), expected, "cpu")
         other.do_resize = False
         assert processor.do_resize
+    assert_same_inputs(pickle.loads(pickle.dumps(processor.preprocess))(MADE[:2]), expected, "cpu")
 
 
 def test_threads_share_it(engine):

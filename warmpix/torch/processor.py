@@ -34,6 +34,7 @@ from warmpix.torch.processor_inputs import (
     has_keys,
     listed,
     taken_device,
+    with_defaults,
     with_host_tensors,
     without_device,
 )
@@ -141,8 +142,8 @@ class _Runner:
         with self._lock:
             self.counts += counts
 
-    def call(self, name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        keywords, is_chat = self.arguments | keywords, name == "apply_chat_template"
+    def call(self, name: str, /, *args: Any, **keywords: Any) -> Any:
+        keywords, is_chat = with_defaults(keywords, self.arguments), name == "apply_chat_template"
         if is_chat and not keywords.get("tokenize"):
             text_only = {key: keywords[key] for key in keywords.keys() - _OPENERS_OPTIONS}
             return self.processor.apply_chat_template(*args, **text_only)
@@ -297,7 +298,8 @@ class Processor:
         found = getattr(self._runner.processor, name)
         if name not in _TAKING_IMAGES:
             return found
-        return functools.wraps(found)(lambda *args, **more: self._runner.call(name, args, more))
+        method = functools.partial(self._runner.call, name)  # which pickles, as a bound one does
+        return functools.update_wrapper(method, found, ("__name__", "__doc__"), ())
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._runner.processor, name, value)
@@ -321,7 +323,7 @@ class Processor:
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         """Takes the real call's arguments, and options of `Engine.batch`, such as `exif`."""
-        return self._runner.call("__call__", args, keywords)
+        return self._runner.call("__call__", *args, **keywords)
 
     @property
     def engine(self) -> Any:

@@ -23,7 +23,7 @@ from warmpix.sources.keys import Key, Options
 from warmpix.sources.kinds import as_list, plain, unreadable
 from warmpix.torch.containers import replaced
 
-_NESTED_KEYWORDS = ("processor_kwargs", "images_kwargs", "common_kwargs")
+_NESTED_KEYWORDS = ("processor_kwargs", "images_kwargs", "text_kwargs", "common_kwargs")
 _IN_MESSAGES = ("image", "url", "path", "base64")
 AS_OPENED: Any = object()  # a `background` that leaves transparent pixels to the processor
 
@@ -54,6 +54,16 @@ def are_files(images: Any) -> bool:
 
 def has_keys(images: Any) -> bool:
     return any(isinstance(one, Key) for one in (images if isinstance(images, list) else [images]))
+
+
+def with_defaults(keywords: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Adds the defaults that a call does not give itself, at any depth. Beside those, transformers
+    5.17 would drop a chat's `processor_kwargs`, so they are unpacked."""
+    keywords = dict(keywords)
+    if defaults:
+        keywords = (keywords.pop("processor_kwargs", None) or {}) | keywords
+    nested = {name for kind in _NESTED_KEYWORDS for name in keywords.get(kind) or ()}
+    return {name: value for name, value in defaults.items() if name not in nested} | keywords
 
 
 def taken_device(keywords: dict[str, Any]) -> Any:
