@@ -203,7 +203,7 @@ def test_every_library_that_is_imported_is_declared():
     statement = r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?: as \w+)?$)"
     imported = {a or b for a, b in re.findall(statement, source, re.MULTILINE)}
     libraries = {packages.get(name, name) for name in imported - sys.stdlib_module_names}
-    assert libraries - declared == {"warmpix"}
+    assert libraries - declared == {"warmpix", "sglang"}  # which loads our plug-in
 
 
 def test_kuberay_starts_no_second_cluster_to_upgrade():

@@ -5,13 +5,14 @@ python -m tests.support.random_augment COUNT   runs them under the sanitizers' b
 
 import random
 import sys
+from typing import get_args
 
 import warmpix
 from tests.support.emulated import EmulatedDevice
 from tests.support.images import picture, save
 from tests.support.masks import image_in
 from warmpix.core.images import MODES
-from warmpix.ops.op import ARITHMETICS
+from warmpix.ops.resize.spec import Arithmetic
 
 
 def _amount(rng, usual):
@@ -54,7 +55,7 @@ def _step(rng, depth):
             "fill": fill,
         },
         {"step": "resize", "size": sides(40), "filters": ["nearest", "bicubic"], "scale": (0.1, 1)},
-        {"step": "resize", "size": sides(40), "arithmetic": rng.choice(ARITHMETICS)},
+        {"step": "resize", "size": sides(40), "arithmetic": rng.choice(get_args(Arithmetic))},
         {"step": "rotate", "amount": _amount(rng, 400), "expand": rng.random() < 0.5, **warp},
         {"step": rng.choice(["shear_x", "shift_x", "shift_y"]), "amount": _amount(rng, 3), **warp},
         {
