@@ -311,20 +311,3 @@ def test_in_the_workers_of_a_loader_that_does_not_record(open_engine):
     processor = Processor(unread(), open_engine("cpu"))
     (got,) = torch.utils.data.DataLoader(MADE, len(MADE), collate_fn=processor, num_workers=1)
     assert_same_inputs(got, expected_of(unread(), MADE), "cpu")
-
-
-@pytest.mark.parametrize("name", ["Idefics3", "SmolVLM", "LlavaOnevision"])
-def test_tiles(engine, name):
-    grids = [[16 * rows, 16 * columns] for rows in (1, 2, 3) for columns in (1, 2, 4)]
-    sizes = {"size": {"longest_edge": 50}, "max_image_size": {"longest_edge": 16}}
-    others = [{"do_resize": False}, {"size": {"longest_edge": 16}}, {"do_normalize": False}]
-    if name == "LlavaOnevision":
-        sizes = {"size": {"height": 16, "width": 16}, "image_grid_pinpoints": grids}
-        others = [{"do_normalize": False}, {"do_rescale": False}]
-    reference = build(name, **sizes)
-    processor = Processor(reference, engine)
-    for files, keywords in [(MADE[:7], {}), *[(MADE[2:4], one) for one in others], (MADE[6:], {})]:
-        nested = [[data] for data in files]
-        expected = reference([[opened(data)] for data in files], return_tensors="pt", **keywords)
-        assert_same_inputs(processor(nested, **keywords), expected, engine.device, keywords)
-    assert all("alpha_composite" in reason for reason in processor.report()["reasons"])

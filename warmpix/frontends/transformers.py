@@ -15,6 +15,7 @@ import numpy as np
 from warmpix.core.checks import check_per_channel, filter_name
 from warmpix.device.base import Ints
 from warmpix.frontends.reading import Unsupported, naming
+from warmpix.frontends.tiling import Idefics3Tiling, OnevisionTiling, Tiling
 from warmpix.frontends.torchvision import arithmetic_on_tensors, default_dtype
 from warmpix.frontends.transform import Transform
 from warmpix.ops.convert import rounded
@@ -28,6 +29,7 @@ Extras: TypeAlias = Callable[[Batch, Transform, Send], dict[str, Any]]
 Box: TypeAlias = tuple[int, int, int, int]
 
 _CONVNEXT_SQUASHES_FROM = 384
+_IDEFICS3_LONGEST = 4096  # beyond which it works a size out twice
 # Settings that do not change what is made of a PIL image, unless a model's function reads them.
 _WITHOUT_EFFECT = {
     *("do_resize", "size", "default_to_square", "crop_pct", "min_pixels", "max_pixels"),
@@ -48,6 +50,10 @@ class _Attributes:
     def __getattr__(self, name: str) -> Any:
         self._read.add(name)
         return self._arguments.get(name, getattr(self._processor, name, None))
+
+    @property
+    def kind(self) -> type:
+        return type(self._processor)
 
     @property
     def wants_a_list(self) -> bool:
@@ -253,6 +259,31 @@ def _dinov3(given: _Attributes) -> Fields:
     return values | {"resize": given.pair("size"), "make": _ResizingValues, "moments": moments}
 
 
+def _tiled(given: _Attributes, tiling: Tiling) -> Fields:
+    if not given.do_pad or given.backend == "pil" or default_dtype() != "float32":
+        raise Unsupported("its tiles are not padded, not float32, or made by the PIL backend")
+    return {"resize": (tiling.side, tiling.side), "tiling": tiling}
+
+
+def _idefics3(given: _Attributes) -> Fields:
+    side = given.sides("max_image_size", "longest_edge")["longest_edge"]
+    longest = given.sides("size", "longest_edge")["longest_edge"] if given.do_resize else None
+    if longest is not None and not 0 < longest <= _IDEFICS3_LONGEST:
+        raise Unsupported(f"its longest_edge is not from 1 to {_IDEFICS3_LONGEST}")
+    flags = bool(given.do_image_splitting), bool(given.return_row_col_info)
+    return _tiled(given, Idefics3Tiling(side, longest, *flags, given.kind)) | {"dtype": "float32"}
+
+
+def _onevision(given: _Attributes) -> Fields:
+    (side, width), canvases = given.pair("size"), np.array(given.image_grid_pinpoints, object)
+    if side != width or side < 1 or given.do_center_crop or given.crop_size:
+        raise Unsupported("its tiles are not square, or it has a crop")
+    are_pairs = type(given.image_grid_pinpoints) is list and canvases.shape[1:] == (2,)
+    if not (are_pairs and all(type(n) is int and n > 0 == n % side for n in canvases.flat)):
+        raise Unsupported("its image_grid_pinpoints are not a list of whole tiles' sizes")
+    return _tiled(given, OnevisionTiling(side, tuple(map(tuple, canvases))))
+
+
 class _Family(NamedTuple):
     """Besides a Transform's fields, `fields` may give its class as `make`, and those of Read."""
 
@@ -262,12 +293,14 @@ class _Family(NamedTuple):
 
 class Read(NamedTuple):
     """crops_of: gives an image's boxes, each of which has a row after the whole image's.
-    moments: the mean and the deviation by which the Transform's result is yet to be normalised."""
+    moments: the mean and the deviation by which the Transform's result is yet to be normalised.
+    tiling: cuts the images up. The Transform then makes one tile of a whole image."""
 
     transform: Transform
     extras: Extras
     crops_of: Callable[[int, int], list[Box]] | None
     moments: tuple[Any, Any] | None
+    tiling: Tiling | None
 
 
 _MODELS = {
@@ -277,9 +310,12 @@ _MODELS = {
     "DPT": _Family(_dpt),
     "Gemma3": _Family(_gemma3, _gemma3_extras),
     "GotOcr2": _Family(_internvl, lambda batch, spec, send: {"num_patches": send(batch.counts)}),
+    "Idefics3": _Family(_idefics3),
+    "LlavaOnevision": _Family(_onevision),
     "Qwen2VL": _Family(_qwen, _qwen_extras),
     "Sam": _Family(_sam, _sam_extras),
     "Siglip2": _Family(_siglip2, _siglip2_extras),
+    "SmolVLM": _Family(_idefics3),
 }
 
 
@@ -334,6 +370,22 @@ def _model_of(processor: Any) -> _Family:
     raise Unsupported("it has steps of its own, for which there is no Transform")
 
 
+def _on_tensors(filter: str) -> Fields:
+    """Says how the torchvision backend resizes. It takes bicubic if torchvision has no Lanczos."""
+    try:
+        return {"filter": filter, "arithmetic": arithmetic_on_tensors(filter, in_v2=True)}
+    except Unsupported:
+        if filter != "lanczos":
+            raise
+    return _on_tensors("bicubic")
+
+
+def tiling_of(processor: Any, settings: Mapping[str, Any]) -> Tiling:
+    """Reads only the tiling of a processor that has one. Raises Unsupported."""
+    tiling: Tiling = _model_of(processor).fields(_Attributes(processor, settings))["tiling"]
+    return tiling
+
+
 def read_processor(processor: Any, arguments: Mapping[str, Any]) -> Read:
     """Reads a processor into a Transform. `arguments` are keywords of its call."""
     with naming(type(processor).__name__):
@@ -341,9 +393,9 @@ def read_processor(processor: Any, arguments: Mapping[str, Any]) -> Read:
         filter = filter_name("bilinear" if given.resample is None else given.resample, "pillow")
         fields: Fields = {"filter": filter, "layout": "NCHW"} | _values(given) | model.fields(given)
         make = fields.pop("make", Transform)
-        more = fields.pop("crops_of", None), fields.pop("moments", None)
+        more = [fields.pop(name, None) for name in Read._fields[2:]]
         if given.backend != "pil" and make is Transform and Transform(**fields).resizes:
-            fields["arithmetic"] = arithmetic_on_tensors(filter, in_v2=True)
+            fields |= _on_tensors(filter)
         given.check_all_read()
         return Read(make(**fields), model.extras, *more)
 

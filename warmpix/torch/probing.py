@@ -44,9 +44,10 @@ def _sizes_for(spec: Transform) -> list[tuple[int, int]]:
     ]
 
 
-def images_for(spec: Transform) -> list[Image.Image]:
-    """Makes test images of noise, on which any other rounding shows."""
-    if not (sizes := _sizes_for(spec)):
+def images_for(spec: Transform, is_tiled: bool) -> list[Image.Image]:
+    """Makes test images of noise, on which any other rounding shows. Tiles are costly, so they get
+    only a tall one and a wide one."""
+    if not (sizes := _SIZES[::2] if is_tiled else _sizes_for(spec)):
         raise InvalidArgumentError("the processor's pad_size is less than its resize gives")
     rng = np.random.default_rng(0)
     return [Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in sizes]
@@ -92,7 +93,7 @@ def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None
     for name, value in ours.items():
         pairs = zip(value, theirs[name], strict=True) if type(value) is list else None
         for own, other in pairs or [(value, theirs[name])]:
-            expected, got = own.cpu(), torch.as_tensor(other).cpu()
+            expected, got = torch.as_tensor(own).cpu(), torch.as_tensor(other).cpu()
             forms = [f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (got, expected)]
             if forms[0] != forms[1]:
                 return f"its {name} is {forms[0]}, where {forms[1]} was expected"

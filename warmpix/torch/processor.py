@@ -34,6 +34,7 @@ from warmpix.torch.processor_inputs import (
     has_keys,
     listed,
     taken_device,
+    unnested,
     with_defaults,
     with_host_tensors,
     without_device,
@@ -120,6 +121,8 @@ class _Runner:
                 raise InvalidArgumentError(found)
             try:
                 found = found or Reading(without_device(self.processor), arguments, self.dtype)
+                if found.is_tiled and self.has_client:
+                    raise InvalidArgumentError("the processor's tiles need an Engine, not a Client")
                 if checks:
                     with _unrecorded():
                         found.check(self.engine)
@@ -189,14 +192,16 @@ class _Runner:
         """Runs the call by a Transform, or else returns None."""
         arguments = dict(keywords)
         images = arguments.pop("images", None)
-        is_usual = not (self.is_whole or args or arguments.keys() & _OPTIONS) and are_files(images)
+        files, nested = unnested(images)
+        is_usual = not (self.is_whole or args or arguments.keys() & _OPTIONS) and are_files(files)
         if self.has_client:
-            if not is_usual:
+            if nested or not is_usual:
                 raise InvalidArgumentError("over a Client, a Processor takes a list of files")
             return self.batch(self.reading(arguments), images, options)[0]
         reading = None
         with suppress(InvalidArgumentError):
-            reading = self.reading(arguments) if is_usual else None
+            if is_usual and (found := self.reading(arguments, False)).takes(len(files), nested):
+                reading = found if found.is_checked else self.reading(arguments)
         return reading and self.batch(reading, images, options)[0]
 
     def _make(self, name: str, first: str, args: Any, keywords: Any, options: Any) -> Any:
@@ -341,7 +346,9 @@ class Processor:
         Raises if the processor is not read into a Transform."""
         runner, keywords = self._runner, self._runner.arguments | keywords
         options = _taken(keywords, _OPTIONS) | {"on_error": on_error}
-        inputs, batch = runner.batch(runner.reading(keywords), images, options)
+        if (reading := runner.reading(keywords)).is_tiled:
+            raise InvalidArgumentError("a processor's own tiles have no Batch; call the Processor")
+        inputs, batch = runner.batch(reading, images, options)
         return _moved(inputs, keywords.get("device")), batch
 
     def report(self) -> dict[str, Any]:

@@ -44,16 +44,24 @@ def listed(images: Any) -> Any:
     return images if len(members := as_list(images)) == 1 and members[0] is images else members
 
 
-def are_files(images: Any) -> bool:
+def are_files(members: list[Any]) -> bool:
     """Tells whether an engine can take these as they are."""
-    members = images if isinstance(images, list) else [images]
     return {bytes}.issuperset(map(type, members)) or not any(
         isinstance(one, list | tuple) or _is_decoded(one) or _is_url(one) for one in members
     )
 
 
+def unnested(images: Any) -> tuple[list[Any], list[int] | None]:
+    """Joins a list of lists, and gives their lengths. Anything else has none."""
+    if not isinstance(images, list):
+        return [images], None
+    if not all(isinstance(some, list | tuple) for some in images):
+        return images, None
+    return [one for some in images for one in some], list(map(len, images))
+
+
 def has_keys(images: Any) -> bool:
-    return any(isinstance(one, Key) for one in (images if isinstance(images, list) else [images]))
+    return any(isinstance(one, Key) for one in unnested(images)[0])
 
 
 def with_defaults(keywords: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

@@ -9,13 +9,21 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from warmpix.api.tensors import Batch
 from warmpix.device.base import View
+from warmpix.engine.tiles import TileTask
 from warmpix.errors import InvalidArgumentError, NotCachedError
 from warmpix.frontends.transform import Transform
 from warmpix.frontends.transformers import read_processor
+from warmpix.sources.keys import Options
 from warmpix.sources.kinds import as_list
 from warmpix.torch import probing
+from warmpix.torch.processor_inputs import unnested
+
+
+def _engines_options(options: dict[str, Any]) -> Options:
+    if options.keys() & {"boxes", "flips"}:
+        raise InvalidArgumentError("a processor's own tiles go with neither boxes nor flips")
+    return Options(**options)
 
 
 class Reading:
@@ -26,6 +34,7 @@ class Reading:
         self._dtype = Transform(dtype=dtype or read.transform.dtype).dtype
         if self._dtype == "uint8" != read.transform.dtype:
             raise InvalidArgumentError("the processor gives floats, so dtype cannot be uint8")
+        self._casts_to = None if dtype is None else getattr(torch, self._dtype)
         self.transform = read.transform
         if type(read.transform) is Transform:
             self.transform = dataclasses.replace(read.transform, dtype=self._dtype)
@@ -37,22 +46,38 @@ class Reading:
     def has_crops(self) -> bool:
         return self._read.crops_of is not None
 
+    @property
+    def is_checked(self) -> bool:
+        return self._options is not None
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether it runs as a task, which only an Engine can."""
+        return self._read.tiling is not None
+
+    def takes(self, count: int, nested: list[int] | None) -> bool:
+        """Tells whether it can run so many files, in a flat list or in lists of these lengths."""
+        if (tiling := self._read.tiling) is None:
+            return not nested
+        return bool(count and tiling.lengths(nested, count))
+
     def check(self, engine: Any) -> None:
         """Compares with the real processor on test images, once, and raises on a difference.
         Finds the options with which the engine reads images as that does."""
-        if self._options is not None:
+        if self.is_checked:
             return
         processor, spec = self._processor, self._read.transform
         reference = functools.partial(processor, **{"return_tensors": "pt"} | self._arguments)
-        images, options = probing.images_for(spec), {}
+        images, options = probing.images_for(spec, self.is_tiled), {}
         try:
             if self._arguments.get("do_convert_rgb", processor.do_convert_rgb):
                 images.append(probing.with_alpha(images[0]))
                 options["background"] = probing.background_of(reference, images[0].size)
-            expected = reference(images)
+            expected = reference(self._as_samples(images))
         except (ValueError, RuntimeError) as error:
             raise self._refusal(f"it raises {error!r:.200}") from None
-        ours, batch = self._run(engine, list(map(probing.encoded, images)), spec, options)
+        files = self._as_samples(list(map(probing.encoded, images)))
+        ours, batch = self._run(engine, files, spec, options)
         for result in batch.results:
             engine.remove(result.key)
         if found := probing.difference(ours, expected) or probing.difference_at_cap(
@@ -61,27 +86,35 @@ class Reading:
             raise self._refusal(found)
         self._options = options
 
+    def _as_samples(self, images: list[Any]) -> list[Any]:
+        """Gives each image a sample of its own, so that the padding of tiles shows."""
+        return [[one] for one in images] if self.is_tiled else images
+
     def _refusal(self, difference: str) -> InvalidArgumentError:
         return InvalidArgumentError(
             f"cannot reproduce {type(self._processor).__name__} as it is installed: "
             f"on test images, {difference}"
         )
 
-    def run(self, engine: Any, sources: Any, options: dict[str, Any]) -> tuple[Any, Batch]:
+    def run(self, engine: Any, sources: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+        """Gives the inputs, and the engine's Batch or Tiled."""
         assert self._options is not None
         inputs, batch = self._run(engine, sources, self.transform, self._options | options)
-        if self.transform.dtype != self._dtype:
-            inputs["pixel_values"] = inputs["pixel_values"].to(getattr(torch, self._dtype))
+        if self._casts_to:
+            for name, value in list(inputs.items()):
+                if isinstance(value, torch.Tensor) and value.is_floating_point():
+                    inputs[name] = value.to(self._casts_to)
         return inputs, batch
 
-    def _run(self, engine: Any, sources: Any, spec: Transform, options: Any) -> tuple[Any, Batch]:
+    def _run(self, engine: Any, sources: Any, spec: Transform, options: Any) -> tuple[Any, Any]:
         from transformers import BatchFeature
 
         made, device = [], torch.device(engine.device)
+        make = torch.zeros if self.is_tiled else torch.empty  # what pads a sample is not written
 
         def allocate(shape: tuple[int, ...]) -> View:
             """Allocates by torch, which keeps freed memory of any size for the next batch."""
-            made.append(torch.empty(shape, dtype=getattr(torch, spec.dtype), device=device))
+            made.append(make(shape, dtype=getattr(torch, spec.dtype), device=device))
             return View(made[-1].data_ptr(), shape, spec.values.dtype, made[-1])  # DLPack is slower
 
         def send(array: Any) -> Any:
@@ -91,6 +124,13 @@ class Reading:
 
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         run = functools.partial(engine.batch, transform=spec, out=allocate, stream=stream)
+        if tiling := self._read.tiling:
+            files, nested = unnested(sources)
+            lengths = cast(list[int], tiling.lengths(nested, len(files)))
+            own = files, _engines_options(options), tiling, lengths, spec, allocate, stream
+            batch = engine.run(TileTask(*own))
+            extras = tiling.extras(batch.layout, send, torch.Tensor.repeat)
+            return BatchFeature({"pixel_values": made[-1], **extras}), batch
         if self.has_crops:
             batch, counts = self._with_crops(engine, run, as_list(sources), options)
             extras = {"num_crops": send(np.array(counts, np.int64))}

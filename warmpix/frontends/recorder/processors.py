@@ -4,12 +4,18 @@ The host replays those by the processors' own methods, so the first batch's chec
 """
 
 import functools
+import itertools
+import operator
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from warmpix.frontends.reading import Unsupported
 from warmpix.frontends.recorder import pictures, stacks, tensors
 from warmpix.frontends.recorder.arrays import LazyArray
 from warmpix.frontends.recorder.escapes import stays_within
@@ -17,6 +23,8 @@ from warmpix.frontends.recorder.pictures import Picture
 from warmpix.frontends.recorder.scope import caller, on_host, replace, replaces, thread
 from warmpix.frontends.recorder.stacks import COLUMN, ROW, Made, Stack, Table
 from warmpix.frontends.recorder.tensors import LazyTensor
+from warmpix.frontends.tiling import TileLayout, Tiling
+from warmpix.frontends.transformers import tiling_of
 
 _BACKENDS = "transformers.image_processing_backends"
 _IDEFICS3, _SMOLVLM, _ONEVISION = (
@@ -109,18 +117,25 @@ def _is_rgb(seen: Any) -> bool:
     return is_planes and seen.stack.pictures[0].channels == 3
 
 
-# Tiles. A processor's own methods resize an image. What it then does to each tile is skipped.
-
-
-class _NotTiles(Exception):
-    """The processor's own code must go on from its images."""
+# Tiles. The processor resizes images to its Tiling's sizes. What it does to each tile is skipped.
 
 
 def _picture_of(image: Any) -> Picture:
     seen = image.seen() if type(image) is LazyTensor else None
     if not (seen and _is_rgb(seen) and list(seen.stack.tables) == [stacks.plain_table(3)]):
-        raise _NotTiles
+        raise Unsupported("it is no picture of RGB bytes")
     return seen.stack.pictures[0]
+
+
+@functools.cache
+def _zeros() -> Table:
+    return Table(torch.zeros(3, 256, dtype=torch.float32, device="cpu"))
+
+
+def _repeated(tensor: Any, repeats: list[int]) -> Any:
+    shape = list(map(operator.mul, tensor.shape, repeats))
+    like = torch.empty(shape, dtype=tensor.dtype, device="meta")
+    return tensors.record(torch.ops.aten.repeat.default, (tensor, repeats), {}, like)
 
 
 class _PixelValues(NamedTuple):
@@ -133,116 +148,57 @@ class _PixelValues(NamedTuple):
     def __call__(self, images: Any) -> Any:
         return self.processor._preprocess(images, *self.args, **self.settings)["pixel_values"]
 
-    def recorded(self, images: Any, first: Any, tiles: list[list[Picture]]) -> Any:
-        """Normalises each sample's tiles as it does `first`, and pads their number with zeros."""
-        _picture_of(first)
-        done = self.processor.rescale_and_normalize(first, *map(self.settings.get, _NORMALISING))
+    def features(self, images: list[Any]) -> Any:
+        """Records the call. LLaVA's has its samples' lengths as an argument, and a flat list."""
+        tiling = tiling_of(self.processor, self.settings)
+        flat = images if self.args else [image for some in images for image in some]
+        lengths = tiling.lengths(self.args[0] if self.args else list(map(len, images)), len(flat))
+        if not (flat and lengths):
+            raise Unsupported("it does not tile these samples")
+        layout = TileLayout(tiling, np.array([_picture_of(one).size for one in flat]), lengths)
+        done = self.processor.rescale_and_normalize(flat[0], *map(self.settings.get, _NORMALISING))
         if not (type(done) is LazyTensor and (seen := done.seen()) and done.dtype == torch.float32):
-            raise _NotTiles
-        most, size = max(map(len, tiles)), _picture_size(tiles)
-        blank, zeros = pictures.of_colour(size, (0, 0, 0)), _zeros()
-        own, tables = list[Picture](), list[Table]()
-        for some in tiles:
-            own += some + [blank] * (most - len(some))
-            tables += [seen.stack.tables[0]] * len(some) + [zeros] * (most - len(some))
-        shape = len(tiles), most, 3, *size
+            raise Unsupported("it does not normalise by a table, to float32")
+        shape, blank = layout.shape, pictures.of_colour(layout.shape[3:], (0, 0, 0))
+        own, tables = [blank] * shape[0] * shape[1], [_zeros()] * shape[0] * shape[1]
+        for place, tile in self._tiles(tiling, layout, flat):
+            own[place], tables[place] = tile, seen.stack.tables[0]
         made = Made(Stack(own, tables, True), shape, stacks.dense_strides(shape, range(5)))
-        return tensors.record(self, (images,), {}, made)
+        pixels = tensors.record(self, (images,), {}, made)
+        extras = tiling.extras(layout, functools.partial(torch.tensor, device="cpu"), _repeated)
+        return sys.modules[_BACKENDS].BatchFeature({"pixel_values": pixels, **extras})
 
+    def _tiles(
+        self, tiling: Tiling, layout: TileLayout, images: list[Any]
+    ) -> Iterator[tuple[int, Picture]]:
+        """Gives each tile and each overview, with its place."""
+        grids, side = layout.grids, tiling.side
+        steps = zip(*(sizes.tolist() for sizes in grids.sizes[1:]), strict=True)
+        columns = grids.canvases, grids.corners, layout.starts, layout.overviews, grids.has_overview
+        rows = zip(images, steps, *(column.tolist() for column in columns), strict=True)
+        for image, sizes, (height, width), (top, left), start, overview, has_overview in rows:
+            resized = functools.reduce(self._resized, sizes, image)
+            canvas = pictures.cropped(_picture_of(resized), -top, -left, (height, width))
+            corners = itertools.product(range(0, height, side), range(0, width, side))
+            for place, corner in enumerate(corners, start):
+                yield place, pictures.cropped(canvas, *corner, (side, side))
+            if has_overview:
+                whole = image if tiling.leads_with_source else resized
+                yield overview, _picture_of(self._resized(whole, [side, side]))
 
-def _picture_size(tiles: list[list[Picture]]) -> pictures.Size:
-    if len(sizes := {tile.size for some in tiles for tile in some}) != 1:
-        raise _NotTiles
-    return sizes.pop()
-
-
-@functools.cache
-def _zeros() -> Table:
-    return Table(torch.zeros(3, 256, dtype=torch.float32, device="cpu"))
-
-
-def _tiling(make: Any) -> Any:
-    """Makes a replacement of `_preprocess`, for its own class, padded tensors and float32."""
-
-    def preprocess(real: Any, processor: Any, images: Any, *args: Any, **settings: Any) -> Any:
-        is_own = (
-            "_preprocess" in vars(kind := type(processor)) and kind.__module__ == real.__module__
-        )
-        is_own = is_own and not any(map(callable, vars(processor).values()))
-        is_usual = settings.get("do_pad") and settings.get("return_tensors") == "pt"
-        if is_own and is_usual and torch.get_default_dtype() == torch.float32:
-            try:
-                return make(_PixelValues(processor, args, settings), images)
-            except _NotTiles:
-                pass
-        return real(processor, images, *args, **settings)
-
-    return preprocess
-
-
-def _features(data: dict[str, Any]) -> Any:
-    return sys.modules[_BACKENDS].BatchFeature(data, tensor_type="pt")
-
-
-def _idefics3_tiles(processor: Any, settings: Any, image: Any) -> tuple[list[Picture], int, int]:
-    """Gives an image's tiles and then its overview, and the rows and columns of the tiles."""
-    side, filter = settings["max_image_size"]["longest_edge"], settings["resample"]
-    _picture_of(image)
-    if settings["do_resize"]:
-        image = processor.resize(image, settings["size"], resample=filter)
-    whole = _picture_of(image := processor.resize_for_vision_encoder(image, side, resample=filter))
-    if max(whole.size) <= side:
-        return [whole], 0, 0
-    tops, lefts = (range(0, length, side) for length in whole.size)
-    tiles = [pictures.cropped(whole, top, left, (side, side)) for top in tops for left in lefts]
-    square = sys.modules[_BACKENDS].SizeDict(height=side, width=side)
-    overview = _picture_of(processor.resize(image, square, resample=filter))
-    return [*tiles, overview], len(tops), len(lefts)
-
-
-@functools.lru_cache(8)
-def _mask_dtype(kind: type) -> Any:
-    """Finds the type of its mask, which differs between releases."""
-    with on_host():
-        sizes = {"size": {"longest_edge": 8}, "max_image_size": {"longest_edge": 8}, "resample": 2}
-        image = torch.zeros(3, 8, 8, dtype=torch.uint8)
-        return kind(**sizes)(image, return_tensors="pt")["pixel_attention_mask"].dtype
+    def _resized(self, image: Any, size: list[int]) -> Any:
+        exact = sys.modules[_BACKENDS].SizeDict(height=size[0], width=size[1])
+        return self.processor.resize(image, exact, resample=self.settings["resample"])
 
 
 @replaces(_IDEFICS3, "_preprocess")
 @replaces(_SMOLVLM, "_preprocess")
-@_tiling
-def _idefics3(call: _PixelValues, images: list[list[Any]]) -> Any:
-    processor, args, settings = call
-    if args or not (settings["do_image_splitting"] and any(images)):
-        raise _NotTiles
-    split = [[_idefics3_tiles(processor, settings, image) for image in some] for some in images]
-    tiles = [[tile for own, _, _ in some for tile in own] for some in split]
-    pixels = call.recorded(images, next(filter(None, images))[0], tiles)
-    counts = torch.tensor(list(map(len, tiles)), device="cpu")[:, None, None, None]
-    places = torch.arange(pixels.shape[1], device="cpu")[:, None, None]
-    are_tiles = (places < counts).to(_mask_dtype(processor.__class__))
-    repeats = [1, 1, *pixels.shape[3:]]
-    like = torch.empty(pixels.shape[:2] + pixels.shape[3:], dtype=are_tiles.dtype, device="meta")
-    mask = tensors.record(torch.ops.aten.repeat.default, (are_tiles, repeats), {}, like)
-    features = _features({"pixel_values": pixels, "pixel_attention_mask": mask})
-    if settings["return_row_col_info"]:
-        features["rows"] = [[rows for _, rows, _ in some] for some in split]
-        features["cols"] = [[columns for _, _, columns in some] for some in split]
-    return features
-
-
 @replaces(_ONEVISION, "_preprocess")
-@_tiling
-def _onevision(call: _PixelValues, images: list[Any]) -> Any:
-    processor, args, settings = call
-    counts, size = [1] * len(images), settings["size"]
-    if args != (counts,) or settings["do_center_crop"] or settings["crop_size"]:
-        raise _NotTiles
-    if not size.height or size.height != size.width:
-        raise _NotTiles
-    given = settings["image_grid_pinpoints"], (size.height,) * 2, size.height, settings["resample"]
-    tiles = [list(map(_picture_of, processor._get_image_patches(one, *given))) for one in images]
-    sizes = [image.shape[-2:] for image in images]
-    pixels = call.recorded(images, images[0], tiles)
-    return _features({"pixel_values": pixels, "image_sizes": sizes, "batch_num_images": counts})
+def _preprocess(real: Any, processor: Any, images: Any, *args: Any, **settings: Any) -> Any:
+    """Stands for the method of the processor's own class, if it is to give tensors."""
+    is_own = "_preprocess" in vars(kind := type(processor)) and kind.__module__ == real.__module__
+    is_own = is_own and not any(map(callable, vars(processor).values()))
+    if is_own and settings.get("return_tensors") == "pt":
+        with suppress(Unsupported):
+            return _PixelValues(processor, args, settings).features(images)
+    return real(processor, images, *args, **settings)
