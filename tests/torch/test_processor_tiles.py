@@ -16,6 +16,7 @@ pytest.importorskip("torchvision")
 pytest.importorskip("transformers")
 
 from tests.support.processors import assert_same_inputs, build  # noqa: E402
+from warmpix.frontends.recorder.processors import _PixelValues  # noqa: E402
 from warmpix.frontends.transformers import tiling_of  # noqa: E402
 from warmpix.torch import Processor  # noqa: E402
 
@@ -68,13 +69,16 @@ def test_files_are_read(engine, name, monkeypatch):
 
 
 @names
-def test_pil_images_are_recorded(engine, name):
+def test_pil_images_are_recorded(engine, name, monkeypatch):
+    made, tiles = [], _PixelValues._tiles
+    monkeypatch.setattr(_PixelValues, "_tiles", lambda *given: made.append(1) or tiles(*given))
     processor = Processor(reference := small(name), engine)
     for files, keywords in calls_for(name):
         got = processor(each(lambda data: Image.open(io.BytesIO(data)), files), **keywords)
         images = each(lambda data: Image.open(io.BytesIO(data)), files)
         expected = reference(images, return_tensors="pt", **keywords)
         assert_same_inputs(got, expected, engine.device, keywords)
+    assert len(made) >= len(calls_for(name)) - 1  # one call may give bytes
     assert all("alpha_composite" in reason for reason in processor.report()["reasons"])
 
 
