@@ -38,6 +38,20 @@ def test_a_closed_segment_leaves_its_descriptors_next_owner_alone():
     assert second.size == 5
 
 
+def test_a_loan_lasts_until_its_last_descriptor_and_its_last_view_are_gone():
+    segment = Segment.new("lent", 100)
+    assert not segment.is_lent
+    loan = segment.lend()
+    copy = Segment(os.dup(loan.descriptor))
+    loan.close()
+    assert segment.is_lent
+    view = copy.map(read_only=True)[10:20].data
+    copy.close()
+    assert segment.is_lent
+    del view
+    assert not segment.is_lent
+
+
 def test_views_follow_it_as_it_grows():
     segment = Segment.new("growing")
     segment.write([b"ab", b"cd"])

@@ -94,6 +94,22 @@ class Segment:
             self._readable = self.map(read_only=True).data
         return self._readable[start:end]
 
+    def lend(self) -> "Segment":
+        """Gives a read-only descriptor, which counts as a loan until every process has closed and
+        unmapped it. The kernel keeps that count, as a lock on the open file."""
+        loan = Segment(os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY))
+        fcntl.flock(loan.descriptor, fcntl.LOCK_SH)
+        return loan
+
+    @property
+    def is_lent(self) -> bool:
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        return False
+
     def close(self) -> None:
         self.descriptor, self._readable = -1, memoryview(b"")
         finalizers.run_now(self._finalizer)

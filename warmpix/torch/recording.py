@@ -20,6 +20,7 @@ from warmpix.frontends.recorder.lowering import Program, lowered
 from warmpix.frontends.recorder.scope import Counts as Counts
 from warmpix.frontends.recorder.tape import Ref, pending
 from warmpix.frontends.recorder.tensors import LazyTensor
+from warmpix.torch.batch_segment import segment_of
 from warmpix.torch.containers import replaced
 
 UNCHECKED, CHECKED, STOPPED = range(3)
@@ -166,8 +167,7 @@ class Recorder:
         session.counts = Counts()
         if results:
             recording.program, parts = lowered(results)
-            recording.segment = Segment.new("batch")
-            recording.segment.write([*parts, b"\0"])  # an empty one could not be mapped
+            recording.segment = segment_of(parts)
             if self.state != CHECKED:
                 calls = pending(result.writer for result in results)
                 recording.calls = pickle.dumps((calls, results), pickle.HIGHEST_PROTOCOL)
