@@ -115,6 +115,7 @@ def test_copies_have_other_bytes_and_the_same_pixels(corpus, tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_every_row_is_measured(whole_run):
     absent = [f"No module named '{name}'" for name in OPTIONAL if not find_spec(name)]
     found = by_name(whole_run / "speed.json")
@@ -131,6 +132,7 @@ def test_every_row_is_measured(whole_run):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_each_build_runs_its_own_package(whole_run):
     versions = json.loads((whole_run / "speed.json").read_text())["versions"]
     assert versions["warmpix"]["folder"] == str(ROOT / "warmpix")
@@ -208,6 +210,7 @@ def test_the_loop_needs_its_share_the_lead_and_the_pace(ours, dali, pace, outcom
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_tables_replace_what_is_between_their_markers(whole_run, tmp_path):
     results = json.loads((whole_run / "speed.json").read_text())
     first, second, page = tmp_path / "1.json", tmp_path / "2.json", tmp_path / "page.md"

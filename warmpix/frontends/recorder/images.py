@@ -151,9 +151,11 @@ for _verbs in (verbs.MAKING, verbs.WRITING):
             setattr(Core, _name, _method(_name, _verb, _verbs is verbs.WRITING))
 
 
-def _codes(*functions: Any) -> Iterator[CodeType]:
+def _codes(*functions: Any) -> Iterator[tuple[int, CodeType]]:
+    """Lists their code and what is nested in it, by id: code is hashed anew at each look-up."""
     for function in functions:
-        yield (code := getattr(function, "__code__", function))
+        code = getattr(function, "__code__", function)
+        yield id(code), code
         yield from _codes(*[inner for inner in code.co_consts if isinstance(inner, CodeType)])
 
 
@@ -162,8 +164,8 @@ def _methods(names: str) -> list[Any]:
 
 
 # These give one image's C image to another's, so both must be Cores.
-_JOINING = set(_codes(*_methods("paste putalpha _Image__transformer")))
-_KNOWN = _JOINING | set(
+_JOINING = dict(_codes(*_methods("paste putalpha _Image__transformer")))
+_KNOWN = _JOINING | dict(
     _codes(
         *_methods("load copy _copy convert crop resize reduce thumbnail transpose point filter"),
         *_methods("split getchannel getpalette putpalette"),
@@ -176,11 +178,12 @@ _PILLOWS_IM: Any = Image.Image.im
 def _get_im(image: Any) -> Any:
     core = image._im
     if type(core) is Core:
-        if core.node and thread.session and sys._getframe(1).f_code in _KNOWN:
+        if core.node and thread.session and id(sys._getframe(1).f_code) in _KNOWN:
             return core
         realise(image)
     core = _PILLOWS_IM.fget(image)
-    return Core(None, core) if thread.session and sys._getframe(1).f_code in _JOINING else core
+    is_joining = thread.session and id(sys._getframe(1).f_code) in _JOINING
+    return Core(None, core) if is_joining else core
 
 
 def _set_im(image: Any, core: Any) -> None:
