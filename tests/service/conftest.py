@@ -17,8 +17,8 @@ BLOCKED = re.compile("Security Policy|TrustedHTML")
 
 
 @contextmanager
-def serving(app):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+def serving(app, port):
+    with socket.create_server(("127.0.0.1", port)) as listener:
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -33,12 +33,12 @@ def serving(app):
 def serve(open_engine):
     """Starts a service, and returns the URL of its page."""
 
-    def start(prefix="", cache_size="1MiB", **settings):
+    def start(prefix="", cache_size="1MiB", port=0, **settings):
         app = inner = create_app(open_engine("cpu", cache_size), ServiceSettings.load(**settings))
         if prefix:
             app = FastAPI(lifespan=inner.router.lifespan_context)
             app.mount(prefix, inner)
-        return f"{stack.enter_context(serving(app))}{prefix}/"
+        return f"{stack.enter_context(serving(app, port))}{prefix}/"
 
     with ExitStack() as stack:
         start.stop = stack.close

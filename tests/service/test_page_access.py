@@ -28,7 +28,7 @@ def test_it_asks_for_the_key_until_it_is_right(page, expect, serve):
         type_key(page, key)
         expect(note).to_contain_text(said)
     type_key(page, " secret ")
-    expect(page.locator(".badge")).to_have_text(["MISS"])
+    expect(page.locator(".badge")).to_have_text(["MISS", "HIT"])
     expect(page.locator("#bytes")).to_contain_text("1 image")
     expect(page.get_by_role("dialog")).to_be_hidden()
     assert "secret" not in page.url

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import httpx
 import numpy as np
@@ -44,6 +45,7 @@ class Operation:
 def test_binary_answers_are_downloads(page, expect, serve):
     page.goto(serve() + "docs")
     decode = Operation(page, "decode")
+    expect(decode.view.locator("[data-param-name=format]")).to_contain_text("default: npy")
     decode.attach(PHOTO)
     assert "?" not in decode.execute().url
     assert_same(np.load(decode.download("answer.npy")), reference(PHOTO))
@@ -68,9 +70,12 @@ def test_a_form_needs_only_a_photo(page, expect, serve):
             operation.view.locator(".body-param-content-type select").select_option(index=1)
             expect(operation.view.locator("[data-property-name]")).to_have_count(1)
         operation.attach(PHOTO)
+        if name == "batch":  # a place for a second file, which stays empty
+            operation.view.get_by_role("button", name="Add string item").click()
         answer = operation.execute()
         assert answer.status == 200, answer.text()
-        assert "x-ignored-fields" not in answer.headers
+        expect(operation.view.locator(".curl")).to_contain_text("=@a.jpg")
+        expect(operation.view.locator(".curl")).not_to_contain_text(re.compile(r"-F '\w+=[^@']"))
         expect(operation.answer).not_to_contain_text('"error"')
 
     operation.choose("format", "json")  # whose text is too long to show

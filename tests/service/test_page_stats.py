@@ -118,3 +118,13 @@ def test_a_service_that_answers_may_still_be_unhealthy(page, expect, serve):
     page.route("**/v1/stats", lambda route: route.fulfill(json=stats))
     watcher.poll()
     expect(status).to_have_text("Shards that answer: 1 of 2.")
+
+
+def test_only_none_and_all_are_shown_as_0_and_100_percent(page, expect, serve):
+    url = serve()
+    watcher, stats = Watcher(page, url), httpx.get(f"{url}v1/stats", trust_env=False).json()
+    page.route("**/v1/stats", lambda route: route.fulfill(json=stats))
+    for hits, shown in [(99_996, ">99.9%"), (100_000, "100.0%"), (4, "<0.1%"), (0, "0.0%")]:
+        stats.update(hits=hits, misses=100_000 - hits)
+        watcher.poll()
+        expect(page.locator("#hit-rate")).to_have_text(shown)

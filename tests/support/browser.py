@@ -15,6 +15,11 @@ def drop(page, *paths):
         chromium.send("Input.dispatchDragEvent", {"type": step, "x": 300, "y": y, "data": data})
 
 
+def send_once(page):
+    """Has the page leave a miss at that."""
+    page.get_by_label("Send each miss again").uncheck()
+
+
 def type_key(page, key):
     page.get_by_label("API key").fill(key)
     page.keyboard.press("Enter")

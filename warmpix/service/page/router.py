@@ -15,7 +15,7 @@ _MEDIA_TYPES = {
     ".css": "text/css",
     ".svg": "image/svg+xml",
 }
-_POLICY = (  # blob: is for reading a dropped file's size, and data: for Swagger UI's icons
+_POLICY = (  # blob: is for pictures among the answers on /docs, and data: for its icons
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob: data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )

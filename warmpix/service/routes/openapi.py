@@ -73,6 +73,7 @@ def _fields_of(query: type[Parameters]) -> dict[str, Any]:
     """
     fields: dict[str, Any] = query.model_json_schema()["properties"]
     for field in fields.values():
+        field.update(field.pop("anyOf", [{}])[0])  # its type, without null: None means not given
         if (default := field.pop("default", None)) is not None:
             said = f"default: {default if isinstance(default, str) else str(default).lower()}"
             field["description"] = "; ".join(filter(None, (field.get("description"), said)))
@@ -101,7 +102,10 @@ def _selection(model: type, query: type[Parameters], **fields: Any) -> dict[str,
 def _takes(content: dict[str, Any] | None, query: type[Parameters] = Parameters) -> dict[str, Any]:
     fields = _fields_of(query)
     extra: dict[str, Any] = {
-        "parameters": [{"name": name, "in": "query", "schema": s} for name, s in fields.items()]
+        "parameters": [
+            {"name": name, "in": "query", "description": s.pop("description", ""), "schema": s}
+            for name, s in fields.items()
+        ]
     }
     if content:
         extra["requestBody"] = {"required": True, "content": content}

@@ -13,7 +13,7 @@ function prepareForm({ requestBody, parameters }) {
   if (!form) return;
   const fields = form.schema.properties;
   for (const { name } of parameters) delete fields[name]; // the page has a box for it already
-  for (const field of Object.values(fields)) field.example = field.type === "array" ? [""] : "";
+  for (const field of Object.values(fields)) (field.items ?? field).example = "";
   if (fields.files) requestBody.content = { [FORM]: form, ...requestBody.content };
 }
 

@@ -16,32 +16,36 @@ async function entriesOf(folder) {
 }
 
 // Resolves to the number of things that it took or failed on.
-async function walk(entry, results) {
+async function walk(entry, selection) {
   const name = entry.fullPath.slice(1);
   try {
     if (entry.isFile) {
-      results.add(name, await promised(entry.file.bind(entry)));
+      selection.add(name, await promised(entry.file.bind(entry)));
       return 1;
     }
     let taken = 0;
     for (const child of await entriesOf(entry)) {
-      if (child.name.startsWith(".") || (child.isFile && !isImage(child))) results.passOver();
-      else taken += await walk(child, results);
+      if (child.name.startsWith(".") || (child.isFile && !isImage(child))) {
+        selection.passOver(child.fullPath.slice(1));
+      } else {
+        taken += await walk(child, selection);
+      }
     }
     return taken;
   } catch (error) {
-    results.refuse(name, `The browser cannot read this. ${error.message}`);
+    selection.refuse(name, `The browser cannot read this. ${error.message}`);
     return 1;
   }
 }
 
-// Tells `results` of each file. One that was dropped itself is taken whatever its name.
-export async function takeDropped(dataTransfer, results) {
+// Tells `selection` of each file. One that was dropped itself is taken whatever its name.
+export async function takeDropped(dataTransfer, selection) {
   const dropped = [...dataTransfer.items] // they are gone after the first await
     .filter((item) => item.kind === "file")
     .map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
   for (const [entry, file] of dropped) {
-    if (!entry?.isDirectory) results.add(file.name, file);
-    else if (!(await walk(entry, results))) results.refuse(entry.name, "This folder has no images.");
+    if (!entry?.isDirectory) selection.add(file.name, file);
+    else if (!(await walk(entry, selection))) selection.refuse(entry.name, "This folder has no images.");
   }
+  for (const [entry] of dropped) if (entry?.isDirectory) selection.forgetOthersIn(entry.name);
 }

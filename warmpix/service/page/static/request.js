@@ -10,11 +10,11 @@ let asking = null;
 export const currentKey = () => key;
 export const isAskingForKey = () => asking !== null;
 
-// `status` is absent if no answer came.
+// `status` is absent if no answer came. `retryAfter` is in seconds.
 export class RequestError extends Error {
-  constructor(message, status) {
+  constructor(message, status, retryAfter = 0) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, retryAfter });
   }
 }
 
@@ -28,17 +28,19 @@ function replaceKey() {
 }
 
 // One exchange, with its whole body. `milliseconds` is the time until the headers came.
-async function exchange(url, { timeout, ...options }) {
+async function exchange(url, { timeout, signal, ...options }) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   const stop = new AbortController();
   const timer = timeout && setTimeout(() => stop.abort(), timeout);
+  const either = AbortSignal.any([stop.signal, signal].filter(Boolean));
   const start = performance.now();
   try {
-    const response = await fetch(url, { ...options, headers, cache: "no-store", signal: stop.signal });
+    const response = await fetch(url, { ...options, headers, cache: "no-store", signal: either });
     const milliseconds = performance.now() - start;
     const body = await response.arrayBuffer();
     return { status: response.status, headers: response.headers, body, milliseconds };
   } catch {
+    signal?.throwIfAborted();
     const what = stop.signal.aborted ? "does not answer" : "cannot be reached";
     throw new RequestError(`The service ${what}.`);
   } finally {
@@ -66,7 +68,7 @@ export async function request(url, options = {}) {
     if (keysTyped === sentWith) refused = 0;
     if (answer.status < 300) return answer;
     const detail = parsed(answer.body)?.detail ?? `The service answered ${answer.status}.`;
-    throw new RequestError(detail, answer.status);
+    throw new RequestError(detail, answer.status, Number(answer.headers.get("Retry-After")) || 0);
   }
 }
 

@@ -1,8 +1,10 @@
 // Polls the service, and shows its state and statistics.
 
+import { isStuck } from "./activity.js";
 import { addCounters, addOutage } from "./chart.js";
-import { byId } from "./dom.js";
-import { counted, size } from "./format.js";
+import { byId, setText } from "./dom.js";
+import { counted, percent, size } from "./format.js";
+import { expirePresets, loadPresets } from "./options.js";
 import { isAskingForKey, request, requestJson } from "./request.js";
 
 // In milliseconds
@@ -13,15 +15,13 @@ const TIMEOUT = 15000; // the connection may be lost, so it asks again
 let answeredAt = null;
 
 function showStatus(text, isFault) {
-  if (byId("status").textContent !== text) byId("status").textContent = text; // or it is read out again
+  setText("status", text);
   byId("status").className = isFault ? "error" : "";
 }
 
 function showShare(figure, bar, part, whole) {
-  const percent = whole ? (100 * part) / whole : 0;
-  const text = percent > 0 && percent < 0.1 ? "<0.1" : percent.toFixed(1);
-  byId(figure).textContent = whole ? `${text}%` : "–";
-  byId(bar).style.width = `${percent}%`;
+  byId(figure).textContent = whole ? percent(part, whole) : "–";
+  byId(bar).style.width = `${whole ? (100 * part) / whole : 0}%`;
 }
 
 function showStats(stats) {
@@ -45,6 +45,7 @@ function showOutage(reason) {
   showStatus(reason + age, true);
   byId("stats").classList.add("stale");
   addOutage();
+  expirePresets();
 }
 
 // Statistics still come after the GPU has failed, or some shards have.
@@ -55,8 +56,9 @@ async function faultOf({ shards, shards_up: up }) {
   } catch (error) {
     if (!error.status) throw error;
     if (error.status >= 500) return `The service is unhealthy: ${error.message}`;
+    // Otherwise a proxy keeps the probes to itself.
   }
-  return null; // a proxy may keep the probes to itself
+  return isStuck() ? "The service gives its statistics, but no answer for a file." : null;
 }
 
 export async function watch() {
@@ -70,6 +72,7 @@ export async function watch() {
     const stats = await requestJson("v1/stats", { timeout: TIMEOUT });
     const fault = await faultOf(stats);
     showStats(stats);
+    loadPresets();
     const { device, decoder, cache_policy: policy } = stats;
     showStatus(fault ?? `device ${device} · decoder ${decoder} · policy ${policy}`, fault !== null);
   } catch (error) {
