@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -42,6 +43,18 @@ def test_files_are_made_and_replaced_and_fail_alone():
     assert [Path(target).read_text() for target in targets[:4]] == targets[:4]
     Path("usual").touch()
     assert os.stat("new").st_mode == os.stat("usual").st_mode
+
+
+def test_one_writer_never_publishes_what_another_has_half_written():
+    with drafts.Draft("a") as first, drafts.Draft("a") as second:
+        first.file.write(b"first")
+        with suppress(OSError):
+            first.publish()
+        assert not os.path.exists("a") or Path("a").read_bytes() == b"first"
+        first.close()
+        second.file.write(b"second")
+        second.publish()
+    assert (os.listdir(), Path("a").read_bytes()) == (["a"], b"second")
 
 
 def test_a_draft_that_is_not_published_leaves_its_target():

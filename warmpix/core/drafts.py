@@ -2,7 +2,7 @@
 
 A draft has no name while it is written, so even a killed process leaves nothing. Where the file
 system cannot do that, as on NFS, it has a hidden name that follows from its target's, and the next
-draft of that target removes it.
+draft of that target removes it. A Draft that loses its name so is not published.
 """
 
 import errno
@@ -38,7 +38,8 @@ class Draft:
     """A `file` to write, which `publish` puts in the target's place. Closing discards it."""
 
     def __init__(self, target: str, path: str | None = None) -> None:
-        self._target, self._path, self._is_named = target, path or draft_path(target), False
+        self._target, self._path = target, path or draft_path(target)
+        self._named: os.stat_result | None = None  # the file, once it is at `_path`
         _remove(self._path)
         try:
             self.file = open(os.open(os.path.dirname(target) or ".", _UNNAMED, 0o666), "w+b")  # noqa: SIM115
@@ -47,28 +48,35 @@ class Draft:
 
     def _open_named(self) -> None:
         self.file = open(self._path, "x+b")  # noqa: SIM115
-        self._is_named = True
+        self._named = os.lstat(self._path)
+
+    def _has_its_name(self) -> bool:
+        return self._named is not None and os.path.samestat(self._named, os.lstat(self._path))
 
     def publish(self, sync: bool = False) -> None:
         """Puts the file in its place, and with `sync` on the disk first. Blocks."""
         self.file.flush()
         if sync:
             os.fsync(self.file.fileno())
-        if not self._is_named:
+        if self._named is None:
             with suppress(OSError):
                 return self._link(self._target)
             try:  # a link cannot replace a file
                 self._link(self._path)
-                self._is_named = True
+                self._named = os.lstat(self._path)
             except OSError:  # as in a sandbox without /proc
                 with self.file as unnamed:
                     self._open_named()
                     unnamed.seek(0)
                     shutil.copyfileobj(unnamed, self.file)
                 return self.publish(sync)
+        if (
+            not self._has_its_name()
+        ):  # asked while it is open, when its inode's number cannot change
+            raise OSError(errno.EBUSY, "another process is writing it")
         self.file.close()  # which is when NFS reports a failed write
         os.replace(self._path, self._target)
-        self._is_named = False
+        self._named = None
 
     def _link(self, path: str) -> None:
         number = self.file.fileno()  # without a folder's descriptor, Python follows no link
@@ -77,10 +85,10 @@ class Draft:
     def close(self) -> None:
         with suppress(OSError):
             self.file.close()
-        if self._is_named:
-            self._is_named = False
-            with suppress(OSError):
+        with suppress(OSError):
+            if self._has_its_name():
                 os.unlink(self._path)
+        self._named = None
 
     def __enter__(self) -> Self:
         return self
