@@ -83,6 +83,15 @@ def test_the_first_of_two_inputs_keeps_an_output_and_old_outputs_are_replaced(ca
     assert expected in capsys.readouterr().err
 
 
+def test_an_input_that_fails_keeps_its_output_for_a_resumed_job(capsys):
+    make({"x/a.jpg": b"junk", "y/a.jpg": jpeg(2)})
+    assert decode("x", "y", "-o", "out") == 1
+    assert "'y/a.jpg': cannot write 'out/a.npy': it is kept for 'x/" in capsys.readouterr().err
+    make({"x/a.jpg": TURNED})
+    assert decode("x", "y", "-o", "out", "--resume") == 1
+    assert_same(np.load("out/a.npy"), reference(TURNED))
+
+
 def test_two_names_for_one_output(capsys):
     make({"in/a/x.jpg": TURNED, "in/b/x.jpg": jpeg(2), "in/b/X.jpg": jpeg(3), "out/a/y": b"y"})
     os.symlink("a", "out/b")
@@ -152,6 +161,7 @@ def test_resume_keeps_what_is_finished_and_tries_failures_again(capsys):
         (["a.jpg", "-o", "b.tar"], "a .tar is made of a shard alone"),
         (["a.jpg", "--failures", "a.jpg"], "--failures would overwrite 'a.jpg'"),
         (["a.jpg", "--failures", "."], "cannot write '.': Is a directory"),
+        (["a.jpg", "--format", "raw", "--resume"], "the shapes of kept raw files"),
         ([""], "failed: "),
     ],
 )

@@ -11,6 +11,7 @@ import subprocess
 import tarfile
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ import pytest
 from tests.support.converting import decode, listing, make, members_of, shard, start
 from tests.support.images import assert_same, jpeg, picture, reference, reference_image, save
 from tests.support.waiting import wait_until
+from warmpix.errors import OutOfMemoryError
 from warmpix.sources.tar import BadShardError, TarReader
 
 GOOD = shard({"0.jpg": jpeg(0), "0.cls": b"7", "1.jpg": jpeg(1), "1.cls": b"8"})
@@ -104,6 +106,28 @@ def test_no_member_leads_outside(format, tmp_path):
     assert failures() == sorted(("a.tar", name, "unsafe_member") for name in unsafe)
     assert [name for name, _ in members_of("out/a.tar")] == ["rooted.jpg", "rooted.txt", "a..b"]
     assert listing(".") == ["a.tar", "failed.jsonl", "out/a.tar"]
+
+
+def test_extended_records_stay_with_every_kind_of_member():
+    records = {"SCHILY.xattr.user.label": "cat", "mtime": "1.25"}
+    kinds = {"d": tarfile.DIRTYPE, "a.txt": tarfile.REGTYPE, "link": tarfile.SYMTYPE}
+    members = {name: {"type": kind, "pax_headers": records} for name, kind in kinds.items()}
+    make({"a.tar": shard(members)})
+    assert decode("a.tar", *TO_JPEG) == 0
+    with tarfile.open("out/a.tar") as tar:
+        assert [one.pax_headers for one in tar] == [records] * 3
+
+
+@pytest.mark.parametrize("format", ["jpeg", "npy"])
+def test_a_shortage_of_memory_costs_a_shard_no_image(format, monkeypatch):
+    make({"a.tar": GOOD})
+    flags = "a.tar", *TO_JPEG, "--format", format, "--resume"
+    with monkeypatch.context() as patch:
+        patch.setattr("warmpix.cache.cache.Cache.writing", Mock(side_effect=OutOfMemoryError("x")))
+        assert decode(*flags) == 1
+    assert (listing("out"), failures()) == ([], [("a.tar", "", "out_of_memory")])
+    assert decode(*flags) == 0
+    assert len(members_of("out/a.tar")) == 4
 
 
 def test_members_that_fail_alone():

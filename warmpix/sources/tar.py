@@ -10,6 +10,7 @@ import re
 import tarfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from warmpix.errors import SourceError, WarmpixError
@@ -110,8 +111,10 @@ class Member(NamedTuple):
         except tarfile.HeaderError:  # its time or owner is no number
             info = tarfile.TarInfo()
         info.name, info.size, info.linkname, info.type = name, size, link, self.kind
-        made_anew = "path", "linkpath", "size", "hdrcharset"
-        info.pax_headers = {key: text for key, text in self.records.items() if key not in made_anew}
+        records, made_anew = self.records, ("path", "linkpath", "size", "hdrcharset")
+        with suppress(ValueError):  # they are damaged, but decide nothing
+            records = _records(self.extension[BLOCK:]) | records
+        info.pax_headers = {key: text for key, text in records.items() if key not in made_anew}
         return info.tobuf(tarfile.PAX_FORMAT, "utf-8")
 
 

@@ -20,7 +20,7 @@ from warmpix.core.drafts import write_files
 from warmpix.core.threads import ThreadPool
 from warmpix.device.files import ERROR, PLACE, SIZE, Statuses, stat_paths
 from warmpix.engine.engine import Engine
-from warmpix.errors import SourceError
+from warmpix.errors import InvalidArgumentError, OutOfMemoryError, SourceError
 from warmpix.sources.files import split
 
 
@@ -56,11 +56,12 @@ class Job:
         sizes = dict(zip(sources, statuses[:, SIZE].tolist(), strict=True))
         places = statuses[statuses[:, ERROR] == 0, PLACE].tolist()
         self._taken = dict.fromkeys(places, "an input; name another folder with -o")
+        rounds, repeats = rounds_of(self._plan.pairs)
         self._pool = ThreadPool("convert", self._converter.threads)
         try:
-            for pairs in rounds_of(self._plan.pairs):
+            for pairs in rounds:
                 self._protect_finished()
-                self._run_round(list(self._unfinished(pairs)), sizes)
+                self._run_round(list(self._unfinished(pairs, repeats)), sizes)
         finally:
             self._pool.shutdown(cancel_futures=True)
             for copy in self._copies:
@@ -72,13 +73,15 @@ class Job:
         for pair, place in zip(pairs, places, strict=True):
             self._taken[place] = f"the output of {pair.source!r}"
 
-    def _unfinished(self, pairs: list[Pair]) -> Iterator[Pair]:
+    def _unfinished(self, pairs: list[Pair], repeats: dict[Pair, str]) -> Iterator[Pair]:
         """Leaves out the pairs whose targets are to stay as they are."""
         targets = _statuses(self._engine, [pair.target for pair in pairs])
         facts = targets[:, PLACE].tolist(), targets[:, ERROR].tolist(), _are_finished(targets)
         for pair, place, error, is_finished in zip(pairs, *facts, strict=True):
             if not error and place in self._taken:
                 self._log.add([Failure.of_writing(*pair, f"it is {self._taken[place]}")])
+            elif first := repeats.get(pair):  # it has failed, and a resumed job is to try it again
+                self._log.add([Failure.of_writing(*pair, f"it is kept for {first!r}")])
             elif self._resume and is_finished:
                 self._finished.append(pair)
                 self.kept += 1
@@ -170,9 +173,11 @@ class Job:
         try:
             copy.write(step, itertools.chain(first, itertools.chain.from_iterable(portions)))
         except OSError as error:
-            copy.is_abandoned = True
-            return Failure.of_writing(*copy.pair, error)
-        return None
+            failure = Failure.of_writing(*copy.pair, error)
+        except OutOfMemoryError as error:
+            failure = Failure.of(copy.pair.source, error)
+        copy.is_abandoned = failure is not None
+        return failure
 
     def _count_step(self, images: int, failure: Failure | None) -> None:
         self._bar.update(images)
@@ -211,6 +216,8 @@ def convert(
     engine: Engine, plan: Plan, recipe: Recipe, resume: bool = False, failures: str | None = None
 ) -> int:
     """Runs a plan and prints what failed. Returns the exit status: 1 if anything did."""
+    if resume and plan.format == "raw":
+        raise InvalidArgumentError("--resume could not tell the shapes of kept raw files; use npy")
     still_holds = _still_holding(engine, plan) if resume else lambda _: False
     total = None if any(is_shard(pair.source) for pair in plan.pairs) else len(plan.pairs)
     with ExitStack() as scope:

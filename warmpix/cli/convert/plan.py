@@ -114,20 +114,26 @@ def _into_folder(sources: Sequence[str], output: Path, format: str) -> Plan:
     return Plan(format, list(dict.fromkeys(pairs)), finder.failures)
 
 
-def rounds_of(pairs: Sequence[Pair]) -> list[list[Pair]]:
+def rounds_of(pairs: Sequence[Pair]) -> tuple[list[list[Pair]], dict[Pair, str]]:
     """Puts pairs whose targets may be one file into successive rounds, in their order.
 
     Names lead to one file through links to folders, and where a file system ignores case.
+    Also returns the pairs whose target is certainly an earlier one's, each with that one's source.
     """
     real_path = cache(os.path.realpath)
     rounds: list[list[Pair]] = []
     seen: Counter[str] = Counter()
+    firsts: dict[str, Pair] = {}
+    repeats: dict[Pair, str] = {}
     for pair in pairs:
         folder, slash, name = pair.target.rpartition("/")
-        key = unicodedata.normalize("NFD", f"{real_path(folder + slash)}/{name}").casefold()
+        path = f"{real_path(folder + slash)}/{name}"
+        if (first := firsts.setdefault(path, pair)) is not pair:
+            repeats[pair] = first.source
+        key = unicodedata.normalize("NFD", path).casefold()
         number = seen.get(key, 0)
         seen[key] = number + 1
         if number == len(rounds):
             rounds.append([])
         rounds[number].append(pair)
-    return rounds
+    return rounds, repeats

@@ -11,6 +11,7 @@ from warmpix.cli.convert.outputs import Made, Output
 from warmpix.cli.convert.plan import Pair
 from warmpix.codecs.limits import Limits
 from warmpix.core.drafts import Draft, make_folder_of
+from warmpix.errors import OutOfMemoryError
 from warmpix.sources.folders import EXTENSIONS
 from warmpix.sources.tar import END, Member, TarReader, padding
 
@@ -95,7 +96,7 @@ class ShardCopy:
         yield step
 
     def write(self, step: Step, made: Iterator[Made]) -> None:
-        """Appends a step, with what its sources have become. Raises OSError."""
+        """Appends a step, with what its sources have become. Raises OSError or OutOfMemoryError."""
         if self._draft is None:
             make_folder_of(self.pair.target)
             self._draft = Draft(self.pair.target)
@@ -112,6 +113,8 @@ class ShardCopy:
                 length = len(output.data)
                 pending += part.member.header_as(part.name, length), output.data, padding(length)
                 self.converted, size = self.converted + 1, size + length
+            elif isinstance(output, OutOfMemoryError):  # the image is sound, and must not be lost
+                raise OutOfMemoryError(f"at member {part.member.name!r}: {output}")
             else:
                 self._leave_out(Failure.of(self.pair.source, output, part.member.name))
             if size >= _WRITTEN_AT_ONCE:
