@@ -20,6 +20,7 @@ services:
     ports: ["127.0.0.1:8000:8000"]
     environment:
       WARMPIX_API_KEY: ${WARMPIX_API_KEY:-}
+      WARMPIX_READ_KEY: ${WARMPIX_READ_KEY:-}
       WARMPIX_CACHE_POLICY: threshold # suits reshuffled epochs
       WARMPIX_CACHE_SIZE: ${WARMPIX_CACHE_SIZE:-4GiB}
       WARMPIX_DEVICE: cuda:0

@@ -7,7 +7,7 @@ WarmpixError
     NoSourceError
   UsageError              the caller's mistake
     InvalidArgumentError, UnauthorizedError, StalledError, ClosedError, ForkedError,
-    ForbiddenOriginError, PreconditionFailedError
+    ForbiddenOriginError, PreconditionFailedError, ReadOnlyError
   OverloadedError         the service is full; the same request may pass later
   ResourceError           the process ran out of descriptors, threads or the like
   NotReadyError           the service cannot take requests
@@ -131,6 +131,11 @@ class PreconditionFailedError(UsageError):
 class UnauthorizedError(UsageError):
     code = "unauthorized"
     status = 401
+
+
+class ReadOnlyError(UsageError):
+    code = "read_only"
+    status = 403
 
 
 class StalledError(UsageError):

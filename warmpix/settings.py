@@ -30,6 +30,7 @@ from warmpix.errors import InvalidArgumentError
 
 MiB, GiB = 1 << 20, 1 << 30
 
+_KEYS = "api_key", "read_key"
 _PROC = Path("/proc/self")
 _CGROUP_MOUNT = r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S* (\S+)"
 _CPU_LIMIT_FILES = ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
@@ -109,11 +110,11 @@ class Settings(BaseSettings):
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Forgives what shells, files of variables and people do to a value, but for the key."""
+        """Forgives what shells, files of variables and people do to a value, but for keys."""
         values = dict(given)
         for name, field in cls.model_fields.items():
             value = values.get(name)
-            if name == "api_key" or not (value and isinstance(value, str)):
+            if name in _KEYS or not (value and isinstance(value, str)):
                 continue
             text = values[name] = spelling.trimmed(value)
             is_number = field.annotation == float | None and text == "0"
@@ -140,7 +141,7 @@ class Settings(BaseSettings):
                     continue
                 origin = name if given.get(name) is not None else f"WARMPIX_{name.upper()}"
                 reason = problem["msg"].removeprefix("Value error, ")
-                shown = "" if name == "api_key" else f"={problem['input']!r}"
+                shown = "" if name in _KEYS else f"={problem['input']!r}"
                 problems.append(f"{origin}{shown}: {reason}")
             raise InvalidArgumentError("; ".join(problems)) from None
 
@@ -207,7 +208,7 @@ class DecodeSettings(EngineSettings):
 class Credentials(Settings):
     api_key: SecretStr | None = None  # no flag: a process's arguments are public
 
-    @field_validator("api_key")
+    @field_validator(*_KEYS, check_fields=False)
     @classmethod
     def _check_key(cls, value: SecretStr | None) -> SecretStr | None:
         if value is None:
@@ -219,6 +220,7 @@ class Credentials(Settings):
 
 
 class ServiceSettings(Credentials):
+    read_key: SecretStr | None = None
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
     workers: Annotated[int | Literal["auto"], BeforeValidator(spelling.process_count)] = Field(
@@ -228,7 +230,7 @@ class ServiceSettings(Credentials):
         10, gt=0, le=86400, description="seconds after which a frozen worker is replaced"
     )
     allowed_hosts: Annotated[str | None, BeforeValidator(spelling.hosts)] = Field(
-        None, description="without a key: other names that Host and Origin may have, with commas"
+        None, description="other names that Host may have, and sites that get CORS, with commas"
     )
     uds: str | None = Field(None, description="listen on this Unix socket instead of a port")
     root: DirectoryPath | None = Field(None, description="folder whose files requests may name")
@@ -262,6 +264,17 @@ class ServiceSettings(Credentials):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug, info (a line for each request), warning or error"
     )
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self.api_key or self.read_key)
+
+    @field_validator("read_key")
+    @classmethod
+    def _keep_apart(cls, value: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if value is not None and value == info.data.get("api_key"):
+            raise ValueError("it must differ from WARMPIX_API_KEY")
+        return value
 
     @field_validator("log_level", mode="before")
     @classmethod

@@ -1,5 +1,7 @@
 """WARMPIX_API_KEY, and what guards a service without one."""
 
+import itertools
+
 import pytest
 from fastapi.testclient import TestClient
 from openapi_spec_validator import validate
@@ -12,7 +14,8 @@ from warmpix.service.app import create_app
 from warmpix.service.server.run import announce
 from warmpix.settings import ServiceSettings
 
-KEY = "a-secret-for-this-test"
+KEY, READ_KEY = "a-secret-for-this-test", "another-for-reading"
+SHARED_WITH = "access-control-allow-origin"
 
 
 def test_every_route_but_the_probes_needs_the_key(monkeypatch):
@@ -52,6 +55,65 @@ def test_the_key_is_shown_nowhere(monkeypatch, capsys):
     assert KEY not in said + str(raised.value)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_read_key_reads_and_changes_nothing(tmp_path_factory, workers):
+    root, data = tmp_path_factory.mktemp("r"), jpeg(0)
+    (root / "a.jpg").write_bytes(data)
+    flags = "--device", "cpu", "--workers", workers, "--root", root, "--share", root / "share"
+    with (
+        Server(*flags, env={"WARMPIX_API_KEY": KEY, "WARMPIX_READ_KEY": READ_KEY}) as server,
+        warmpix.Client(server.url, api_key=KEY) as owner,
+        warmpix.Client(server.url, api_key=READ_KEY, share=True) as reader,
+    ):
+        pinned, loose = (result.key for result in reader.add([data, jpeg(1)]))
+        owner.pin(pinned)
+        assert reader.batch([pinned, jpeg(2)]).shape == (2, 48, 64, 3)
+        for call in (reader.pin, reader.unpin, reader.remove, lambda key: reader.clear()):
+            with pytest.raises(warmpix.ReadOnlyError, match="needs its WARMPIX_API_KEY"):
+                call(pinned)
+        server.http.headers["authorization"] = f"Bearer {READ_KEY}"
+        for path, methods in server.http.get("/openapi.json").json()["paths"].items():
+            for method, key in itertools.product(methods, (pinned, loose)):
+                body = {"content": data} if "decode" in path else {"json": {"keys": [key]}}
+                answer = server.http.request(method, path.format(key=key, path="a.jpg"), **body)
+                assert answer.status_code == (403 if method in ("put", "delete") else 200), path
+        assert [owner.info(key).pinned for key in (pinned, loose)] == [True, False]
+        assert owner.remove(loose)
+        assert READ_KEY not in server.log
+
+
+def test_a_read_key_alone_closes_the_service(open_engine):
+    app = create_app(open_engine("cpu"), ServiceSettings.load(read_key=READ_KEY))
+    with TestClient(app) as http:
+        for given in ("", "Bearer", f"Bearer {KEY}"):
+            assert statuses(http, authorization=given) == {401}
+            assert http.delete("/v1/images", headers={"authorization": given}).status_code == 401
+        http.headers["authorization"] = f"Bearer {READ_KEY}"
+        assert statuses(http) == {200}
+        problem(http.delete("/v1/images"), 403, "read_only")
+
+
+@pytest.mark.parametrize(("given", "words"), [(f"{KEY}\n", "differ"), (f"{KEY} é", "ASCII")])
+def test_a_bad_read_key_is_refused_unseen(monkeypatch, given, words):
+    monkeypatch.setenv("WARMPIX_READ_KEY", given)
+    with pytest.raises(warmpix.InvalidArgumentError, match=f"WARMPIX_READ_KEY.*{words}") as raised:
+        ServiceSettings.load(api_key=KEY)
+    assert KEY not in str(raised.value)
+
+
+def test_a_listed_site_may_ask_for_leave_to_send_the_key(open_engine):
+    settings = ServiceSettings.load(api_key=KEY, allowed_hosts="a.example")
+    asking = {"access-control-request-method": "POST"}
+    asking["access-control-request-headers"] = "authorization"
+    with TestClient(create_app(open_engine("cpu"), settings).state.with_shortcut) as http:
+        for origin, is_listed in {"https://a.example": True, "https://b.example": False}.items():
+            http.headers["origin"] = origin
+            leave, refusal = http.options("/v1/decode", headers=asking), http.post("/v1/decode")
+            assert (leave.is_success, refusal.status_code) == (is_listed, 401)
+            for answer in (leave, refusal):
+                assert (answer.headers.get(SHARED_WITH) == origin) == is_listed
+
+
 @pytest.fixture(scope="module")
 def keyless():
     allowed = "Photos.example, https://*.lab.example/ localhost:3000"
@@ -80,6 +142,7 @@ def test_another_sites_page_is_refused(keyless, origin):
     assert statuses(keyless.http, origin=origin, sec_fetch_site="cross-site") == {403}
     refused = keyless.http.delete("/v1/images", headers={"origin": origin})
     assert "allowed_hosts" in problem(refused, 403, "forbidden_origin")
+    assert SHARED_WITH not in refused.headers
     assert keyless.http.head(f"/v1/images/{key}").status_code == 200
 
 
@@ -102,6 +165,16 @@ def test_own_and_listed_names_pass(keyless):
         assert statuses(http, origin=origin) == {200}
     behind_proxy = {"origin": "https://proxy.example", "sec_fetch_site": "same-origin"}
     assert statuses(http, **behind_proxy) == {200}
+
+
+@pytest.mark.parametrize(
+    "origin", ["https://photos.example:8443", "https://a.lab.example", "http://localhost:3000"]
+)
+def test_a_listed_site_can_read_answers(keyless, origin):
+    for path in ("/v1/decode", "/v1/images", "/nowhere"):
+        headers = keyless.http.post(path, content=jpeg(0), headers={"origin": origin}).headers
+        assert (headers[SHARED_WITH], headers["vary"]) == (origin, "Origin")
+        assert headers["access-control-expose-headers"] == "*"
 
 
 PRIVATE_HOSTS = [

@@ -6,6 +6,7 @@ import json
 import os
 import time
 
+import numpy as np
 import pytest
 from blake3 import blake3
 from fastapi.testclient import TestClient
@@ -187,8 +188,22 @@ def test_a_preset_is_its_transform_on_every_route(server):
         http.post("/v1/batch", data=given, files={"file": data}),
     ):
         assert_same(pixels(answer), expected)
-    (small,) = http.post("/v1/encode?preset=small", json={"keys": [key]}).json()["images"]
-    assert Image.open(io.BytesIO(base64.b64decode(small["data"]))).size == (16, 12)
+
+
+@pytest.mark.parametrize("asked", ["fit=16", "preset=small"])
+def test_a_thumbnail_is_the_same_on_every_route(server, asked):
+    put(server, "thumbnail.jpg", data := jpeg(9))
+    http, image, saved = server.http, Image.fromarray(reference(data)), io.BytesIO()
+    (small := image.resize((16, 12), Image.BILINEAR)).save(saved, "JPEG", quality=40)
+    query, key = f"?{asked}&quality=40", blake3(data).hexdigest()
+    (encoded,) = http.post(f"/v1/encode{query}", content=data).json()["images"]
+    assert {
+        base64.b64decode(encoded["data"]),
+        http.post(f"/v1/decode{query}&format=jpeg", content=data).content,
+        http.get(f"/v1/files/thumbnail.jpg{query}&format=jpeg").content,
+        http.get(f"/v1/images/{key}{query}&format=jpeg").content,
+    } == {saved.getvalue()}
+    assert_same(pixels(http.post(f"/v1/batch?{asked}", content=data))[0], np.asarray(small))
 
 
 def test_what_is_given_beside_a_preset_replaces_its_members(server):
@@ -207,6 +222,7 @@ def test_a_preset_that_cannot_be_used_is_explained(server):
         ("decode?preset=large", {}, "no preset 'large'; it has org/Model-1.5, small, drawn"),
         ("decode?preset=org/model-1.5&format=png", {}, "needs npy or raw"),
         ("batch?preset=small", {"preset": "drawn"}, "one value in the JSON"),
+        ("batch?fit=8", {"transform": {"fit": 9}}, "one value in transform"),
         ("batch", {"preset": 3}, "preset"),
         ("images?preset=small", {}, "a route that gives pixels"),
     ]:

@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.images import jpeg, unfinished
 from tests.support.server import ROOT, Server, problem
 from warmpix.service.app import create_app
+from warmpix.service.logs import Formatter
 from warmpix.service.stats import Stats
 from warmpix.settings import ServiceSettings
 
@@ -57,6 +58,17 @@ def test_every_statistic_is_described(open_engine, tmp_path):
     assert not Stats.model_validate(stats, strict=True).model_extra
     page = (ROOT / "docs/api.md").read_text()
     assert [name for name in Stats.model_fields if f"`{name}`" not in page] == []
+
+
+def test_traceparent_is_in_the_requests_line(open_engine, caplog):
+    trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+    caplog.set_level("INFO", "warmpix.requests")
+    with TestClient(create_app(open_engine("cpu"))) as http:
+        for headers in ({"traceparent": trace}, {"traceparent": '"' * 5000}, {}):
+            http.get("/v1/images", headers=headers)
+    records = [record for record in caplog.records if record.name == "warmpix.requests"]
+    lines = [json.loads(Formatter(as_json=True).format(record)) for record in records]
+    assert [line.get("traceparent") for line in lines] == [trace, '"' * 128, None]
 
 
 @pytest.mark.parametrize("form", ["json", "text"])

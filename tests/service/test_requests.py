@@ -268,7 +268,7 @@ def test_parameters_as_typed(server, post, typed, meant):
         ("batch", {"background": [0, 0, 0]}, "belongs in the URL"),
         ("batch", {"transform": {"exif": 0}}, "belongs in the URL"),
         ("batch", {"resize": 8}, 'belongs inside "transform"'),
-        ("batch?crop=8", {}, 'belongs inside "transform"'),
+        ("batch?dtype=float16", {}, 'belongs inside "transform"'),
         ("batch?on_error=skip", {}, "belongs at the top of the JSON body"),
         ("images", {"on_error": "skip"}, "of /v1/batch"),
         ("images?background=white", {}, "background: expected red,green,blue, not 'white'"),

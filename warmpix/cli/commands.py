@@ -106,6 +106,12 @@ def _decode(args: argparse.Namespace) -> int:
         return convert(engine, planned, recipe, args.resume, args.failures)
 
 
+def _preset(args: argparse.Namespace) -> int:
+    from warmpix.cli.presets import print_presets
+
+    return print_presets(args.models)
+
+
 def _doctor(args: argparse.Namespace) -> int:
     from warmpix.cli.doctor import doctor
 
@@ -198,6 +204,11 @@ def _parser() -> argparse.ArgumentParser:
     decode = commands.add_parser("decode", help="convert files, folders and shards, with no server")
     _add_decode_flags(decode)
     decode.set_defaults(run=_decode)
+    preset = commands.add_parser("preset", help="print models' transforms, as a file for --presets")
+    preset.add_argument(
+        "models", nargs="+", metavar="[NAME=]MODEL", help="of timm or Hugging Face, or a folder"
+    )
+    preset.set_defaults(run=_preset)
     doctor = commands.add_parser("doctor", help="check the installation, and say how to mend it")
     for name in ("device", "decoder"):
         doctor.add_argument(f"--{name}", help=EngineSettings.model_fields[name].description)

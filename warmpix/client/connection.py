@@ -7,10 +7,10 @@ import math
 import random
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.cookiejar import CookieJar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 import numpy as np
@@ -30,8 +30,21 @@ from warmpix.errors import (
     without_traceback,
 )
 
+T = TypeVar("T")
+
 _IDLE_LINES = 64
+_BROKEN = httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError
 _CONNECTED = ".connect_tcp.complete", ".connect_unix_socket.complete", ".start_tls.complete"
+
+
+def again_if_broken(call: Callable[[], T]) -> T:
+    """Makes a call, and once more if its connection breaks, as when a worker dies."""
+    try:
+        return call()
+    except ServerError as error:
+        if not isinstance(error.__cause__, _BROKEN):
+            raise
+    return call()
 
 
 class Frame(NamedTuple):
@@ -170,12 +183,18 @@ class Connection:
             return ServerError(f"{self.url} answered {response.status_code}: {body[:200]!r}")
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        with self._exchange(method, path, **options) as response:
-            response.read()
-            return response
+        """Makes a request, which is repeated after a broken connection unless it removes images."""
+
+        def ask() -> httpx.Response:
+            with self._exchange(method, path, **options) as response:
+                response.read()
+                return response
+
+        removes = method == "DELETE" and not path.endswith("/pin")
+        return ask() if removes else again_if_broken(ask)
 
     def frame(self, method: str, path: str, params: dict[str, Any], **options: Any) -> Frame:
-        """Reads the body straight into one writable array."""
+        """Reads the body straight into one writable array. Repeating it is the caller's to do."""
         with self._exchange(
             method, path, params={**params, "format": "frame"}, **options
         ) as response:

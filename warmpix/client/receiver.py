@@ -12,7 +12,7 @@ import numpy as np
 from warmpix.api import wire
 from warmpix.api.result_table import ResultTable
 from warmpix.api.tensors import MemoryRef
-from warmpix.client.connection import Connection, Frame
+from warmpix.client.connection import Connection, Frame, again_if_broken
 from warmpix.client.session import ClientRuntime, Session
 from warmpix.client.upload import RequestBody
 from warmpix.core.gate import Gate
@@ -70,6 +70,8 @@ class Receiver:
             return self._session
 
     def _in_session(self, call: Callable[[Session | None], T]) -> T:
+        """Makes a call, and again in a new session if that has ended or the connection breaks."""
+
         def attempt() -> T:
             session = self._current_session()
             try:
@@ -80,9 +82,9 @@ class Receiver:
                 raise
 
         if not self.shares:
-            return call(None)
+            return again_if_broken(partial(call, None))
         try:
-            return attempt()
+            return again_if_broken(attempt)
         except SessionExpiredError:  # the server has restarted
             return attempt()
 

@@ -21,7 +21,7 @@ from warmpix.service.middleware.admission import Admission
 from warmpix.service.middleware.api_key import RequireKey
 from warmpix.service.middleware.expectations import CloseIfBodyIsUnwanted
 from warmpix.service.middleware.observing import Observing
-from warmpix.service.middleware.origins import RefuseOtherSites
+from warmpix.service.middleware.origins import RefuseOtherSites, ShareWithListedSites
 from warmpix.service.middleware.shortcut import Shortcut
 from warmpix.service.page import router as page
 from warmpix.service.routes import openapi
@@ -77,10 +77,12 @@ def build_app(store: Store, settings: ServiceSettings, load: Load | None = None)
     app.include_router(page.router)
 
     def guard(app: ASGIApp) -> ASGIApp:
-        key = settings.api_key
-        check = RequireKey(key.get_secret_value()) if key else RefuseOtherSites(settings)
-        app = Admission(app, check, _OPEN_PATHS if key else _PROBES, load, _WATCHING_PATHS)
-        return CloseIfBodyIsUnwanted(Observing(app, quiet=_WATCHING_PATHS))
+        check = RequireKey(settings) if settings.has_key else RefuseOtherSites(settings)
+        open_paths = _OPEN_PATHS if settings.has_key else _PROBES
+        app = Observing(Admission(app, check, open_paths, load, _WATCHING_PATHS), _WATCHING_PATHS)
+        if settings.allowed_hosts:  # around the rest, so that a page can read a refusal too
+            app = ShareWithListedSites(app, settings.allowed_hosts)
+        return CloseIfBodyIsUnwanted(app)
 
     app.add_middleware(guard)
     app.state.with_shortcut = app  # for our own servers
@@ -88,5 +90,5 @@ def build_app(store: Store, settings: ServiceSettings, load: Load | None = None)
         if isinstance(route, APIRoute) and route.name in _BUSIEST and route.methods != {"HEAD"}:
             app.state.with_shortcut = Shortcut(app.state.with_shortcut, route, guard)
     problems.install(app, router)
-    openapi.install(app, _OPEN_PATHS if settings.api_key else None)
+    openapi.install(app, _OPEN_PATHS if settings.has_key else None)
     return app

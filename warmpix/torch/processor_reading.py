@@ -61,6 +61,11 @@ class Reading:
             return not nested
         return bool(count and tiling.lengths(nested, count))
 
+    @property
+    def background(self) -> Any:
+        """What the processor shows behind transparent pixels, if anything. Known after `check`."""
+        return (self._options or {}).get("background")
+
     def check(self, engine: Any) -> None:
         """Compares with the real processor on test images, once, and raises on a difference.
         Finds the options with which the engine reads images as that does."""

@@ -33,7 +33,7 @@ def load(data: bytes, limits: BodyLimits, what: str = "the body") -> Any:
 def load_object(data: bytes, limits: BodyLimits, what: str = "the body") -> dict[str, Any]:
     document = load(data, limits, what)
     if not isinstance(document, dict):
-        raise InvalidArgumentError(f'{what} must be an object, such as {{"keys": [...]}}')
+        raise InvalidArgumentError(f'{what} must be a JSON object, such as {{"keys": [...]}}')
     return document
 
 

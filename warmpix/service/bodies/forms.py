@@ -12,7 +12,7 @@ _IMAGE_SUFFIX = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|p[bgpn]m|avif|hei[c
 
 
 def _holds_pixels(part: BodyPart) -> bool:
-    return part.is_binary() or _NETPBM.match(part.text()) is not None
+    return part.is_binary() or _NETPBM.match(part.ascii()) is not None
 
 
 def is_inline(part: BodyPart) -> bool:
@@ -25,7 +25,7 @@ def _is_file(part: BodyPart) -> bool:
     if part.name is not None or part.media_type.startswith(("image/", "application/octet-stream")):
         return True
     if is_inline(part):
-        start = part.text().lstrip()
+        start = part.ascii()
         return inline.is_data_url(start) or inline.looks_like_base64(start.encode())
     return _holds_pixels(part)
 
@@ -36,7 +36,7 @@ def _is_unfilled(part: BodyPart) -> bool:
 
 
 def _is_list(part: BodyPart) -> bool:
-    return part.text().lstrip().startswith("[") and not part.is_binary()
+    return part.ascii().startswith("[") and not part.is_binary()
 
 
 def _is_value(part: BodyPart) -> bool:
@@ -50,7 +50,7 @@ def _is_value(part: BodyPart) -> bool:
 def _describes_files(part: BodyPart) -> bool:
     """Whether a field that names images of its own is only a note about the files beside it."""
     if part.field == "keys":
-        return not (_is_list(part) and "null" in part.text(part.size))
+        return not (_is_list(part) and "null" in part.ascii(part.size))
     return part.field in ("paths", "images")
 
 

@@ -135,11 +135,13 @@ class Resizing(Parameters):
         return Transform(resize=resize, fit=fit, crop=crop, filter=self.filter)
 
 
-class Presetting(Parameters):
+class Transforming(Resizing):
+    """What every route that gives pixels takes."""
+
     preset: str | None = Field(None, description="a transform's name, from /v1/presets")
 
 
-class Viewing(Resizing, Presetting):
+class Viewing(Transforming):
     format: Format = "npy"
     quality: int = Field(95, ge=0, le=100, description="of format=jpeg, as Pillow counts it")
     subsampling: Subsampling = Field("4:2:0", description="of format=jpeg: its chroma's")
@@ -166,10 +168,10 @@ class AddQuery(Storing):
     format: Literal["json", "frame"] = "json"
 
 
-class EncodeQuery(AddQuery, Presetting):
+class EncodeQuery(AddQuery, Transforming):
     quality: int = Field(75, ge=0, le=100, description="as Pillow counts it")
     subsampling: Subsampling = Field("4:2:0", description="of the chroma")
 
 
-class BatchQuery(Storing, Presetting):
+class BatchQuery(Storing, Transforming):
     format: BatchFormat = "npy"

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from warmpix.service.metrics import timed
 from warmpix.service.middleware.admission import PROGRESS_BYTES, ticket_of
 
 _START = 4096  # bytes by which a part's kind is judged
-_CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x1f]")
 _JPEG_START = b"\xff\xd8"
 _SPARE_PARTS = 64  # for a form's fields
 
@@ -37,27 +36,29 @@ class BodyPart:
     dropped: bool = False  # it was too large to keep
     holds_images: bool = False  # text that is kept whole, though larger than a file may be
 
-    def text(self, size: int = _START) -> str:
-        """The first `size` bytes, decoded as the JSON library would."""
+    def _start(self, size: int = _START) -> bytearray:
         start = bytearray()
         for piece in self.pieces:
             if len(start) == size:
                 break
             start += piece[: size - len(start)]
-        return start.decode(json.detect_encoding(start), "replace")
+        return start
+
+    def ascii(self, size: int = _START) -> str:
+        """The ASCII in the first `size` bytes. It tells a part's kind, whatever its encoding."""
+        return self._start(size).decode("ascii", "ignore").replace("\0", "").lstrip()
 
     def is_binary(self) -> bool:
-        """Whether it has a NUL, or other control characters without being well encoded."""
-        if self.dropped or (self.pieces and self.pieces[0].startswith(_JPEG_START)):
+        """Whether it has bytes that text has not, and does not open as JSON does."""
+        if self.dropped or (start := self._start()).startswith(_JPEG_START):
             return True
-        text = self.text()
-        return "\0" in text or ("\ufffd" in text and _CONTROL.search(text) is not None)
+        is_odd = 0 in start or (not start.isascii() and _CONTROL.search(start) is not None)
+        return is_odd and not self.ascii().startswith(("{", "["))
 
     def is_json(self) -> bool:
         """Whether it looks like JSON. Clients' content types cannot be trusted for that."""
-        if not self.dropped and self.text().lstrip().startswith("{"):
-            return True
-        return _is_json_type(self.media_type) and not self.is_binary()
+        is_meant = _is_json_type(self.media_type) or self.ascii().startswith("{")
+        return is_meant and not self.is_binary()
 
     def take(self) -> bytes:
         data, self.pieces = b"".join(self.pieces), []

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastapi import Request
@@ -21,7 +22,13 @@ from warmpix.frontends.transform import Transform
 from warmpix.service.bodies import documents
 from warmpix.service.bodies.forms import Form, is_inline
 from warmpix.service.bodies.limits import BodyLimits
-from warmpix.service.bodies.parameters import DecodeQuery, Parameters, Resizing, Viewing
+from warmpix.service.bodies.parameters import (
+    DecodeQuery,
+    Parameters,
+    Resizing,
+    Transforming,
+    Viewing,
+)
 from warmpix.service.bodies.parts import BodyPart, read_parts
 from warmpix.service.bodies.path_sandbox import PathSandbox
 from warmpix.service.bodies.presets import Presets
@@ -54,7 +61,7 @@ class Requested(NamedTuple, Generic[Query, Body]):
 
 def _refusal_of_text(body: BodyPart) -> NotAnImageError | None:
     """The error for a body that was meant as a form, or as JSON, where an image belongs."""
-    start = "" if body.is_binary() else body.text().lstrip()
+    start = "" if body.is_binary() else body.ascii()
     if start.startswith("{"):
         return NotAnImageError(
             "the body is JSON, and /v1/decode takes the image's own bytes; "
@@ -127,7 +134,7 @@ class RequestReader:
         if part.size <= min(limits.description_size, limits.file_size, limits.json_size):
             return
         if not part.holds_images and part.field in (None, wire.REQUEST_FIELD) and part.is_json():
-            part.holds_images = '"images"' in part.text(limits.description_size)
+            part.holds_images = '"images"' in part.ascii(limits.description_size)
             if not part.holds_images:
                 limits.check_description(part.size)
         part.holds_images = part.holds_images or is_inline(part)
@@ -150,9 +157,9 @@ class RequestReader:
             self.limits.check_description(part.size)
         return part.take()
 
-    def _with_fields(self, query: Query, form: Form) -> Query:
+    def _with_fields(self, query: Query, form: Form, but: Iterable[str] = ()) -> Query:
         """Adds a form's fields to the query, and takes them out of `form`."""
-        names = (form.fields.keys() & type(query).model_fields) - query.model_fields_set
+        names = (form.fields.keys() & type(query).model_fields) - {*query.model_fields_set, *but}
         given = {name: self._take_text(form.fields.pop(name)) for name in names}
         return query.with_fields(given) if given else query
 
@@ -214,8 +221,8 @@ class RequestReader:
             form.fields[wire.REQUEST_FIELD] = parts[0]
         else:
             names = {wire.REQUEST_FIELD, *type(query).model_fields, *model.model_fields}
-            form = Form(parts, {*names, *Resizing.model_fields} if model is BatchBody else names)
-        query = self._with_fields(query, form)
+            form = Form(parts, names)
+        query = self._with_fields(query, form, but=Resizing.model_fields)  # `request` beats those
         texts = [*form.fields.values(), *filter(is_inline, form.rows())]
         if (size := sum(part.size for part in texts)) > _SMALL_JSON:
             ticket_of(request).take_body(_JSON_COPIES * size)
@@ -247,26 +254,30 @@ class RequestReader:
             what = f"the field {described.field!r}" if described.field else "the body"
             document = documents.load_object(self._take_text(described), self.limits, what)
         given = document.get("transform")
-        names = Resizing.model_fields.keys() - (given if isinstance(given, dict) else ())
+        taken = {*query.model_fields_set, *(given if isinstance(given, dict) else ())}
+        names = Resizing.model_fields.keys() - taken
         for name in (form.fields.keys() & model.model_fields) - document.keys():
             document[name] = self._take_json(form, name)
         if steps := {n: self._take_text(form.fields.pop(n)) for n in names & form.fields.keys()}:
             resizing = Resizing.model_validate({}).with_fields(steps)
             document["transform"] = resizing.added_to(document.get("transform", {}))
-        if model is BatchBody:
-            self._add_preset(document, getattr(query, "preset", None))
+        if isinstance(query, Transforming):
+            self._complete_transform(document, query)
         if isinstance(boxes := document.get("boxes"), dict) and type(boxes.get("seeds")) is list:
             self.limits.check_items(len(boxes["seeds"]))
         texts = documents.take_images(document, self.limits)
         body = documents.validate(model, document, self.limits)
         return body, None if texts is None else list(map(self._source_of_text, texts))
 
-    def _add_preset(self, document: dict[str, Any], beside: str | None) -> None:
-        name = beside if document.get("preset") is None else document["preset"]
-        if isinstance(name, str):  # or else `validate` refuses it
-            if beside not in (None, name.lower()):
-                raise InvalidArgumentError("preset has one value in the JSON, and one beside it")
-            document["transform"] = self.presets.under(name, document.get("transform", {}))
+    def _complete_transform(self, document: dict[str, Any], query: Transforming) -> None:
+        """Adds the query's members to a body's transform, and then the preset's."""
+        name = query.preset if document.get("preset") is None else document["preset"]
+        if not isinstance(name, str | None):
+            return  # and `validate` refuses it
+        if name is not None and query.preset not in (None, name.lower()):
+            raise InvalidArgumentError("preset has one value in the JSON, and one beside it")
+        if members := self.presets.under(name, query.added_to(document.get("transform", {}))):
+            document["transform"] = members
 
     def _sources(
         self, body: Selection, files: list[BodyPart], images: list[Source] | None

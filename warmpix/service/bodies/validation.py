@@ -20,7 +20,7 @@ _PLACES = {
         "format": "in the URL",
         "preset": "in the URL of a route that gives pixels",
         "quality subsampling": "in the URL, with format=jpeg or of /v1/encode",
-        "resize fit crop filter": f"{_IN_TRANSFORM}, or in the URL for one image's pixels",
+        "resize fit crop filter": f"{_IN_TRANSFORM}, or in the URL of a route that gives pixels",
         "transform boxes flips sizes seeds steps on_error": (
             "at the top of the JSON body of /v1/batch"
         ),

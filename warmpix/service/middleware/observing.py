@@ -94,9 +94,11 @@ class Observing:
         routine = status < 400 and route_path(scope) in self._quiet
         level = logging.WARNING if status >= 500 else logging.DEBUG if routine else logging.INFO
         if log.isEnabledFor(level):
+            trace = dict(scope["headers"]).get(b"traceparent", b"")
             record = logging.LogRecord(log.name, level, __file__, 0, "request", None, None)
             record.fields = {
                 "request_id": headers[_HEADER].decode(),
+                "traceparent": trace[:128].decode("latin-1") or None,
                 "method": scope["method"],
                 "path": scope["path"][:256],
                 "status": status,

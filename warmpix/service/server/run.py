@@ -30,7 +30,7 @@ def announce(settings: ServiceSettings, address: str | tuple[Any, ...]) -> None:
         log.info("listening on unix://%s", os.path.abspath(address))
         return
     host, port = address[:2]
-    if not settings.api_key and not is_loopback(host):
+    if not settings.has_key and not is_loopback(host):
         log.warning("whoever can reach this address can use the service; set WARMPIX_API_KEY")
     log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
