@@ -33,7 +33,7 @@ PRESETS = {
 SETTLING = 0.05  # seconds after which a file's times show any change
 
 
-@pytest.fixture(scope="module", params=["cpu", GPU, *WORKERS, *CLUSTERS])
+@pytest.fixture(scope="module", params=["cpu", GPU, "emulated workers", *WORKERS[1:], *CLUSTERS])
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     (root := folder / "root").mkdir()

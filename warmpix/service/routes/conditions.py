@@ -27,7 +27,7 @@ def etag_of(key: str, query: Viewing, spec: Transform | None) -> str:
     """The ETag of an image under `spec`, which is the query's and repeatable."""
     if spec is None:
         view = ""
-    elif spec is query.spec and not query.fit:
+    elif query.model_fields_set.isdisjoint(("fit", "preset", "transform")):
         view = f".{query.resize}.{query.crop}.{query.filter}"
     else:  # a preset's name may come to mean another
         view = f".{_digest_of(spec)}"
