@@ -44,7 +44,9 @@ def test_presets_give_the_libraries_tensors(open_engine, tmp_path, capsys):
 
 def test_what_has_no_preset_is_refused_and_nothing_is_printed(tmp_path, capsys):
     transformers.DINOv3ViTImageProcessor().save_pretrained(tmp_path / "dino")
+    transformers.Idefics3ImageProcessor().save_pretrained(tmp_path / "tiled")
     for model, words in {
+        str(tmp_path / "tiled"): "more than one transform",
         str(tmp_path / "dino"): "more than one transform",
         str(tmp_path): "transformers says",
         "resnet18.no_such_tag": "no_such_tag",

@@ -54,7 +54,7 @@ def _from_transformers(model: str) -> Transform:
     if hasattr(processor, "val_transforms"):  # it wraps timm
         return Transform.like(cast(object, processor.val_transforms))
     read = read_processor(processor, {})
-    if read.crops_of or read.moments or type(read.transform) is not Transform:
+    if read.crops_of or read.moments or read.tiling or type(read.transform) is not Transform:
         raise InvalidArgumentError(
             f"{type(processor).__name__} does more than one transform can; "
             "use warmpix.torch.Processor"
