@@ -38,12 +38,13 @@ def samples_of(shard, file, failures):
         for member in (reader := TarReader(shard, file)):
             if member.kind == tarfile.DIRTYPE:
                 continue
-            folder, slash, name = member.name.lstrip("/").rpartition("/")
+            path = member.name.encode(errors="backslashreplace").decode()  # Arrow takes only UTF-8
+            folder, slash, name = path.lstrip("/").rpartition("/")
             stem, _, suffix = name.partition(".")
             if not stem:  # hidden, as what macOS adds
                 continue
-            if member.hazard or member.is_link or not suffix:
-                detail = member.hazard or "it is a link, or has no extension"
+            if member.hazard or member.is_link or not suffix or path != member.name:
+                detail = member.hazard or "it is a link, or its name is no UTF-8 with an extension"
                 failures.append(failure(shard, folder + slash + stem, suffix, "bad_member", detail))
                 continue
             if members and (folder + slash + stem != key or suffix in members):
@@ -63,7 +64,7 @@ def failure(shard, key, suffix, code, detail):
 
 def to_row(shard, key, members):
     """Gives all samples the same columns, whatever members they have."""
-    suffixes = {suffix.lower(): suffix for suffix in members}
+    suffixes = {suffix.lower(): suffix for suffix in sorted(members)}  # jpg wins over JPG
     suffix = next((suffixes[name] for name in IMAGES if name in suffixes), "")
     row = {"shard": shard, "key": key, "suffix": suffix, "image": members.pop(suffix, b"")}
     return row | {"others": pickle.dumps(members)}

@@ -41,7 +41,7 @@ def run(job, device, folder, *flags):
     """Runs the example on shards with bad samples, and a cut one. Its output is in `folder`/out."""
     shards = {
         "a.tar": shard(samples(NAMES[:5]) | {"cut.jpg": jpeg(0)[:-300], "cut.txt": b"x"}),
-        "b.tar": shard({"lone.txt": b"x"} | samples(NAMES[5:])),
+        "b.tar": shard({"lone.txt": b"x", "m\udce9.jpg": jpeg(0)} | samples(NAMES[5:])),
         "c.tar.gz": gzip.compress(shard({"junk.png": b"junk", "../up.jpg": jpeg(0)})),
         "d.tar": shard({"last.jpg": bytes(512)}, tarfile.USTAR_FORMAT)[:1024],
         "a.parquet": b"not a shard",
@@ -52,12 +52,13 @@ def run(job, device, folder, *flags):
     command = [sys.executable, ROOT / "examples/ray_data.py", job, "in", (folder / "out").as_uri()]
     command += ["--actors", "2", "--batch-size", "4", *flags]
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
-    assert (done.returncode, "5 failure(s)" in done.stderr) == (1, True), done.stderr[-5000:]
+    assert (done.returncode, "6 failure(s)" in done.stderr) == (1, True), done.stderr[-5000:]
     (listed,) = (folder / "out/_failures").iterdir()
     rows = list(map(json.loads, listed.read_text().splitlines()))
     assert [(os.path.basename(row["shard"]), row["key"], row["code"]) for row in rows] == [
         ("a.tar", "cut", "truncated"),
         ("b.tar", "lone", "empty"),
+        ("b.tar", "m\\udce9", "bad_member"),
         ("c.tar.gz", "../up", "bad_member"),
         ("c.tar.gz", "junk", "not_an_image"),
         ("d.tar", "last", "bad_shard"),
