@@ -12,7 +12,7 @@ import warmpix
 from tests.support.images import jpeg, picture, save, unfinished
 from tests.support.server import ROOT
 from tests.support.workers import before_each_decode
-from warmpix.engine.answers import Payload, Want
+from warmpix.api.store import Payload, Want
 from warmpix.service.local.batcher import Batcher
 from warmpix.sources.keys import Options
 

@@ -116,7 +116,7 @@ def test_each_fails_alone(open_engine, device, open_store):
         [
             (FILES[0], spec),
             (FILES[1], spec, Delivery(admit=refuse)),
-            (FILES[2], spec, Delivery(place=refuse)),
+            (FILES[2], None, Delivery(admit=refuse)),
             (sliver, spec),
             (FILES[3], Transform(crop=100, dtype="float32")),
             (FILES[4], spec),

@@ -6,9 +6,10 @@ import numpy as np
 
 import warmpix
 from tests.support.queued import QueuedDevice, open_engine_on
+from warmpix.api.store import Payload, Want
 from warmpix.device import open_device
 from warmpix.device.base import address_of
-from warmpix.engine.answers import AnswersTask, Payload, Want
+from warmpix.engine.answers import AnswersTask, Recipient
 from warmpix.sources.keys import Options
 
 _SOURCE = """
@@ -137,8 +138,9 @@ def all_equal(seen, value):
 
 
 def download_as_the_service_does(engine, data, place=None):
-    outcomes = {}
-    wants = [Want(Payload.PIXELS, place=place)]
-    if rest := engine.start(AnswersTask([data], Options(), wants, outcomes.update)):
+    recipient = Recipient()
+    if place:
+        recipient.place = lambda sizes: list(map(place, sizes.values()))
+    if rest := engine.start(AnswersTask([data], Options(), [Want(Payload.PIXELS)], recipient)):
         rest()
-    return outcomes[0][1].numpy().tobytes()
+    return recipient.outcomes[0][1].numpy().tobytes()

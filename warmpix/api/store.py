@@ -4,6 +4,7 @@ But for the functions in a `Delivery`, arguments, answers and errors can all be 
 may pass its calls on to another process.
 """
 
+import enum
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -102,6 +103,13 @@ class Answer(NamedTuple):
     array: HostArray | SharedArray | None  # with its axes in the order of its memory
     table: Ints | None = None  # behind a batch's `Geometry`; or the sizes of `encode`'s files
 
+    @classmethod
+    def of_image(cls, result: Result, array: HostArray | SharedArray | None) -> "Answer":
+        """One image's answer, whose result gets the shape of any pixels on the host."""
+        if isinstance(array, HostArray) and not array.is_of_files and array.shape != result.shape:
+            result = Result._make((result.key, array.shape, *result[2:]))
+        return cls([result], array)
+
 
 class Delivery(NamedTuple):
     """How the caller wants an array."""
@@ -110,8 +118,29 @@ class Delivery(NamedTuple):
     admit: Admit = admit_all
     session: str | None = None  # the sharing session whose memory is to hold it
     returned: tuple[int, ...] = ()  # loans that the session's client has finished with
-    place: Place | None = None  # where a store in this process is to put it
+    place: Place | None = None  # where a store in this process is to put that of a batch
     jpeg: JpegFormat | None = None  # it is wanted as such a file, and in no session's memory
+
+
+class Payload(enum.Enum):
+    NOTHING = enum.auto()
+    TENSOR = enum.auto()  # on the device
+    PIXELS = enum.auto()  # in host memory
+
+
+class Want(NamedTuple):
+    """What is to be made of one image."""
+
+    payload: Payload
+    transform: Transform | None = None
+    jpeg: JpegFormat | None = None  # with kernels, PIXELS then come as such a file
+
+    @classmethod
+    def of(cls, spec: Transform | None, delivery: Delivery) -> "Want":
+        if not delivery.pixels:
+            return cls(Payload.TENSOR if spec else Payload.NOTHING, spec)
+        payload = Payload.PIXELS if delivery.session is None else Payload.TENSOR
+        return cls(payload, spec, delivery.jpeg)
 
 
 class BatchRequest(NamedTuple):

@@ -1,30 +1,28 @@
 """A chunk's images as a service wants them: described, or transformed, encoded and fetched.
 
 Many images share the launches and one wait for the device, which would otherwise cost each a change
-of thread. What would hold the others up is left to the caller: it gets a large result as a Tensor,
-and without kernels a Lease on the image that it must still transform.
+of thread. What would hold the others up is left to the recipient: it gets a large result as a
+Tensor, and without kernels a Lease on the image that it must still transform.
 """
 
-import enum
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from warmpix.api.results import Result
-from warmpix.api.store import HEADROOM, HostArray, Place
+from warmpix.api.store import HEADROOM, HostArray, Payload, Want
 from warmpix.api.tensors import UINT8, Tensor
-from warmpix.codecs.jpeg.format import JpegFormat, refusal_of
+from warmpix.codecs.jpeg.format import refusal_of
 from warmpix.core.admit import Admit, admit_all
-from warmpix.core.images import ADDRESS, IMAGE_WORDS, MODES, shape_of
+from warmpix.core.images import ADDRESS, CHANNELS, IMAGE_WORDS, MODE, MODES, SIDES
 from warmpix.device.base import Ints, aligned
 from warmpix.engine.batch_writer import write_chunk
 from warmpix.engine.copies import lease_of
-from warmpix.engine.outcomes import results_of
+from warmpix.engine.outcomes import Outcomes, results_of
 from warmpix.engine.resolution import Chunk, Task
 from warmpix.engine.runtime import Runtime
-from warmpix.engine.separate_outputs import SeparateOutputs
+from warmpix.engine.separate_outputs import Form, SeparateOutputs
 from warmpix.errors import (
     DeviceUnavailableError,
     InvalidArgumentError,
@@ -32,193 +30,227 @@ from warmpix.errors import (
     WarmpixError,
     without_traceback,
 )
-from warmpix.frontends.transform import Transform
 from warmpix.sources.keys import Key, Options
 
-
-class Payload(enum.Enum):
-    NOTHING = enum.auto()
-    TENSOR = enum.auto()  # on the device
-    PIXELS = enum.auto()  # in host memory
-
-
-class Want(NamedTuple):
-    payload: Payload
-    transform: Transform | None = None
-    admit: Admit = admit_all
-    place: Place | None = None
-    jpeg: JpegFormat | None = None  # with kernels, PIXELS then come as such a file
-
-
 Outcome: TypeAlias = tuple[Result, Tensor | HostArray | None]
-Report: TypeAlias = Callable[[dict[int, Outcome]], None]  # by the sources' places
+Room: TypeAlias = tuple[memoryview, int]  # host memory, and its address
+
+_RGB, _GREY = MODES.index("RGB"), MODES.index("L")
 
 
-_Picture: TypeAlias = tuple[int, int, int, int]  # a row as in core/images.py
+class Recipient:
+    """Takes an AnswersTask's outcomes by their sources' rows, chunk by chunk, on its thread.
 
+    This one collects them in `outcomes`, with their pixels in memory of the engine's choice.
+    """
 
-class _Row(NamedTuple):
-    """An array in device memory that somebody else keeps valid."""
+    def __init__(self, admit: Admit = admit_all) -> None:
+        self._admit = admit
+        self.outcomes: dict[int, Outcome] = {}
 
-    address: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    nbytes: int
+    def admit_row(self, row: int, size: int) -> None:
+        self._admit(size)
+
+    def admit(self, sizes: dict[int, int]) -> dict[int, WarmpixError]:
+        """Is asked before memory is taken for the rows' arrays. Returns those that it refuses."""
+        refusals = {}
+        for row, size in sizes.items():
+            try:
+                self.admit_row(row, size)
+            except WarmpixError as error:
+                refusals[row] = without_traceback(error)
+        return refusals
+
+    def place(self, sizes: dict[int, int]) -> Sequence[Room | WarmpixError] | None:
+        """May give host memory of these sizes for the rows' arrays, or why one can have none."""
+        return None
+
+    def report(self, outcomes: dict[int, Outcome]) -> None:
+        self.outcomes |= outcomes
 
 
 class _Fetch:
-    """Replaces `outcomes`, of which there is one for each place in the chunk."""
+    """Adds the payloads to a chunk's `results`. Its arrays are known by their places in the chunk.
+
+    Each that has a form is valid at its address, and is yet to be given or failed.
+    """
 
     def __init__(
-        self, runtime: Runtime, chunk: Chunk, wants: list[Want], outcomes: list[Outcome]
+        self,
+        runtime: Runtime,
+        chunk: Chunk,
+        wants: list[Want],
+        results: list[Result],
+        recipient: Recipient,
     ) -> None:
-        self._runtime, self._chunk, self._wants, self._outcomes = runtime, chunk, wants, outcomes
+        self._runtime, self._chunk, self._recipient = runtime, chunk, recipient
+        self._wants, self._results, self._rows = wants, results, chunk.rows.tolist()
         self._stream = runtime.answer_stream
-        self._largest = runtime.transfers.largest_piece - aligned(HEADROOM)
-        self._rows: dict[int, _Row] = {}
+        self._forms: dict[int, Form] = {}
+        self.payloads: list[Tensor | HostArray | None] = [None] * len(wants)
 
     def transform(self, rows: Ints, layouts: Ints) -> None:
         """Blocks until the pixels are copied."""
-        transforms = {}
-        for at, layout in enumerate(layouts.tolist()):
-            payload, transform, admit = self._wants[at][:3]
-            if payload is Payload.NOTHING:
-                continue
-            if transform is None:
-                self._take_whole(at, layout)
-            elif self._runtime.device.has_kernels:
-                transforms[at] = transform, admit
-            else:
+        runtime, wants, has_kernels = self._runtime, self._wants, self._runtime.device.has_kernels
+        wanted = [at for at, want in enumerate(wants) if want.payload is not Payload.NOTHING]
+        transforms = {at: spec for at in wanted if (spec := wants[at].transform) is not None}
+        self._addresses = dict(enumerate(layouts[:, ADDRESS].tolist()))
+        if len(transforms) < len(wanted):
+            sides, depths = layouts[:, SIDES].tolist(), CHANNELS[layouts[:, MODE]].tolist()
+            for at in wanted:
+                if at not in transforms:
+                    (height, width), depth = sides[at], depths[at]
+                    self._forms[at] = (height, width, depth), UINT8, height * width * depth
+        outputs = None  # which keeps their memory
+        if transforms and has_kernels:
+            outputs = SeparateOutputs(runtime, layouts[:, :IMAGE_WORDS], transforms)
+            self._forms |= outputs.forms
+        else:
+            for at in transforms:
                 self._lease(at)
-        tensors = {}  # which keep the memory of their rows
-        if transforms:
-            given = layouts[:, :IMAGE_WORDS], transforms, self._stream, self._largest
-            tensors = SeparateOutputs(self._runtime, *given).made
-        for at, made in tensors.items():
-            if isinstance(made, WarmpixError):
-                self._fail(at, made)
-            elif self._is_fetched(at, made.nbytes):
-                self._rows[at] = _Row(made._address, made.shape, made.dtype, made.nbytes)
-            else:
-                self._give(at, made)
-        self._encode()
-        self._download()
-
-    def _is_fetched(self, at: int, size: int) -> bool:
-        want = self._wants[at]
-        is_encoded = want.jpeg is not None and self._runtime.device.has_kernels
-        return want.payload is Payload.PIXELS and (is_encoded or size <= self._largest)
-
-    def _give(self, at: int, payload: Tensor | HostArray) -> None:
-        self._outcomes[at] = self._outcomes[at][0], payload
+        forms, largest = self._forms, runtime.transfers.largest_piece - aligned(HEADROOM)
+        sizes = {self._rows[at]: form[2] for at, form in forms.items()}
+        for row, refusal in self._recipient.admit(sizes).items():
+            self._fail(self._rows.index(row), refusal)
+        if outputs:
+            self._make(outputs, largest)
+        encoded = []
+        for at, (shape, dtype, size) in list(forms.items()):
+            payload, spec, jpeg = wants[at]
+            if payload is Payload.PIXELS and jpeg is not None and has_kernels:
+                encoded.append(at)
+            elif payload is not Payload.PIXELS or size > largest:
+                del forms[at]
+                if outputs and spec is not None:
+                    self.payloads[at] = Tensor(outputs.refs[at], self._addresses[at], shape, dtype)
+                else:
+                    self._lease(at)
+        if encoded:
+            self._encode(encoded)
+        if forms:
+            self._download()
 
     def _fail(self, at: int, error: WarmpixError) -> None:
-        self._outcomes[at] = (
-            Result.failure(self._outcomes[at][0].key, without_traceback(error)),
-            None,
-        )
+        self._forms.pop(at, None)
+        self._results[at] = Result.failure(self._results[at].key, without_traceback(error))
 
-    def _take_whole(self, at: int, layout: list[int]) -> None:
-        shape = shape_of(layout)
-        try:
-            self._wants[at].admit(size := math.prod(shape))
-        except WarmpixError as error:
+    def _make(self, outputs: SeparateOutputs, largest: int) -> None:
+        """Makes the admitted outputs. Those of up to `largest` bytes share one allocation."""
+        sizes = {at: form[2] for at, form in outputs.forms.items() if at in self._forms}
+        if small := [at for at, size in sizes.items() if size <= largest]:
+            outputs.make(small, self._stream)
+        for at, size in sizes.items():
+            if size > largest:
+                outputs.make([at], self._stream)
+        self._addresses |= outputs.addresses
+        for at, error in outputs.failures.items():
             self._fail(at, error)
-            return
-        if self._is_fetched(at, size):
-            self._rows[at] = _Row(layout[ADDRESS], shape, UINT8, size)
-        else:
-            self._lease(at)
 
     def _lease(self, at: int) -> None:
-        runtime, slot, result = self._runtime, self._chunk.slots[at : at + 1], self._outcomes[at][0]
+        runtime, slot, result = self._runtime, self._chunk.slots[at : at + 1], self._results[at]
         home = runtime.device.stream(None)
         runtime.cache.share(slot)
-        self._give(at, lease_of(runtime, slot, Key(result.key), result.cached, home))
+        self.payloads[at] = lease_of(runtime, slot, Key(result.key), result.cached, home)
 
-    def _encode(self) -> None:
-        """Takes those out of the rows that are wanted as JPEG files, and gives the files."""
-        runtime, wants, pictures, formats = self._runtime, self._wants, {}, []
-        if not runtime.device.has_kernels:
-            return
-        for at, row in list(self._rows.items()):
-            if (format := wants[at].jpeg) is None:
-                continue
-            del self._rows[at]
-            if refusal := refusal_of(*row.shape):
+    def _encode(self, places: list[int]) -> None:
+        pictures = {}
+        for at in places:
+            height, width, channels = shape = self._forms.pop(at)[0]
+            if refusal := refusal_of(height, width, channels):
                 self._fail(at, InvalidArgumentError(refusal))
                 continue
-            height, width, channels = row.shape
-            pictures[at] = row.address, height, width, MODES.index("L" if channels == 1 else "RGB")
-            formats.append(format)
-            result = self._outcomes[at][0]._replace(shape=(height, width, channels))
-            self._outcomes[at] = result, None
-        if pictures:
-            self._give_files(pictures, formats)
+            pictures[at] = self._addresses[at], height, width, _GREY if channels == 1 else _RGB
+            key, _, *rest = self._results[at]
+            self._results[at] = Result._make((key, shape, *rest))
+        files = self._files_of(pictures) if pictures else {}
+        rooms = self._rooms({at: len(file) for at, file in files.items()})
+        for at, file in files.items():
+            if rooms is None:
+                self.payloads[at] = HostArray.of_files([file])
+            elif at in rooms:
+                rooms[at][0][HEADROOM:] = file
+                self.payloads[at] = HostArray(rooms[at][0], HEADROOM, (len(file),), UINT8)
 
-    def _give_files(self, pictures: dict[int, _Picture], formats: list[JpegFormat]) -> None:
+    def _files_of(self, pictures: dict[int, tuple[int, int, int, int]]) -> dict[int, bytes]:
         """Encodes pictures together, or one by one if that fails, as for want of room."""
-        runtime, images, files = self._runtime, np.array([*pictures.values()]), None
+        runtime, formats = self._runtime, [f for at in pictures if (f := self._wants[at].jpeg)]
         try:
             with runtime.device.translating:
-                files = runtime.encoder.encode(images, formats, self._stream)
+                made = runtime.encoder.encode(np.array([*pictures.values()]), formats, self._stream)
+            return dict(zip(pictures, made, strict=True))
         except (OutOfMemoryError, DeviceUnavailableError) as error:  # the latter in compiling
             if len(pictures) == 1:
                 self._fail(min(pictures), error)
-                return
-        for number, at in enumerate(pictures):
-            if files is None:
-                self._give_files({at: pictures[at]}, formats[number : number + 1])
-                continue
-            try:
-                self._give(at, HostArray.of_files([files[number]], self._wants[at].place))
-            except WarmpixError as error:
-                self._fail(at, error)
+                return {}
+        files: dict[int, bytes] = {}
+        for at, picture in pictures.items():
+            files |= self._files_of({at: picture})
+        return files
+
+    def _rooms(self, sizes: dict[int, int]) -> dict[int, Room] | None:
+        """Asks the recipient for memory, with headroom, and fails those that get none."""
+        asked = {self._rows[at]: HEADROOM + size for at, size in sizes.items()}
+        if (given := self._recipient.place(asked)) is None:
+            return None
+        rooms = {}
+        for at, room in zip(sizes, given, strict=True):
+            if isinstance(room, WarmpixError):
+                self._fail(at, room)
+            else:
+                rooms[at] = room
+        return rooms
 
     def _download(self) -> None:
-        staged, copies, transfers = {}, [], self._runtime.transfers
-        for at, row in self._rows.items():
-            if (place := self._wants[at].place) is None:
-                staged[at] = row
-                continue
-            try:
-                memory, address = place(HEADROOM + row.nbytes)
-            except WarmpixError as error:
-                self._fail(at, error)
-                continue
-            copies.append((address + HEADROOM, row.address, row.nbytes))
-            self._give(at, HostArray(memory, HEADROOM, row.shape, row.dtype))
-        if copies:
+        forms, addresses, transfers = self._forms, self._addresses, self._runtime.transfers
+        if (rooms := self._rooms({at: form[2] for at, form in forms.items()})) is None:
+            parts = [(addresses[at], form[2]) for at, form in forms.items()]
+            memories = transfers.download_many(parts, HEADROOM, self._stream)
+        else:
+            copies = [(rooms[at][1] + HEADROOM, addresses[at], forms[at][2]) for at in forms]
             transfers.download_to(copies, self._stream)
-        parts = [(row.address, row.nbytes) for row in staged.values()]
-        memories = transfers.download_many(parts, HEADROOM, self._stream)
-        for (at, row), memory in zip(staged.items(), memories, strict=True):
-            self._give(at, HostArray(memory, HEADROOM, row.shape, row.dtype))
+            memories = [rooms[at][0] for at in forms]
+        for (at, (shape, dtype, _)), memory in zip(forms.items(), memories, strict=True):
+            self.payloads[at] = HostArray(memory, HEADROOM, shape, dtype)
 
 
 class AnswersTask(Task[None]):
-    """Reports each source's outcome as soon as it is known, with the payload that is wanted."""
+    """Reports each source's outcome as soon as it is known, with the payload that is wanted.
+
+    `keys` has those of files that the caller has hashed, and zeros in the other rows.
+    """
 
     def __init__(
-        self, sources: list[Any], options: Options, wants: list[Want], report: Report
+        self,
+        sources: list[Any],
+        options: Options,
+        wants: list[Want],
+        recipient: Recipient,
+        keys: Ints | None = None,
     ) -> None:
         super().__init__(sources, options)
-        self._wants, self._report = wants, report
+        self._wants, self._recipient, self._keys = wants, recipient, keys
+        self.knows_keys = keys is not None
+
+    def open(self, runtime: Runtime, outcomes: Outcomes) -> None:
+        super().open(runtime, outcomes)
+        if self._keys is not None:
+            outcomes.keys |= self._keys
 
     def take(self, chunk: Chunk) -> None:
         """Blocks until pixels are copied."""
         runtime, rows, keys = self.runtime, chunk.rows.tolist(), self.outcomes.keys
         results = results_of(runtime.cache, keys.take(chunk.rows, 0), chunk.layouts, chunk.statuses)
-        outcomes: list[Outcome] = [(result, None) for result in results]
         wants = [self._wants[row] for row in rows]
+        fetch = _Fetch(runtime, chunk, wants, results, self._recipient)
         if any(want.payload is not Payload.NOTHING for want in wants):
-            write_chunk(chunk, [_Fetch(runtime, chunk, wants, outcomes)], runtime.answer_stream)
+            write_chunk(chunk, [fetch], runtime.answer_stream)
         chunk.release()
-        self._report(dict(zip(rows, outcomes, strict=True)))
+        outcomes = zip(results, fetch.payloads, strict=True)
+        self._recipient.report(dict(zip(rows, outcomes, strict=True)))
 
     def note_failures(self) -> None:
         failures = self.outcomes.failures
-        self._report({row: (failures.pop(row), None) for row in list(failures)})
+        self._recipient.report({row: (failures.pop(row), None) for row in list(failures)})
 
     def finish(self) -> None:
         pass

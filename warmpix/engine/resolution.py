@@ -92,6 +92,8 @@ class Task(Generic[T]):
     fail go to `outcomes`, and to no chunk.
     """
 
+    knows_keys = False  # `open` puts those of some files into `outcomes`, so hits need no hashing
+
     def __init__(self, sources: Any, options: Options, stream: object = None) -> None:
         self.sources = sources if isinstance(sources, list) else as_list(sources)
         self.options = options
@@ -176,6 +178,8 @@ class Resolution(Generic[T]):
         if table.has_paths:
             end_stat, self._end_stat = self._end_stat or table.begin_stat(rows), None
             rows = self._give_hits(end_stat(), few_hits_wait)
+        elif self._task.knows_keys and len(rows):
+            rows = self._give_hits(rows)
         if len(rows):
             self._queue(rows)
 

@@ -54,6 +54,10 @@ class Load:
         for counts in (*self.held.values(), *self.counted.values()):
             counts[worker_index] = 0
 
+    def has_ample_room(self, size: int) -> bool:
+        """Whether answers of so many bytes would all be admitted, however they are divided."""
+        return sum(self.counted["pixels"]) + size // 3 < self.limits["pixels"] // 2
+
     def stats(self) -> dict[str, int]:
         return {f"{kind}_in_flight": sum(counts) for kind, counts in self.held.items()}
 

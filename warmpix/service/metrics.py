@@ -74,6 +74,12 @@ def collect_own() -> list[Metric]:
     return list(REGISTRY.collect())
 
 
+def note_stages(arrived: float, started: float) -> None:
+    """Counts the stages of a request that a batch has just answered. Processes share the clock."""
+    STAGES["queue"].observe(started - arrived)
+    STAGES["decode"].observe(time.perf_counter() - started)
+
+
 class timed:
     """Counts its scope as a stage. Cheaper than Histogram.time."""
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from warmpix.api.store import HostArray
+from warmpix.api.store import HostArray, Payload, Want
 from warmpix.codecs.pillow.writing import image_to_save
 from warmpix.device.base import Bytes
-from warmpix.engine.answers import AnswersTask, Outcome, Payload, Want
+from warmpix.engine.answers import AnswersTask, Recipient
 from warmpix.engine.engine import Engine
 from warmpix.errors import (
     InvalidArgumentError,
@@ -107,7 +107,6 @@ class Converter:
     def _fetched(self, sources: Sequence[str | bytes]) -> Iterator[Bytes | WarmpixError]:
         """Yields each source's pixels. One call makes those that fit a portion, whichever come
         first. The others are in the cache by then, and are fetched alone."""
-        outcomes: dict[int, Outcome] = {}
         room = _PORTION_BYTES
 
         def admit(size: int) -> None:
@@ -115,15 +114,16 @@ class Converter:
             if (room := room - size) < 0:
                 raise OverloadedError("the portion is full")
 
-        wants = [Want(Payload.PIXELS, self._recipe.transform, admit)] * len(sources)
-        task = AnswersTask(list(sources), self._recipe.options, wants, outcomes.update)
+        wants = [Want(Payload.PIXELS, self._recipe.transform)] * len(sources)
+        recipient = Recipient(admit)
+        task = AnswersTask(list(sources), self._recipe.options, wants, recipient)
         try:
             with self._turn:
                 self._engine.run(task)
         except OutOfMemoryError:
-            outcomes.clear()
+            recipient.outcomes.clear()
         for place, source in enumerate(sources):
-            result, payload = outcomes.pop(place, (None, None))
+            result, payload = recipient.outcomes.pop(place, (None, None))
             if isinstance(payload, HostArray):
                 pixels = np.frombuffer(payload.memory, np.uint8, offset=payload.headroom)
                 yield pixels.reshape(payload.shape)

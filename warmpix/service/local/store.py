@@ -1,5 +1,6 @@
 """The store's methods as calls to an engine, each on a thread that may block."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,14 +17,15 @@ from warmpix.api.store import (
     BatchRequest,
     Delivery,
     HostArray,
+    Payload,
     SharedArray,
     Store,
+    Want,
 )
 from warmpix.api.tensors import Lease, Tensor
 from warmpix.core.admit import check_bytes
 from warmpix.core.threads import ThreadPool
 from warmpix.engine import selftest
-from warmpix.engine.answers import Payload, Want
 from warmpix.engine.batch_writer import BatchSpec
 from warmpix.engine.engine import Engine
 from warmpix.engine.given_images import TransformTask
@@ -49,17 +51,23 @@ from warmpix.sources.table import Unchanging
 log = logging.getLogger("warmpix")
 
 
-def _raise_own_trouble(result: Result) -> None:
-    """Raises a result's error if it is a ResourceError, which fails the whole request."""
-    error = result.error
-    if error is not None and error.__cause__ is not None:
-        error = as_resource_error(error.__cause__) or error
-    if isinstance(error, ResourceError):
-        raise without_traceback(error)
+def error_of(result: Result) -> Exception:
+    """A failed result's error, or else the ResourceError behind it, which is no image's fault."""
+    assert result.error is not None
+    cause = result.error.__cause__
+    return (as_resource_error(cause) if cause else None) or result.error
 
 
-def _with_shape(result: Result, shape: Any) -> Result:
-    return Result(result.key, shape, result.cached, result.decoder, result.stored)
+def _copied(sharing: Sharing | None, threads: int, sources: Sequence[Source]) -> Unchanging:
+    """Replaces each SharedFile by a copy of its bytes. All are in one segment. Blocks."""
+    shared = [source for source in sources if isinstance(source, SharedFile)]
+    if not (shared and sharing):
+        return Unchanging(sources)
+    session, segment, start, size = shared[-1]
+    copy = sharing.session(session).uploads.copy(segment, start + size, threads)
+    return Unchanging(
+        copy[s.start : s.start + s.size] if isinstance(s, SharedFile) else s for s in sources
+    )
 
 
 class LocalStore(Store):
@@ -73,51 +81,33 @@ class LocalStore(Store):
         except WarmpixError as error:
             self.unfit = str(error)
             log.error("not ready: %s", error)
-        self._batcher = Batcher(engine)
-        self._threads = ThreadPool("store")
+        self._copied = functools.partial(_copied, sharing, self.settings.copy_threads)
+        self._batcher = Batcher(engine, self._copied)
+        self.pacer = self._batcher.pacer
+        self.threads = ThreadPool("store")
 
     @classmethod
     def serving(cls, engine: Engine, settings: ServiceSettings) -> Self:
         path = settings.share
         return cls(engine, Sharing(engine.backend, path, settings) if path else None)
 
-    def _copied(self, sources: Sequence[Source]) -> Unchanging:
-        """Replaces each SharedFile by a copy of its bytes. All are in one segment. Blocks."""
-        shared = [source for source in sources if isinstance(source, SharedFile)]
-        if not (shared and self._sharing):
-            return Unchanging(sources)
-        session, segment, start, size = shared[-1]
-        uploads = self._sharing.session(session).uploads
-        copy = uploads.copy(segment, start + size, self.settings.copy_threads)
-        return Unchanging(
-            copy[s.start : s.start + s.size] if isinstance(s, SharedFile) else s for s in sources
-        )
-
     async def image(
         self, source: Source, options: Options, spec: Transform | None, delivery: Delivery
     ) -> Answer:
         """Gets one image through the batcher, where even hits are hashed and fetched faster."""
-        if delivery.pixels:
-            payload = Payload.PIXELS if delivery.session is None else Payload.TENSOR
-        else:
-            payload = Payload.TENSOR if spec else Payload.NOTHING
-        if isinstance(source, SharedFile):
-            (source,) = await self._threads.run(self._copied, [source])
-        want = Want(payload, spec, delivery.admit, delivery.place, delivery.jpeg)
-        ((result, made),) = await self._batcher.submit([source], options, want)
+        want = Want.of(spec, delivery)
+        ((result, made),) = await self._batcher.submit([source], options, want, delivery.admit)
         if result.error is not None:
-            _raise_own_trouble(result)
-            raise without_traceback(result.error) from result.error.__cause__
+            error = error_of(result)
+            raise without_traceback(error) from error.__cause__
         if isinstance(made, Tensor):
-            return await self._threads.run(self._finish, result, made, spec, delivery)
-        if spec and made and not made.is_of_files:
-            result = _with_shape(result, made.shape)
-        return Answer([result], made)
+            return await self.threads.run(self.finish, result, made, spec, delivery)
+        return Answer.of_image(result, made)
 
-    def _finish(
+    def finish(
         self, result: Result, image: Tensor, spec: Transform | None, delivery: Delivery
     ) -> Answer:
-        """Transforms and delivers an image, where the batcher has left that undone."""
+        """Transforms and delivers an image, where the batcher has left that undone. Blocks."""
         with ExitStack() as scope, timed("render"):
             if isinstance(image, Lease):
                 scope.enter_context(image)
@@ -128,7 +118,7 @@ class LocalStore(Store):
                         raise without_traceback(error)
                     image = batch.split()[0].as_stored()
             array = self._deliver(image, delivery) if delivery.pixels else None
-            return Answer([_with_shape(result, image.shape)], array)
+            return Answer([Result._make((result.key, image.shape, *result[2:]))], array)
 
     def _deliver(self, tensor: Tensor, delivery: Delivery) -> HostArray | SharedArray:
         """Copies a tensor into shared or host memory, and blocks until it is there."""
@@ -145,12 +135,13 @@ class LocalStore(Store):
 
     async def add(self, sources: Sequence[Source], options: Options) -> list[Result]:
         if SharedFile in map(type, sources):
-            sources = await self._threads.run(self._copied, sources)
+            sources = await self.threads.run(self._copied, sources)
         outcomes = await self._batcher.submit(sources, options, Want(Payload.NOTHING))
         if self.engine.fault:  # no fault of the images'
             raise without_traceback(self.engine.fault)
         for result, _ in outcomes:
-            _raise_own_trouble(result)
+            if result.error and isinstance(error := error_of(result), ResourceError):
+                raise without_traceback(error)
         return [result for result, _ in outcomes]
 
     async def batch(
@@ -166,7 +157,7 @@ class LocalStore(Store):
                 array = self._deliver(batch.as_stored(), delivery)
                 return Answer(batch.results, array, batch.geometry_table())
 
-        return await self._threads.run(run)
+        return await self.threads.run(run)
 
     async def encode(
         self, sources: Sequence[Source], options: Options, request: BatchRequest, delivery: Delivery
@@ -189,7 +180,7 @@ class LocalStore(Store):
                 sizes = np.array(list(map(len, files)), np.int64)
                 return Answer(files.results, HostArray.of_files(files, delivery.place), sizes)
 
-        return await self._threads.run(run)
+        return await self.threads.run(run)
 
     async def missing(self, keys: Sequence[Key]) -> list[Key]:
         return self.engine.missing(keys)
@@ -198,16 +189,16 @@ class LocalStore(Store):
         return self.engine.info(key)
 
     async def keys(self) -> list[Key]:
-        return await self._threads.run(self.engine.keys)
+        return await self.threads.run(self.engine.keys)
 
     async def set_pinned(self, key: Key, pinned: bool) -> None:
-        await self._threads.run(self.engine.pin if pinned else self.engine.unpin, key)
+        await self.threads.run(self.engine.pin if pinned else self.engine.unpin, key)
 
     async def remove(self, key: Key) -> bool:
-        return await self._threads.run(self.engine.remove, key)
+        return await self.threads.run(self.engine.remove, key)
 
     async def clear(self) -> None:
-        await self._threads.run(self.engine.clear)
+        await self.threads.run(self.engine.clear)
 
     async def sharing_socket(self) -> str:
         return self._sharing.path if self._sharing else await super().sharing_socket()
@@ -219,7 +210,7 @@ class LocalStore(Store):
             await super().prove_session(session)
 
     async def stats(self) -> dict[str, Any]:
-        stats = await self._threads.run(self.engine.stats) | self._batcher.stats()
+        stats = await self.threads.run(self.engine.stats) | self._batcher.stats()
         return stats | (self._sharing.stats() if self._sharing else {})
 
     async def metrics(self, own: list[Metric]) -> list[Metric]:
@@ -241,6 +232,6 @@ class LocalStore(Store):
 
     def close(self) -> None:
         self._batcher.close()
-        self._threads.shutdown()
+        self.threads.shutdown()
         if self._sharing:
             self._sharing.close()

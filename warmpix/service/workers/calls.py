@@ -1,20 +1,18 @@
-"""Serves one worker's calls from the store in the engine's process."""
+"""Serves one worker's calls from the store in the engine's process. rows.py has single images."""
 
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from warmpix.api.store import Answer, BatchRequest, Delivery, HostArray, Store
-from warmpix.codecs.jpeg.format import JpegFormat
+from warmpix.api.store import BatchRequest, Delivery
 from warmpix.device.base import Bytes
-from warmpix.device.dtypes import name_of
 from warmpix.errors import as_resource_error
 from warmpix.service.load import Load, Ticket
+from warmpix.service.local.store import LocalStore
 from warmpix.service.workers import packed
 from warmpix.service.workers.arena import Arena, SegmentSlice
-from warmpix.service.workers.channel import Channel, Loan
-from warmpix.sources.keys import Options
+from warmpix.service.workers.channel import Loan, LoopChannel
 from warmpix.sources.kinds import Source
 
 _NO_FILES = memoryview(b"")
@@ -23,22 +21,22 @@ _NO_FILES = memoryview(b"")
 class CallTarget(NamedTuple):
     """What all workers' calls go to."""
 
-    store: Store
+    store: LocalStore
     load: Load
     answers: Arena
     overrides: Mapping[str, Callable[[], Awaitable[Any]]]  # methods that concern the workers too
 
 
-class _Call:
-    """Unpacks a call with sources, and places its answer in the arena.
+class Reply:
+    """Admits one call's array, and places it in the arena.
 
-    Whatever may still write that answer refers to this, and so keeps the slice from reuse.
+    Whatever may still write that array refers to this, and so keeps the slice from reuse.
     """
 
-    __slots__ = ("_answers", "_store", "shared", "ticket")
+    __slots__ = ("_answers", "shared", "ticket")
 
     def __init__(self, backend: CallTarget) -> None:
-        self._store, self._answers = backend.store, backend.answers
+        self._answers = backend.answers
         self.ticket = Ticket(backend.load)
         self.shared: SegmentSlice | None = None
 
@@ -49,37 +47,11 @@ class _Call:
             raise as_resource_error(error) or error from None
         return shared.memory, shared.address
 
-    def _delivery(
-        self, pixels: bool, session: str | None, returned: tuple[int, ...], jpeg: JpegFormat | None
-    ) -> Delivery:
-        return Delivery(pixels, self.ticket.take_answer, session, returned, self._place, jpeg)
-
-    async def image(self, sources: list[Source], wanted: Any, steps: bytes) -> Any:
-        options, spec = packed.unpack_steps(steps)
-        return _pack(await self._store.image(sources[0], options, spec, self._delivery(*wanted)))
-
-    def _many(self, wanted: Any, steps: bytes, rest: Any) -> tuple[Options, BatchRequest, Delivery]:
-        options, spec = packed.unpack_steps(steps)
-        assert spec is not None
-        return options, BatchRequest(spec, *rest), self._delivery(*wanted)
-
-    async def batch(self, sources: list[Source], *asked: Any) -> Any:
-        return _pack(await self._store.batch(sources, *self._many(*asked)))
-
-    async def encode(self, sources: list[Source], *asked: Any) -> Any:
-        return _pack(await self._store.encode(sources, *self._many(*asked)))
-
-    async def add(self, sources: list[Source], options: Options) -> Any:
-        return packed.pack_results(await self._store.add(sources, options))
+    def delivery(self, pixels: bool, session: str | None, returned: tuple[int, ...]) -> Delivery:
+        return Delivery(pixels, self.ticket.take_answer, session, returned, self._place)
 
 
-def _pack(answer: Answer) -> tuple[Any, ...]:
-    results, array, table = answer
-    described = (array.shape, name_of(array.dtype)) if isinstance(array, HostArray) else array
-    return packed.pack_results(results), described, table
-
-
-class EngineChannel(Channel):
+class EngineChannel(LoopChannel):
     """The engine's end of a channel. Each of the worker's calls is a task."""
 
     def __init__(self, side: socket.socket, uploads: Bytes, backend: CallTarget) -> None:
@@ -95,7 +67,7 @@ class EngineChannel(Channel):
         try:
             memory = self.borrow(*loan) if loan else _NO_FILES
         except OSError as error:
-            self.send("on_answer", number, packed.pack_error(error), None)
+            self.send("on_answers", [(number, packed.pack_error(error), None)])
             return
         sources = None if files is None else packed.unpack_sources(files, memory)
         self._tasks[number] = self._loop.create_task(
@@ -106,21 +78,27 @@ class EngineChannel(Channel):
         self, number: int, method: str, sources: list[Source] | None, arguments: tuple[Any, ...]
     ) -> None:
         backend, loan = self._backend, None
-        call = _Call(backend)
+        reply = Reply(backend)
         try:
             if sources is None:
                 function = backend.overrides.get(method) or getattr(backend.store, method)
                 answer = await function(*arguments)
+            elif method == "add":
+                answer = packed.pack_results(await backend.store.add(sources, *arguments))
             else:
-                answer = await getattr(call, method)(sources, *arguments)
-                loan = call.shared and self.lend(call.shared)
-                call.shared = None  # a slow file in its batch keeps the call
+                steps, rest, sharing = arguments
+                options, (_, spec, jpeg) = packed.unpack_steps(steps)
+                assert spec is not None
+                delivery = reply.delivery(*sharing)._replace(jpeg=jpeg)
+                asked = sources, options, BatchRequest(spec, *rest), delivery
+                answer = packed.pack_answer(await getattr(backend.store, method)(*asked))
+                loan = reply.shared and self.lend(reply.shared)
         except Exception as error:
             answer = packed.pack_error(error)
         finally:
-            call.ticket.end()
+            reply.ticket.end()
             self._tasks.pop(number, None)
-        self.send("on_answer", number, answer, loan)
+        self.send("on_answers", [(number, answer, loan)])
 
     def on_cancel(self, number: int) -> None:
         if task := self._tasks.pop(number, None):

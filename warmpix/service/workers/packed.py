@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from warmpix.api.results import Result
+from warmpix.api.store import Answer, HostArray, Want
+from warmpix.device.dtypes import name_of
 from warmpix.errors import WarmpixError, as_resource_error, without_traceback
-from warmpix.frontends.transform import Transform
 from warmpix.service.parse_cache import ParseCache
 from warmpix.service.workers.arena import Arena, SegmentSlice
 from warmpix.sources.keys import Key, Options
@@ -21,7 +22,7 @@ from warmpix.sources.kinds import Source
 
 log = logging.getLogger("warmpix")
 
-_unpacked = ParseCache[tuple[Options, Transform | None]]()
+_unpacked = ParseCache[tuple[Options, Want]]()
 
 
 def pack_sources(sources: Sequence[Source], arena: Arena) -> tuple[list[Any], SegmentSlice | None]:
@@ -45,18 +46,18 @@ def unpack_sources(packed: list[Any], memory: memoryview) -> list[Source]:
 
 
 @functools.lru_cache(256)
-def _pack_plain_steps(options: Options, spec: Transform | None) -> bytes:
-    return pickle.dumps((options, spec))
+def _pack_plain_steps(options: Options, want: Want) -> bytes:
+    return pickle.dumps((options, want))
 
 
-def pack_steps(options: Options, spec: Transform | None) -> bytes:
-    """Pickles options and a transform, through a cache unless it has random steps."""
-    if spec and spec.augment:
-        return pickle.dumps((options, spec))
-    return _pack_plain_steps(options, spec)
+def pack_steps(options: Options, want: Want) -> bytes:
+    """Pickles options and a Want, through a cache unless its transform has random steps."""
+    if want.transform and want.transform.augment:
+        return pickle.dumps((options, want))
+    return _pack_plain_steps(options, want)
 
 
-def unpack_steps(packed: bytes) -> tuple[Options, Transform | None]:
+def unpack_steps(packed: bytes) -> tuple[Options, Want]:
     """Undoes `pack_steps`. Equal transforms from all workers become one object, unless large."""
     return _unpacked.get(packed, len(packed), lambda: pickle.loads(packed))
 
@@ -67,6 +68,13 @@ def pack_results(results: list[Result]) -> list[tuple[Any, ...]]:
 
 def unpack_results(packed: list[tuple[Any, ...]]) -> list[Result]:
     return [Result(key and Key(key), *rest) for key, *rest in packed]
+
+
+def pack_answer(answer: Answer) -> tuple[Any, ...]:
+    """Leaves only the shape and type of an array on the host, whose memory is lent."""
+    results, array, table = answer
+    described = (array.shape, name_of(array.dtype)) if isinstance(array, HostArray) else array
+    return pack_results(results), described, table
 
 
 def pack_error(error: Exception) -> Exception:

@@ -24,6 +24,7 @@ from warmpix.service.server.deadline import STOP_SIGNALS, Deadline
 from warmpix.service.workers.arena import Arena
 from warmpix.service.workers.calls import CallTarget, EngineChannel
 from warmpix.service.workers.liveness import until_frozen
+from warmpix.service.workers.rows import RowChannel
 from warmpix.service.workers.worker import Descriptors, Orders
 from warmpix.settings import ServiceSettings
 
@@ -88,15 +89,14 @@ class _Supervisor:
     async def _start(self, index: int) -> EngineChannel:
         """Starts a worker, in a session of its own: a terminal's Ctrl-C must come through us."""
         with ExitStack() as theirs, ExitStack() as ours:
-            line, their_line = socket.socketpair()
-            ours.enter_context(line)
-            theirs.enter_context(their_line)
-            side, their_side = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            ours.enter_context(side)
-            theirs.enter_context(their_side)
+            pairs = []
+            for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET) * 2:
+                own, other = socket.socketpair(type=kind)
+                pairs.append((ours.enter_context(own), theirs.enter_context(other).fileno()))
+            (line, side, rows, rows_side), their_ends = zip(*pairs, strict=True)
             uploads = theirs.enter_context(Segment.new("warmpix-uploads", _UPLOAD_BYTES))
-            channel = EngineChannel(side, uploads.map(), self._backend)
-            sockets = self._listener.fileno(), their_line.fileno(), their_side.fileno()
+            channel = EngineChannel(side, mapped := uploads.map(), self._backend)
+            sockets = self._listener.fileno(), *their_ends
             segments = self._load_table, self._answers.segment, uploads
             given = Descriptors(*sockets, *(segment.descriptor for segment in segments))
             process = self._processes[index] = subprocess.Popen(
@@ -112,6 +112,7 @@ class _Supervisor:
                     Orders(self._store.settings, self._settings, index, given), process.stdin
                 )
             await channel.open(line)
+            RowChannel(rows, rows_side, mapped, self._backend)  # the pacer keeps it until it ends
             ours.pop_all()
         return channel
 

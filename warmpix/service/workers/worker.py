@@ -27,8 +27,10 @@ class Descriptors(NamedTuple):
     """What a worker inherits."""
 
     listener: int
-    line: int
-    side: int
+    calls: int
+    calls_side: int
+    rows: int
+    rows_side: int
     load: int
     answers: int
     uploads: int
@@ -41,12 +43,15 @@ class Orders(NamedTuple):
     descriptors: Descriptors
 
 
-async def _attend(channel: WorkerChannel, server: uvicorn.Server, pause: float) -> None:
-    """Sends reports, which show that this loop runs, and stops the server once the engine ends."""
-    while not channel.lost.is_set():
-        channel.report()
+async def _attend(
+    calls: WorkerChannel, rows: WorkerChannel, server: uvicorn.Server, pause: float
+) -> None:
+    """Sends reports, which show that this loop runs, and stops the server once a channel ends."""
+    while not (calls.lost.is_set() or rows.lost.is_set()):
+        calls.report()
+        rows.flush()  # which returns the memory of the last answers
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(channel.lost.wait(), pause)
+            await asyncio.wait_for(calls.lost.wait(), pause)
     server.config.timeout_graceful_shutdown = 1  # no request can succeed any more
     server.should_exit = True
 
@@ -54,13 +59,15 @@ async def _attend(channel: WorkerChannel, server: uvicorn.Server, pause: float) 
 async def _serve(orders: Orders) -> None:
     engine_settings, settings, worker_index, given = orders
     answers, uploads = Segment(given.answers).map(), Arena(Segment(given.uploads), 0)
-    channel = WorkerChannel(socket.socket(fileno=given.side), answers, uploads)
-    await channel.open(socket.socket(fileno=given.line))
+    calls = WorkerChannel(socket.socket(fileno=given.calls_side), answers, uploads)
+    rows = WorkerChannel(socket.socket(fileno=given.rows_side), answers, uploads)
+    await calls.open(socket.socket(fileno=given.calls))
+    await rows.open(socket.socket(fileno=given.rows))
     load = Load.of(engine_settings, settings, Segment(given.load).map().data, worker_index)
-    app = build_app(RemoteStore(channel, engine_settings), settings, load)
+    app = build_app(RemoteStore(calls, rows, engine_settings), settings, load)
     server = server_for(app, settings)
     pause = min(_REPORT_SECONDS, settings.worker_timeout / 5)
-    attending = asyncio.create_task(_attend(channel, server, pause))
+    attending = asyncio.create_task(_attend(calls, rows, server, pause))
     freeze_gc()
     with socket.socket(fileno=given.listener) as listener:
         await server.serve([listener])
