@@ -42,11 +42,11 @@ def cpu_seconds(server):
 
 def measure(name, server, load):
     server.http.delete("/v1/images")
-    alone = service.measure(server, load, False, Load.alone)
+    alone = service.measure(server, load.bodies, load, Load.alone)
     hits, seconds = server.stats()["hits"], cpu_seconds(server)
-    rates = [service.measure(server, load, False, Load.rate)]
+    rates = [service.measure(server, load.bodies, load, Load.rate)]
     cost = (cpu_seconds(server) - seconds) / (server.stats()["hits"] - hits)
-    rates.append(service.measure(server, load, True, Load.rate))
+    rates.append(service.measure(server, load.bodies, load._replace(fresh=True), Load.rate))
     print(
         f"{name}: {rates[0]:,.0f} hits/s, {rates[1]:,.0f} misses/s; "
         f"a hit takes {cost * 1e3:.2f} ms of CPU, and {alone:.1f} ms alone"
@@ -55,7 +55,7 @@ def measure(name, server, load):
 
 def main(folder, device="cuda:0", replicas="1,2,4"):
     load = service.load_for(folder, warm_up=1, seconds=2)
-    files = [data for data, _ in load.files]
+    files = load.bodies
     flags = ["--device", device, "--cache-size", SHARD_BYTES]
     with Server(*flags, "--workers", 0) as server:
         print("one process: {:.1%} hits on {} images".format(*hit_rate(server, files)))

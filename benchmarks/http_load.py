@@ -1,4 +1,4 @@
-"""Clients that post files over bare loopback sockets. An HTTP library would be too slow."""
+"""Clients that send requests over bare loopback sockets. An HTTP library would be too slow."""
 
 import itertools
 import multiprocessing
@@ -12,35 +12,41 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import NamedTuple
 
-from benchmarks.common import commented
-
 PROCESSES, CONNECTIONS_EACH = 8, 8
-_HEAD = re.compile(rb"HTTP/1.1 200 .*?\r\n\r\n", re.DOTALL)
+_HEAD = re.compile(rb"HTTP/1.1 200 .*?content-length: (\d+)(?=\r).*?\r\n\r\n", re.DOTALL)
+_COMMENT = slice(6, 14)  # of a file from `commented`
 
 
 class Load(NamedTuple):
     port: int
-    files: list  # each with the size of its reply
-    query: str = ""
+    target: str  # in which {} stands for the body's number
+    bodies: list  # taken in turn; an empty one makes a GET
     fresh: bool = False  # every upload has a new key
     warm_up: float = 0.4
     seconds: float = 1
+
+    def _request(self, number):
+        body = self.bodies[number]
+        head = (
+            f"{'POST' if body else 'GET'} {self.target.format(number)} HTTP/1.1\r\n"
+            f"Host: localhost\r\nX-File: {number}\r\nContent-Length: {len(body)}\r\n\r\n"
+        ).encode()
+        if not self.fresh:
+            return head + body
+        rest = memoryview(body)[_COMMENT.stop :]
+        return b"".join([head, body[: _COMMENT.start], os.urandom(8), rest])
 
     def _converse(self, number, start, pace):
         """The seconds that each request took, of those that were due in the timed span.
 
         With a `pace`, requests are due at random times, and their seconds count from then.
         """
-        reply, times = memoryview(bytearray(max(size for _, size in self.files) + 4096)), []
+        reply, times = memoryview(bytearray(1 << 20)), []
         with socket.create_connection(("127.0.0.1", self.port), 30) as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             due, rng = time.monotonic(), random.Random(number)
             for turn in itertools.count():
-                pick = (number + turn) % len(self.files)
-                data, size = self.files[pick]
-                head = f"POST /v1/decode?{self.query} HTTP/1.1\r\nHost: localhost\r\n"
-                head += f"X-File: {pick}\r\nContent-Length: {len(data) + 12}\r\n\r\n"
-                request = commented(data, os.urandom(8) if self.fresh else bytes(8), head.encode())
+                request = self._request((number + turn) % len(self.bodies))
                 due = due + rng.expovariate(pace) if pace else time.monotonic()
                 if due > start + self.seconds:
                     return times
@@ -48,11 +54,11 @@ class Load(NamedTuple):
                     time.sleep(max(due - time.monotonic(), 0))
                 connection.sendall(request)
                 got = connection.recv_into(reply)
-                header = _HEAD.match(reply[: min(got, 1024)])
-                if not header or b"content-length: %d\r" % size not in header[0]:
+                if not (header := _HEAD.match(reply[: min(got, 1024)])):
                     raise RuntimeError(f"unexpected reply: {bytes(reply[:400])}")
-                while got < header.end() + size:
-                    got += connection.recv_into(reply[got:]) or sys.exit("the server hung up")
+                left = header.end() + int(header[1]) - got
+                while left:
+                    left -= connection.recv_into(reply) or sys.exit("the server hung up")
                 if due > start:
                     times.append(time.monotonic() - due)
 

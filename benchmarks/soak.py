@@ -17,17 +17,20 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlencode
 
 import numpy as np
 import psutil
+from PIL import Image
 
 from benchmarks.common import commented
 from tests.engine.test_bad_input import BAD
-from tests.support.images import exif_with, jpeg, reference
+from tests.support.images import exif_with, jpeg, reference, save
 from tests.support.pipeline import expected_batch
 from tests.support.server import IDLE, Server, post_head
 from warmpix import Key, Transform
@@ -51,8 +54,15 @@ def samples():
     return [(f, reference(f).tobytes(), expected_batch([f], spec).tobytes()) for f in files]
 
 
+@functools.cache
+def thumbnail_of(number):
+    side = TRANSFORM["crop"]
+    return save(Image.frombytes("RGB", (side, side), samples()[number][2]))
+
+
 class Visitor:
-    def __init__(self, port, seed):
+    def __init__(self, port, root, seed):
+        self._root = root
         self._address, self._random = ("127.0.0.1", port), random.Random(seed)
         self._http = http.client.HTTPConnection(*self._address, timeout=60)
 
@@ -82,6 +92,30 @@ class Visitor:
         response, body = self._ask("GET", f"/v1/images/{Key.of(data)}?format=raw")
         assert response.status == 404 or body == pixels, "wrong pixels"
         return "fetch"
+
+    def file(self):
+        """One that never changes, or the one that another visitor may be replacing."""
+        number, replaced = self._random.randrange(len(samples()) - 1), self._random.random() < 0.2
+        if replaced:
+            with tempfile.NamedTemporaryFile(dir=self._root, delete=False) as draft:
+                draft.write(commented(samples()[0][0], self._random.randbytes(8)))
+            Path(draft.name).replace(self._root / "changing.jpg")
+        data, *answers = samples()[0 if replaced else number]
+        query, pixels = self._random.choice([*zip(("", QUERY), answers, strict=True)])
+        name = "changing" if replaced else number
+        response, body = self._ask("GET", f"/v1/files/{name}.jpg?format=raw&{query}")
+        if replaced and response.status != 200:  # it changed during each of the tries
+            assert json.loads(body)["code"] == "unreadable_path", body
+            return "changed"
+        assert body == pixels, f"wrong pixels, status {response.status}"
+        assert (response.headers["x-image-key"] == Key.of(data)) != replaced, "wrong key"
+        return "file"
+
+    def thumbnail(self):
+        number = self._random.randrange(len(samples()) - 1)
+        _, body = self._ask("GET", f"/v1/files/{number}.jpg?format=jpeg&quality=75&{QUERY}")
+        assert body == thumbnail_of(number), "wrong file"
+        return "thumbnail"
 
     def batch(self):
         picks = [self._pick() for _ in range(4)]
@@ -119,7 +153,9 @@ class Visitor:
     def visit(self, count):
         miss = functools.partial(self.decode, True)
         ways = {
-            self.decode: 45,
+            self.decode: 30,
+            self.file: 10,
+            self.thumbnail: 5,
             miss: 30,
             self.fetch: 5,
             self.batch: 5,
@@ -132,9 +168,9 @@ class Visitor:
         return outcomes
 
 
-def crowd(port, seed, count):
+def crowd(port, root, seed, count):
     def visit(number):
-        return Visitor(port, f"{seed} {number}").visit(-(-count // CONNECTIONS_EACH))
+        return Visitor(port, root, f"{seed} {number}").visit(-(-count // CONNECTIONS_EACH))
 
     with ThreadPoolExecutor(CONNECTIONS_EACH) as threads:
         return sum(threads.map(visit, range(CONNECTIONS_EACH)), Counter())
@@ -177,15 +213,19 @@ def growth_of(stages):
 
 def soak(device, requests, processes, workers):
     outcomes, memory, threads, rng = Counter(), [], [], random.Random(0)
+    flags = "--device", device, "--cache-size", "64MiB", "--workers", workers
     with (
-        Server("--device", device, "--cache-size", "64MiB", "--workers", workers) as server,
+        tempfile.TemporaryDirectory() as root,
+        Server(*flags, "--root", root) as server,
         ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool,
     ):
+        for number, (data, *_) in enumerate(samples()):
+            Path(root, f"{number}.jpg").write_bytes(data)
         server.http.headers["connection"] = "close"  # its worker may be the one to be killed
         spared = server.workers()[: workers // 4]  # or the kills would hide a leak
-        port, share = server.port, -(-requests // (STAGES * processes))
+        place, share = (server.port, Path(root)), -(-requests // (STAGES * processes))
         for stage in range(STAGES):
-            crowds = [pool.submit(crowd, port, f"{stage} {n}", share) for n in range(processes)]
+            crowds = [pool.submit(crowd, *place, f"{stage} {n}", share) for n in range(processes)]
             if workers:
                 kill_one(server, spared, crowds, rng, share * processes)
             outcomes += sum((future.result() for future in crowds), Counter())

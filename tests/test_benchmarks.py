@@ -261,8 +261,8 @@ def test_service(corpus, tmp_path):
     done = run("benchmarks.service", corpus / "photos", *flags, "--baseline", build(tmp_path))
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
-    assert [line.split(":")[0][11:] for line in lines] == ["plain", "hits", "misses"]
-    assert ["x the baseline" in line for line in lines] == [False, True, True]
+    assert [line.split(",")[0] for line in lines] == ["1 workers"] * 6 + ["one connection"] * 4
+    assert all("; baseline " in line for line in lines)
 
 
 @pytest.mark.slow

@@ -155,7 +155,7 @@ def test_a_flood_gets_right_pixels_or_429(server):
 @pytest.mark.slow
 def test_a_short_soak(device, workers):
     outcomes, _ = soak(device, 1500, 1, workers)
-    assert min(outcomes[kind] for kind in ("HIT", "MISS", "refused", "left", "batch")) > 20
+    assert min(outcomes[kind] for kind in ("HIT", "MISS", "refused", "left", "batch", "file")) > 20
 
 
 def until_closed(peer):
