@@ -1,6 +1,7 @@
 """A worker's single images, over a real channel to a batcher in this process."""
 
 import asyncio
+import functools
 import socket
 import sys
 import threading
@@ -34,12 +35,18 @@ def store(open_engine):
     opened.close()
 
 
+@functools.cache
+def answers_arena():
+    """The one that all of an engine's workers read."""
+    return Arena(Segment.new("tested", 32 << 20), 0)
+
+
 @asynccontextmanager
 async def worker_of(store, load=None):
     """A worker's store, with the socket that it reads as `line`. It can send only rows."""
     (line, theirs), sides = socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)
     theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-    uploads, answers = (Arena(Segment.new("tested", 16 << 20), 0) for _ in range(2))
+    uploads, answers = Arena(Segment.new("tested", 16 << 20), 0), answers_arena()
     target = CallTarget(store, load or Load(1 << 30), answers, {})
     far = RowChannel(theirs, sides[0], uploads.segment.map(), target)
     rows = WorkerChannel(sides[1], answers.segment.map(), uploads)
