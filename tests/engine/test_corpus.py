@@ -13,7 +13,8 @@ LACKS_ONLY_ITS_END = "pillow_truncated_jpeg.jpg"
 def is_ours(row):
     kinds = row.get("kinds", "baseline")
     huffman = kinds.startswith(("baseline", "extended-sequential", "progressive"))
-    return huffman and "incomplete-progression" not in kinds and row["file"] != DAMAGED_SCAN
+    is_sound = "incomplete-progression" not in kinds and row["file"] != DAMAGED_SCAN
+    return (huffman and is_sound) or row["data"].startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("folder", ["conformance", "photos", "large", "web"])

@@ -188,7 +188,11 @@ class Deferred:
             return
         _mode = self._former
         if _mode == _OUTSIDE:
-            _leave()
+            try:
+                _leave()
+            except BaseException:  # a handler may have raised before it had begun
+                _leave()
+                raise
         elif _mode == _INTERRUPTIBLE and not _raised:
             deliver()
 
