@@ -15,7 +15,7 @@ def start(device, with_torch):
 
 class Inputs:
     def __init__(self, work, images, device, cleanup):
-        make = with_torchvision(transformers.CLIPImageProcessor(), device)
+        make = with_torchvision(transformers.CLIPImageProcessor(), device, {"return_tensors": "pt"})
         self._inputs, self.notes = feeds.LoneInputs(make, images, device), {}
 
     def turn(self, seconds):
