@@ -143,7 +143,9 @@ def test_a_worker_without_memory_is_not_the_images_fault(open_engine, workers, o
 
 def test_a_python_without_memfd_create(open_engine, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    assert_same(open_engine("cpu").get(FILES[0]).numpy(), reference(FILES[0]))
+    engine = open_engine("cpu")
+    assert_same(engine.get(FILES[0]).numpy(), reference(FILES[0]))
+    assert engine.encode(FILES[0]) == [save(Image.fromarray(reference(FILES[0])))]
 
 
 @pytest.mark.parametrize("victim", ["worker", "launcher"])

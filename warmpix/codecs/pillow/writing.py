@@ -1,7 +1,6 @@
 """Saves arrays through Pillow."""
 
 import io
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO
@@ -11,6 +10,7 @@ from PIL import Image
 
 from warmpix.codecs.jpeg.format import JpegFormat, refusal_of
 from warmpix.core.images import ADDRESS, shape_of
+from warmpix.core.segments import Segment
 from warmpix.core.threads import ThreadPool
 from warmpix.device.base import Bytes, Ints, Stream, View
 from warmpix.device.host import as_array
@@ -37,7 +37,11 @@ def save_jpeg(pixels: Bytes, format: JpegFormat, file: IO[bytes]) -> None:
 
 def _jpeg_of(pixels: Bytes, format: JpegFormat) -> bytes:
     """Saves to a descriptor if the process's limits allow, as only then other threads can run."""
-    with suppress(OSError), open(os.memfd_create("warmpix-jpeg"), "w+b", buffering=0) as file:
+    with (
+        suppress(OSError),
+        Segment.new("warmpix-jpeg") as segment,
+        open(segment.descriptor, "w+b", buffering=0, closefd=False) as file,
+    ):
         save_jpeg(pixels, format, file)
         file.seek(0)
         if (data := file.readall()).endswith(b"\xff\xd9"):  # Pillow overlooks a short write
