@@ -1,26 +1,15 @@
-"""Shares scratch out: among a group's rounds, and among the slow decodes that run beside them."""
+"""Shares scratch out among the slow decodes that run beside a group's rounds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
 from warmpix.core.semaphore import WeightedSemaphore
-from warmpix.device.base import Ints
 
 Context = TypeVar("Context")
 
 FULL_DECODES = 4  # fill the budget, unless one is a single larger file
 _SMALLEST_DECODES = 16  # fill it, however small; each has a stream, and a thread that waits
-
-
-def cut(sizes: Ints, most: int) -> Iterator[slice]:
-    """Stretches whose sizes add up to `most` at most, unless they are of one file."""
-    ends, first = sizes.cumsum(), 0
-    while first < len(ends):
-        limit = (ends[first - 1] if first else 0) + most
-        last = max(int(ends.searchsorted(limit, "right")), first + 1)
-        yield slice(first, last)
-        first = last
 
 
 class DecodeBudget(Generic[Context]):

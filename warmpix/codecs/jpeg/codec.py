@@ -11,7 +11,7 @@ import operator
 
 import numpy as np
 
-from warmpix.codecs.budget import DecodeBudget, cut
+from warmpix.codecs.budget import DecodeBudget
 from warmpix.codecs.codec import AskOrientation, Codec, DecodePlan, Inspection, Rejected, Round
 from warmpix.codecs.ingest import StagedFiles, UploadContext
 from warmpix.codecs.jpeg import layout
@@ -24,7 +24,7 @@ from warmpix.codecs.jpeg.rounds import JpegRounds, needs_of
 from warmpix.codecs.limits import Limits
 from warmpix.core.images import MODES
 from warmpix.device import Device
-from warmpix.device.base import Ints
+from warmpix.device.base import Ints, runs_within
 from warmpix.errors import OutOfMemoryError
 from warmpix.sources.keys import Options
 
@@ -150,7 +150,7 @@ class JpegInspection(JpegRounds, Inspection):
         cost, self._whole = needs_of(sequential)
         if cost > self._codec.budget and self._count > 1:
             costs = summaries[work.places, _COST] * layout.COST_UNIT
-            return list(map(work.part, cut(costs, self._codec.budget)))
+            return list(map(work.part, runs_within(costs, self._codec.budget)))
         self._early = bool(self._pass and all(map(operator.le, self._whole, self._pass.counts)))
         return [work]
 

@@ -5,14 +5,14 @@ An index pass lasts as long as its longest scan and leaves the GPU nearly idle, 
 
 import numpy as np
 
-from warmpix.codecs.budget import FULL_DECODES, DecodeBudget, cut
+from warmpix.codecs.budget import FULL_DECODES, DecodeBudget
 from warmpix.codecs.codec import DecodePlan, Round, SlowDecoding
 from warmpix.codecs.jpeg import layout
 from warmpix.codecs.jpeg.context import DecodeContext
 from warmpix.codecs.jpeg.launches import HeaderPass, IndexPass
 from warmpix.codecs.jpeg.layout import BYTES, WORD
 from warmpix.codecs.jpeg.rounds import JpegRounds
-from warmpix.device.base import Ints
+from warmpix.device.base import Ints, runs_within
 from warmpix.device.flags import await_flag
 from warmpix.errors import OutOfMemoryError
 
@@ -34,7 +34,7 @@ def split(
     lengths = np.array(headers.staged.files.sizes)[work.places]
     order = (-lengths).argsort()
     decodes: list[ProgressiveDecode] = []
-    for part in cut(sizes[order], budget.share):
+    for part in runs_within(sizes[order], budget.share):
         which = np.sort(order[part])
         needed = int(own[which].sum()) + (0 if decodes else headers.staged.size)
         size = max(needed, int(sizes[which].sum()))

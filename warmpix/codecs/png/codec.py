@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from warmpix.codecs.budget import FULL_DECODES, DecodeBudget, cut
+from warmpix.codecs.budget import FULL_DECODES, DecodeBudget
 from warmpix.codecs.codec import DecodePlan, Rejected, Round, SlowDecoding
 from warmpix.codecs.ingest import StagedFiles, UploadContext
 from warmpix.codecs.limits import Limits
@@ -21,7 +21,7 @@ from warmpix.codecs.png.launches import DecodePass, pixels_of, read_frames, scra
 from warmpix.codecs.png.layout import REASONS, WORD
 from warmpix.core.images import CHANNELS, CUDA_HIGH_BYTE
 from warmpix.device import Device, Fence
-from warmpix.device.base import Ints, Kernel, aligned
+from warmpix.device.base import Ints, Kernel, aligned, runs_within
 from warmpix.device.flags import await_flag
 from warmpix.errors import OutOfMemoryError
 from warmpix.sources.keys import Options
@@ -81,7 +81,7 @@ class PngCodec:
         pixel_bytes = pixels_of(frames) * CHANNELS[frames[:, WORD["mode"]]]
         sizes = np.maximum(aligned(scratch_sizes(frames)).sum(0), pixel_bytes // FULL_DECODES)
         decodes: list[SlowDecoding] = []
-        for part in cut(sizes, self.budget.share):
+        for part in runs_within(sizes, self.budget.share):
             size = int(sizes[part].sum()) + (0 if decodes else staged.size)
             decodes.append(
                 PngDecode(self, staged, options, upload, places[part], frames[part], size)
