@@ -4,12 +4,12 @@ import io
 import logging
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
+from warmpix.core.finalizers import finalize
 from warmpix.device.base import View
 from warmpix.errors import SourceError, WarmpixError
 from warmpix.frontends.transform import Transform
@@ -82,7 +82,7 @@ class ImageLoader:
             return None
         try:
             tensor = self._decoded(data, exif)
-            weakref.finalize(tensor.untyped_storage(), self._take, -kept)
+            finalize(tensor.untyped_storage(), self._take, -kept)
             kept = 0
             return tensor
         except SourceError:

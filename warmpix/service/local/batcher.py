@@ -17,6 +17,7 @@ import numpy as np
 
 from warmpix.api.store import Want
 from warmpix.core.admit import Admit, admit_all
+from warmpix.core.finalizers import finalize
 from warmpix.core.interrupts import stopping_when
 from warmpix.core.threads import ThreadPool
 from warmpix.engine.answers import AnswersTask, Outcome, Recipient
@@ -119,7 +120,7 @@ class Batcher:
         self._unsent: dict[asyncio.AbstractEventLoop, list[Row]] = {}  # in each one's present turn
         self._waiters = ThreadPool("waiter")  # for what would hold a batch up
         self.pacer: Pacer[Row] = Pacer(functools.partial(_run_if_alive, weakref.ref(self)))
-        weakref.finalize(self, self.pacer.stop).atexit = False
+        finalize(self, self.pacer.stop)
 
     async def submit(
         self, sources: Sequence[Source], options: Options, want: Want, admit: Admit = admit_all
