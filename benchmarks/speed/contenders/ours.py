@@ -128,6 +128,17 @@ class _Work:
         check(bool(rise["evictions"]) == evicting, f"there were {rise['evictions']} evictions")
         return stored
 
+    def _cold_rate(self, seconds, run):
+        """Times `run`, which returns its number of images. The cache is emptied, untimed."""
+        elapsed = count = 0
+        while elapsed < seconds:
+            self._engine.clear()
+            self._wait()
+            start = time.perf_counter()
+            count += run()
+            elapsed += time.perf_counter() - start
+        return {"rate": self._count_misses(count, evicting=False) / elapsed}
+
     def _check_hits(self, count):
         rise = self._counted()
         check(rise["hits"] >= count and not rise["misses"], f"not all of {count} hit: {rise}")
@@ -201,14 +212,7 @@ class Thumbnails(_Work):
         self._counted()
 
     def turn(self, seconds):
-        elapsed = count = 0
-        while elapsed < seconds:
-            self._engine.clear()
-            self._wait()
-            start = time.perf_counter()
-            count += sum(len(self._encode(batch)) for batch in self._batches)
-            elapsed += time.perf_counter() - start
-        return {"rate": self._count_misses(count, False) / elapsed}
+        return self._cold_rate(seconds, lambda: sum(map(len, map(self._encode, self._batches))))
 
 
 class Convert(_Work):
@@ -328,16 +332,13 @@ class Calls(_Work):
             batch = self._engine.batch(sources, _TO_MODEL)
         return batch
 
+    def _run_threads(self):
+        list(self._threads.map(self._call_all, self._shares))
+        self._wait()
+        return self._count
+
     def turn(self, seconds):
-        elapsed = count = 0
-        while elapsed < seconds:
-            self._engine.clear()
-            self._wait()
-            start = time.perf_counter()
-            list(self._threads.map(self._call_all, self._shares))
-            self._wait()
-            elapsed, count = elapsed + time.perf_counter() - start, count + self._count
-        return {"rate": self._count_misses(count, evicting=False) / elapsed}
+        return self._cold_rate(seconds, self._run_threads)
 
 
 class Inputs(_Work):
