@@ -3,13 +3,17 @@
 import errno
 import os
 import resource
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
+from tests.support.converting import make
 from warmpix.core import drafts
+from warmpix.core.threads import ThreadPool
 from warmpix.native import REFERENCES
 
 
@@ -55,6 +59,35 @@ def test_one_writer_never_publishes_what_another_has_half_written():
         second.file.write(b"second")
         second.publish()
     assert (os.listdir(), Path("a").read_bytes()) == (["a"], b"second")
+
+
+def test_a_writer_of_many_files_leaves_a_draft_that_another_has_taken_over():
+    data, errors = bytes(32 << 20), np.zeros(1, np.int64)
+
+    def take_over(n):
+        """Tells whether it came in time. Without its target's folder, the draft has a name."""
+        os.makedirs(f"{n}/drafts")
+        os.chdir(str(n))
+        make({"others/a": b"half"})
+        writing = pool.submit(drafts.publish_files, ["late/a"], ["drafts/a"], [data], errors)
+        with suppress(FileNotFoundError):
+            while not (writing.done() or any(map(os.path.getsize, Path("drafts").iterdir()))):
+                pass
+        os.rename("drafts", "former")  # removing the file would wait for the write
+        os.rename("others", "drafts")
+        os.mkdir("late")
+        with suppress(FileNotFoundError):
+            if os.path.getsize("former/a") < len(data):
+                return True
+        writing.result()
+        shutil.rmtree(".", ignore_errors=True)
+        os.chdir("..")
+        return False
+
+    with ThreadPool("writer", 1) as pool:
+        assert any(map(take_over, range(200)))
+    assert (errors[0], os.listdir("late")) == (errno.EBUSY, [])
+    assert Path("drafts/a").read_bytes() == b"half"
 
 
 def test_a_draft_that_is_not_published_leaves_its_target():

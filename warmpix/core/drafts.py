@@ -34,6 +34,11 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
+def _error(number: int) -> OSError:
+    words = "another process is writing it" if number == errno.EBUSY else os.strerror(number)
+    return OSError(number, words)
+
+
 class Draft:
     """A `file` to write, which `publish` puts in the target's place. Closing discards it."""
 
@@ -48,10 +53,12 @@ class Draft:
 
     def _open_named(self) -> None:
         self.file = open(self._path, "x+b")  # noqa: SIM115
-        self._named = os.lstat(self._path)
+        self._named = os.fstat(self.file.fileno())
 
     def _has_its_name(self) -> bool:
-        return self._named is not None and os.path.samestat(self._named, os.lstat(self._path))
+        with suppress(OSError):
+            return self._named is not None and os.path.samestat(self._named, os.lstat(self._path))
+        return False
 
     def publish(self, sync: bool = False) -> None:
         """Puts the file in its place, and with `sync` on the disk first. Blocks."""
@@ -63,18 +70,19 @@ class Draft:
                 return self._link(self._target)
             try:  # a link cannot replace a file
                 self._link(self._path)
-                self._named = os.lstat(self._path)
+                self._named = os.fstat(self.file.fileno())
             except OSError:  # as in a sandbox without /proc
                 with self.file as unnamed:
                     self._open_named()
                     unnamed.seek(0)
                     shutil.copyfileobj(unnamed, self.file)
                 return self.publish(sync)
-        if (
-            not self._has_its_name()
-        ):  # asked while it is open, when its inode's number cannot change
-            raise OSError(errno.EBUSY, "another process is writing it")
-        self.file.close()  # which is when NFS reports a failed write
+        # NFS sends the data at a close, which is slow and may fail. The name is checked after that,
+        # but while the file is open, so that no other can have its inode's number.
+        os.close(os.dup(self.file.fileno()))
+        if not self._has_its_name():
+            raise _error(errno.EBUSY)
+        self.file.close()
         os.replace(self._path, self._target)
         self._named = None
 
@@ -128,7 +136,7 @@ def write_files(targets: Sequence[str], files: Sequence[bytes]) -> dict[int, OSE
     for place in errors.nonzero()[0].tolist():
         try:
             make_folder_of(targets[place])
-            failed[place] = OSError(errors.item(place), os.strerror(errors.item(place)))
+            failed[place] = _error(errors.item(place))
         except OSError as cause:
             failed[place] = cause
     return failed

@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 typedef struct {
@@ -23,6 +24,11 @@ static int write_all(int descriptor, const File *file) {
     else if (errno != EINTR) return errno;
   }
   return 0;
+}
+
+static int send_out(int descriptor) {
+  const int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+  return copy < 0 || close(copy) ? errno : 0;
 }
 
 static int link_as(int descriptor, const char *path) {
@@ -42,6 +48,11 @@ static int open_unnamed(const char *target) {
 #endif
 }
 
+static int is_at(const char *path, const struct stat *own) {
+  struct stat found;
+  return !lstat(path, &found) && found.st_dev == own->st_dev && found.st_ino == own->st_ino;
+}
+
 static int publish(const File *file) {
   if (unlink(file->draft) && errno != ENOENT) return errno;
   int descriptor = open_unnamed(file->target), error = 0;
@@ -56,9 +67,13 @@ static int publish(const File *file) {
     if (descriptor < 0) return errno;
     error = write_all(descriptor, file);
   }
+  if (!error) error = send_out(descriptor);
+  struct stat own;
+  if (fstat(descriptor, &own) || !is_at(file->draft, &own))
+    return close(descriptor), error ? error : EBUSY;
   if (close(descriptor) && !error) error = errno;
   if (!error && rename(file->draft, file->target)) error = errno;
-  if (error) unlink(file->draft);
+  if (error && is_at(file->draft, &own)) unlink(file->draft);
   return error;
 }
 
