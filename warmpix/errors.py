@@ -4,7 +4,7 @@ WarmpixError
   SourceError             one image failed; the rest of its batch is unharmed
     EmptyImageError, NotAnImageError, UnsupportedImageError, TruncatedImageError,
     CorruptImageError, TooLargeError, UnreadablePathError, ForbiddenPathError, NotCachedError,
-    NoSourceError
+    NoSourceError, TooMuchWorkError
   UsageError              the caller's mistake
     InvalidArgumentError, UnauthorizedError, StalledError, ClosedError, ForkedError,
     ForbiddenOriginError, PreconditionFailedError, ReadOnlyError
@@ -75,6 +75,10 @@ class TooLargeError(SourceError):
     @classmethod
     def of_transform(cls, height: int, width: int, limit: int) -> "TooLargeError":
         return cls(f"the transform gives images of {width}x{height}; max_pixels is {limit:,}")
+
+
+class TooMuchWorkError(TooLargeError):
+    """An item passed its share of `max_work`, which is larger in a smaller batch."""
 
 
 class UnreadablePathError(SourceError):

@@ -131,6 +131,20 @@ def test_limits_hold_for_each_file_and_not_for_a_step(limit):
     assert decode("in", "-o", "out", *flags, limit) == 0
 
 
+def test_a_file_is_not_tried_again_for_the_words_of_its_error(monkeypatch):
+    make({f"{n}.jpg": jpeg(n) for n in range(15)})
+    encode, sizes = warmpix.Engine.encode, []
+
+    def counting(engine, sources, *arguments, **options):
+        sizes.append(len(sources))
+        return encode(engine, sources, *arguments, **options)
+
+    monkeypatch.setattr(warmpix.Engine, "encode", counting)
+    flags = "-o", "out", "--format", "jpeg", "--pillow-threads", "1"
+    assert decode("max_work.jpg", *listing("."), *flags) == 1
+    assert sizes == [4] * 4
+
+
 def test_resume_keeps_what_is_finished_and_tries_failures_again(capsys):
     make({"in/a.jpg": TURNED, "in/b.jpg": b"junk", "in/c.jpg": TURNED, "in/d.jpg": b"junk"})
     make({"out/a.npy": b"finished", "out/c.npy": b""})

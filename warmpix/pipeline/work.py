@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmpix.core.images import SIDES
-from warmpix.errors import TooLargeError
+from warmpix.errors import TooMuchWorkError
 from warmpix.ops.op import Floats
 from warmpix.ops.resize import views
 from warmpix.pipeline.table import OpTable, Resizes
@@ -84,4 +84,4 @@ class WorkLimit:
                 f"item(s) may take {self._share:,.0f}; max_work is {self._max_work:,}. "
                 "Use fewer or smaller steps, or a smaller batch"
             )
-            table.fail(row, TooLargeError(reason))
+            table.fail(row, TooMuchWorkError(reason))

@@ -18,6 +18,7 @@ from warmpix.errors import (
     OutOfMemoryError,
     OverloadedError,
     SourceError,
+    TooMuchWorkError,
     WarmpixError,
     without_traceback,
 )
@@ -92,7 +93,7 @@ class Converter:
         else:
             made: list[Made] = list(map(Output, files))
             for place, failure in sorted(files.errors.items() if len(made) < len(sources) else ()):
-                had_a_share = len(sources) > 1 and "max_work" in str(failure)
+                had_a_share = len(sources) > 1 and isinstance(failure, TooMuchWorkError)
                 made.insert(place, self._jpegs([sources[place]])[0] if had_a_share else failure)
             return made
         return [self._jpegs([source])[0] for source in sources]
