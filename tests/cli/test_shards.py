@@ -108,6 +108,86 @@ def test_no_member_leads_outside(format, tmp_path):
     assert listing(".") == ["a.tar", "failed.jsonl", "out/a.tar"]
 
 
+def soft(target):
+    return {"type": tarfile.SYMTYPE, "linkname": target}
+
+
+def hard(target):
+    return {"type": tarfile.LNKTYPE, "linkname": target}
+
+
+def unpacked():
+    """What GNU tar makes of the copy: the contents of its files, and of those that it links to."""
+    os.mkdir("tree")
+    subprocess.run(["tar", "xf", "out/a.tar", "-C", "tree"], check=True)
+    assert all(path.exists() for path in Path("tree").rglob("*"))
+    return {name: Path("tree", name).read_bytes() for name in listing("tree")}
+
+
+def test_links_keep_their_places_and_what_they_lead_to():
+    png, video = save(picture(0), "PNG"), random.Random(0).randbytes(2_500_000)
+    new = again(png)
+    members = {  # each with its new name, and what is read there
+        "train/early.png": (soft("../all/a.png"), "train/early.jpg", new),
+        "v.mp4": (video, "v.mp4", video),
+        "latest": (soft("train/early.png"), "latest", new),
+        "/all/a.png": (png, "all/a.jpg", new),
+        "all/hard.png": (hard("/all/a.png"), "all/hard.jpg", new),
+        "all/cover": (hard("all/a.png"), "all/cover", new),
+        "all/detour.png": (soft("../train/../all/./a.png"), "all/detour.jpg", new),
+        "all/twin.png": (hard("train/early.png"), "all/twin.jpg", new),
+        "train/all.png": (soft("../all"), "train/all.png", None),
+        "through.png": (soft("train/all.png/a.png"), "through.jpg", new),
+        "blob": (png, "blob", png),
+        "kept.png": (soft("blob"), "kept.png", png),
+        "chain.png": (soft("kept.png"), "chain.png", png),
+        "set.png/a.txt": (b"x", "set.png/a.txt", b"x"),
+        "set": (soft("set.png"), "set", None),
+    }
+    make({"a.tar": shard({name: given for name, (given, _, _) in members.items()})})
+    assert decode("a.tar", *TO_JPEG) == 0
+    with tarfile.open("out/a.tar") as tar:
+        assert tar.getnames() == [name for _, name, _ in members.values()]
+    assert unpacked() == {name: data for _, name, data in members.values() if data}
+
+
+def test_no_link_is_left_without_its_image_or_with_another():
+    links = {
+        "early.png": soft("bad.png"),
+        "chain": soft("early.png"),
+        "through.png": soft("here/bad.png"),
+        "other.png": soft("a.png"),
+        "b.jpg": soft("b.png"),
+        "second": soft("b.jpg"),
+        "hard.png": hard("bad.png"),
+    }
+    files = {"/bad.png": b"junk", "./a.jpg": jpeg(0), "a.png": jpeg(1), "b.png": jpeg(2)}
+    make({"a.tar": shard(links | files | {"here": soft(".")})})
+    assert decode("a.tar", *TO_JPEG) == 1
+    assert unpacked() == {"a.jpg": again(jpeg(0)), "b.jpg": again(jpeg(2))}
+    assert [member for _, member, _ in failures()] == sorted([*links, "/bad.png", "a.png"])
+
+
+def test_links_do_not_add_up_to_a_way_out():
+    unsafe = {
+        "a/far": soft("../../x"),
+        "back": soft("../tree/a"),
+        "through": soft("a/top/.."),
+        "cased": soft("A/TOP/.."),
+        "a/top/below": soft(".."),
+        "moved": hard("a/top"),
+        "hidden": hard("a/top/a/top"),
+        "renamed": soft("a/l.jpg/.."),
+        "becomes": hard("a/l.gif"),
+        "a/slash/": soft("../.."),
+        "a/windows": soft("..\\..\\x"),
+    }
+    safe = {"a/top": soft(".."), "a/l.png": soft("../x.png"), "loop": soft("loop/loop")}
+    make({"a.tar": shard(unsafe | safe)})
+    assert decode("a.tar", *TO_JPEG) == 1
+    assert failures() == sorted(("a.tar", name, "unsafe_member") for name in unsafe)
+
+
 def test_extended_records_stay_with_every_kind_of_member():
     records = {"SCHILY.xattr.user.label": "cat", "mtime": "1.25"}
     kinds = {"d": tarfile.DIRTYPE, "a.txt": tarfile.REGTYPE, "link": tarfile.SYMTYPE}
