@@ -1,14 +1,15 @@
 """The commands and their flags."""
 
 import argparse
+import io
 import os
-import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TypeVar, get_args
 
 import warmpix
-from warmpix.cli.streams import forgiving_streams
+from warmpix.cli.streams import forgiving_streams, output, remark
 from warmpix.core.checks import parse_size
 from warmpix.core.interrupts import unwinding_on_termination
 from warmpix.errors import InvalidArgumentError, WarmpixError
@@ -219,13 +220,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    printed = io.StringIO()  # argparse ignores a failure to print its help
+    try:
+        with redirect_stdout(printed):
+            return _parser().parse_args(argv)
+    finally:
+        if text := printed.getvalue():
+            output(text)
+
+
 @forgiving_streams()
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
     try:
+        args = _arguments(argv)
         status: int = args.run(args)
     except WarmpixError as error:
-        print(f"warmpix: {error}", file=sys.stderr)
+        remark(f"warmpix: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -12,6 +12,7 @@ import PIL
 
 import warmpix
 from warmpix import native
+from warmpix.cli.streams import output
 from warmpix.codecs.ingest import HASH_SOURCE
 from warmpix.codecs.jpeg import layout
 from warmpix.codecs.jpeg.encoding.recipes import ENCODER_SOURCE
@@ -152,11 +153,11 @@ def _report(*rows: Row) -> bool:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # CuPy's own account of what is reported here
-                print(f"ok    {name:13} {check()}", flush=True)
+                output(f"ok    {name:13} {check()}\n")
         except CheckError as problem:
             passed &= not needed
             finding, remedy = problem.args
-            print(f"{'FAIL' if needed else 'note'}  {name:13} {finding}\n{'':19} -> {remedy}")
+            output(f"{'FAIL' if needed else 'note'}  {name:13} {finding}\n{'':19} -> {remedy}\n")
     return passed
 
 
@@ -165,7 +166,7 @@ def doctor(settings: EngineSettings, arch: int | None = None) -> int:
 
     With `arch`, such as 75, it only compiles every kernel for that card, which needs no GPU.
     """
-    print(f"warmpix {warmpix.__version__} in {Path(warmpix.__file__).parent}")
+    output(f"warmpix {warmpix.__version__} in {Path(warmpix.__file__).parent}\n")
     machine = extras.Machine.here()
     if arch is not None:
         checks = Checks(settings, machine._replace(arch=arch))

@@ -2,11 +2,11 @@
 
 import json
 import os
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, cast
 
+from warmpix.cli.streams import output, remark
 from warmpix.engine.engine import Engine
 from warmpix.errors import InvalidArgumentError
 from warmpix.frontends.transform import Transform
@@ -66,7 +66,7 @@ def _from_transformers(model: str) -> Transform:
         reading.check(engine)
     if reading.background:
         colour = ",".join(map(str, reading.background))
-        print(f"{model}: for images with alpha, ask with background={colour} too", file=sys.stderr)
+        remark(f"{model}: for images with alpha, ask with background={colour} too")
     return read.transform
 
 
@@ -84,5 +84,5 @@ def print_presets(models: Sequence[str]) -> int:
             raise InvalidArgumentError(f"{model}: {error}") from None
     listing = Presets(presets).listing
     lines = [f"  {json.dumps(name)}: {json.dumps(members)}" for name, members in listing.items()]
-    print("{", ",\n".join(lines), "}", sep="\n")
+    output("{\n" + ",\n".join(lines) + "\n}\n")
     return 0

@@ -1,11 +1,37 @@
-"""Standard streams that a command's parent has closed, or has stopped reading."""
+"""Standard streams that are closed or full, or that nobody reads any more."""
 
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TextIO
 
 from warmpix.core.processes import fill_standard_descriptors
+from warmpix.errors import WarmpixError
+
+
+def _discard(stream: TextIO) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def output(text: str | bytes) -> None:
+    """Writes a command's results to standard output, at once. Raises if they are lost."""
+    try:
+        if isinstance(text, bytes):
+            sys.stdout.buffer.write(text)
+        else:
+            sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as error:
+        _discard(sys.stdout)
+        raise WarmpixError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def remark(message: str) -> None:
+    """Prints a message on standard error, if that can be done."""
+    with suppress(OSError):
+        print(message, file=sys.stderr)
 
 
 @contextmanager
@@ -24,5 +50,4 @@ def forgiving_streams() -> Iterator[None]:
         try:
             sys.stderr.flush()
         except OSError:
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+            _discard(sys.stderr)

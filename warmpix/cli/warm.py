@@ -1,10 +1,9 @@
 """`warmpix warm`: fills a running service from a folder."""
 
-import sys
-
 from tqdm import tqdm
 
 from warmpix.api.results import Result
+from warmpix.cli.streams import output, remark
 from warmpix.client.client import Client
 from warmpix.core.threads import ThreadPool
 from warmpix.errors import InvalidArgumentError
@@ -21,7 +20,7 @@ def warm(folder: str, client: Client, options: Options) -> int:
     search = Search(lambda error: failures.append(str(error)))
     paths = search.images_under(folder)
     if search.remark:
-        print(search.remark, file=sys.stderr)
+        remark(search.remark)
     if not paths:
         reason = failures[0] if failures else f"{folder!r} holds no {', '.join(EXTENSIONS)} files"
         raise InvalidArgumentError(reason)
@@ -34,13 +33,12 @@ def warm(folder: str, client: Client, options: Options) -> int:
     failures += [f"{p!r}: {r.error}" for p, r in zip(paths, results, strict=True) if r.error]
     keys = [result.key for result in results if result.key and not result.error]
     hits = sum(result.cached for result in results)
-    print(f"{len(keys) - hits} decoded, {hits} already cached, {len(failures)} failed")
+    output(f"{len(keys) - hits} decoded, {hits} already cached, {len(failures)} failed\n")
     for failure in failures:
-        print(f"failed: {failure}")
+        output(f"failed: {failure}\n")
     if gone := client.missing(keys):
-        print(
+        remark(
             f"{len(gone)} of {len(keys)} images did not stay in the cache; "
-            "raise the server's --cache-size, or use --store-size",
-            file=sys.stderr,
+            "raise the server's --cache-size, or use --store-size"
         )
     return int(bool(failures))

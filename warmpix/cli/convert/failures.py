@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
 from tqdm import tqdm
@@ -91,7 +91,8 @@ class FailureLog:
             return
         with self._lock:
             self.count += len(failures)
-            tqdm.write("\n".join(f"failed: {failure}" for failure in failures), sys.stderr)
+            with suppress(OSError):
+                tqdm.write("\n".join(f"failed: {failure}" for failure in failures), sys.stderr)
             if self._file:
                 with self._translating():
                     self._file.write(b"".join(failure.line for failure in failures))

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -16,6 +15,7 @@ from warmpix.cli.convert.failures import Failure, FailureLog
 from warmpix.cli.convert.outputs import Converter, Output, Recipe
 from warmpix.cli.convert.plan import SUFFIXES, Pair, Plan, is_shard, rounds_of
 from warmpix.cli.convert.shards import ShardCopy, Step
+from warmpix.cli.streams import output, remark
 from warmpix.core.drafts import write_files
 from warmpix.core.threads import ThreadPool
 from warmpix.device.files import ERROR, PLACE, SIZE, Statuses, stat_paths
@@ -141,7 +141,7 @@ class Job:
             self.converted += 1
             if self._plan.format == "raw":  # such a file does not tell its shape
                 shape = ",".join(map(str, outcome)).encode()
-                sys.stdout.buffer.write(b"%s\t%s\n" % (shape, os.fsencode(pair.target)))
+                output(b"%s\t%s\n" % (shape, os.fsencode(pair.target)))
         self._bar.update(len(outcomes))
 
     def _copy_shard(self, pair: Pair) -> None:
@@ -228,5 +228,5 @@ def convert(
     counts = f"{job.converted} converted, {log.count} failed"
     counts += f", {job.kept} output(s) kept" * resume
     counts += f", {log.earlier} earlier failure(s) still listed" * bool(log.earlier)
-    print(f"{counts}; {engine.description}", file=sys.stderr)
+    remark(f"{counts}; {engine.description}")
     return int(bool(log.count))

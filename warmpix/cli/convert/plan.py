@@ -1,7 +1,6 @@
 """Which file or shard becomes which, found from the command's sources."""
 
 import os
-import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmpix.cli.convert.failures import Failure
+from warmpix.cli.streams import remark
 from warmpix.errors import InvalidArgumentError, UnreadablePathError
 from warmpix.sources.folders import EXTENSIONS, Search
 
@@ -103,14 +103,14 @@ def _into_folder(sources: Sequence[str], output: Path, format: str) -> Plan:
             pairs.append(Pair(str(path), prefix + _target_name(path.name, format)))
         elif len(sources) > 1 and os.path.realpath(source) == real != os.getcwd():
             # A shell's * names it from the second run on.
-            print(f"passed over {source!r}: it is the output folder", file=sys.stderr)
+            remark(f"passed over {source!r}: it is the output folder")
         else:
             base = os.path.join(folder := str(Path(source)), "")
             for found in finder.files_under(folder):
                 target = prefix + _target_name(found[len(base) :], format)
                 pairs.append(Pair(found.removeprefix("./"), target))
     if finder.search.remark:
-        print(finder.search.remark, file=sys.stderr)
+        remark(finder.search.remark)
     return Plan(format, list(dict.fromkeys(pairs)), finder.failures)
 
 
