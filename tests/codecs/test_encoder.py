@@ -57,7 +57,7 @@ def compare(transfers, encoder, stream, cases):
         for address, (pixels, _, kind) in zip(addresses, cases, strict=True):
             transfers.upload_array(address, pixels, stream)
             images.append((address, *pixels.shape[:2], MODES.index("L") * (kind == "grey")))
-        files = encoder.encode(np.array(images), formats, stream)
+        files = list(map(bytes, encoder.encode(np.array(images), formats, stream)))
     for file, (pixels, quality, kind) in zip(files, cases, strict=True):
         options = {} if kind == "grey" else {"subsampling": kind}
         is_equal = file == save(Image.fromarray(pixels), quality=quality, **options)

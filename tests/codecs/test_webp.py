@@ -32,7 +32,11 @@ STILLS = [
     save(image, "WEBP", lossless=lossless, **extras)
     for image in (picture(0, 37, 21), with_alpha(1, 20, 33), picture(2, 1, 1))
     for lossless in (False, True)
-    for extras in ({}, {"exif": exif_with(1), "icc_profile": b"odd", "xmp": b"<x/>" * 40})
+    for extras in (
+        {},
+        {"icc_profile": b"odd"},
+        {"exif": exif_with(1), "icc_profile": b"odd", "xmp": b"<x/>" * 40},
+    )
 ]
 OTHERS = [
     save(with_alpha(3, 30, 20), "WEBP", save_all=True, append_images=[with_alpha(4, 30, 20)]),
@@ -101,7 +105,7 @@ def test_through_an_engine(engine):
     files = [*STILLS, save(picture(6, 300, 200), "WEBP"), *OTHERS]
     for data, copy in zip(files, engine.read(files), strict=True):
         assert_same(copy.numpy(), reference(data))
-    assert engine.stats()["lossy_conversions"] == {"alpha_dropped": 5, "first_frame_only": 1}
+    assert engine.stats()["lossy_conversions"] == {"alpha_dropped": 7, "first_frame_only": 1}
     for data in STILLS[::2]:
         png = save(Image.open(io.BytesIO(data)), "PNG")
         for options in (

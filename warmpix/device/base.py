@@ -224,6 +224,10 @@ class Device(ABC):
         """Locks host memory for a scope, if the device allows it. Its end may block."""
         return nullcontext()
 
+    def is_page_locked(self, array: NDArray[Any]) -> bool:
+        """Whether a C-ordered array lies in memory that `page_locked` has locked."""
+        return False
+
     def load(self, program: KernelSource) -> Mapping[str, Kernel]:
         """Compiles `program` and returns its kernels. Blocks, so it belongs in set-up."""
         raise NotImplementedError(f"{self.name} runs no kernels")

@@ -12,6 +12,7 @@ from typing import Any
 import cupy
 import numpy as np
 from cupy.cuda import runtime
+from numpy.typing import NDArray
 
 from warmpix.core.finalizers import finalize
 from warmpix.device import compiler
@@ -119,6 +120,7 @@ class CudaDevice(Device):
         # Freeing pinned memory synchronises the device, so outgrown blocks wait here for reuse.
         self._pinned = cupy.cuda.PinnedMemoryPool(self._pin)
         self._pinned_bytes = 0
+        self._locked: list[range] = []  # of addresses
 
     def active(self) -> AbstractContextManager[object]:
         return _Active(self)
@@ -247,17 +249,26 @@ class CudaDevice(Device):
 
     @contextmanager
     def page_locked(self, memory: Bytes) -> Iterator[None]:
+        start = address_of(memory)
         with ExitStack() as undo:
             try:
                 with self.active():
-                    runtime.hostRegister(address_of(memory), memory.nbytes, _REGISTER_PORTABLE)
+                    runtime.hostRegister(start, memory.nbytes, _REGISTER_PORTABLE)
             except DeviceError as error:
                 slower = f"shared memory cannot be page-locked, so copies are slower: {error}"
                 warnings.warn(slower, RuntimeWarning, stacklevel=1)
             else:
                 self._pinned_bytes += memory.nbytes
                 undo.callback(self._unlock, memory)
+                self._locked.append(span := range(start, start + memory.nbytes))
+                undo.callback(self._locked.remove, span)
             yield
+
+    def is_page_locked(self, array: NDArray[Any]) -> bool:
+        return any(
+            (start := address_of(array)) in span and start + array.nbytes <= span.stop
+            for span in self._locked
+        )
 
     def _unlock(self, memory: Bytes) -> None:
         with suppress(DeviceFaultError), self.active():

@@ -7,7 +7,7 @@ from warmpix.native import has_native
 
 Part: TypeAlias = bytes | memoryview | str  # a str is the path of a file
 
-WORTH_THREADS = 3 << 20  # bytes of a whole transfer
+_BYTES_FOR_A_THREAD = 512 << 10  # of a whole transfer
 _FILES_WORTH_THREADS = 16
 
 
@@ -48,8 +48,9 @@ class Packing:
 
 def threads_for(size: int, statuses: Statuses | None, threads: int) -> int:
     """How many of `threads` a whole transfer is worth."""
-    many_files = statuses is not None and len(statuses) >= _FILES_WORTH_THREADS
-    return threads if size >= WORTH_THREADS or many_files else 1
+    if statuses is not None and len(statuses) >= _FILES_WORTH_THREADS:
+        return threads
+    return min(max(size // _BYTES_FOR_A_THREAD, 1), threads)
 
 
 @has_native

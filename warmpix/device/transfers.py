@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmpix.core.finalizers import finalize
-from warmpix.device.base import Bytes, Device, Stream, aligned
+from warmpix.device.base import Bytes, Device, Stream, address_of, aligned
 from warmpix.device.completions import Completions
 from warmpix.device.files import Statuses
 from warmpix.device.host_buffer import BufferPool, Sizing
 from warmpix.device.kernel_source import KernelSource
-from warmpix.device.packing import WORTH_THREADS, Packing, Part
+from warmpix.device.packing import Packing, Part, threads_for
 from warmpix.device.scratch import Scratch
 from warmpix.device.staging import Slot, StagingPool
 from warmpix.device.upload import Upload
@@ -74,14 +74,14 @@ class Transfers:
         alone: bool = False,
     ) -> None:
         """Uploads parts, with no helper threads if `alone`. Blocks while every slot is in use."""
-        staging = self._pool_for(size)
-        if not 0 < size <= min(staging.slot_size, WORTH_THREADS):
-            threads = 1 if alone else self.threads
+        staging, threads = self._pool_for(size), 1 if alone else self.threads
+        if not 0 < size <= staging.slot_size:
             Upload(staging, target, size, offsets, parts, stream, threads).finish()
             return
         slot = staging.acquire(size)
         try:
-            Packing(slot.memory, 0, offsets, parts, 1, True).synchronize()
+            threads = threads_for(size, None, threads)
+            Packing(slot.memory, 0, offsets, parts, threads, True).synchronize()
             self.device.copy(target, slot.address, size, stream)
         finally:
             staging.release_after([slot], stream)
@@ -92,8 +92,11 @@ class Transfers:
 
     def download(self, target: NDArray[Any], source: int, stream: Stream) -> None:
         """Fills a C-ordered array from memory that is valid on `stream`. Blocks until it has."""
+        if self.device.is_page_locked(target):
+            self.download_to([(address_of(target), source, target.nbytes)], stream)
+            return
         size = self._pool_for(target.nbytes).slot_size
-        threads = self.threads if target.nbytes >= WORTH_THREADS else 1
+        threads = threads_for(target.nbytes, None, self.threads)
         flat = target.reshape(-1).view(np.uint8)
         for start in range(0, flat.size, size):
             piece = flat[start : start + size]

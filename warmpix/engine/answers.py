@@ -171,7 +171,9 @@ class _Fetch:
                 rooms[at][0][HEADROOM:] = file
                 self.payloads[at] = HostArray(rooms[at][0], HEADROOM, (len(file),), UINT8)
 
-    def _files_of(self, pictures: dict[int, tuple[int, int, int, int]]) -> dict[int, bytes]:
+    def _files_of(
+        self, pictures: dict[int, tuple[int, int, int, int]]
+    ) -> dict[int, bytes | memoryview]:
         """Encodes pictures together, or one by one if that fails, as for want of room."""
         runtime, formats = self._runtime, [f for at in pictures if (f := self._wants[at].jpeg)]
         try:
@@ -182,7 +184,7 @@ class _Fetch:
             if len(pictures) == 1:
                 self._fail(min(pictures), error)
                 return {}
-        files: dict[int, bytes] = {}
+        files: dict[int, bytes | memoryview] = {}
         for at, picture in pictures.items():
             files |= self._files_of({at: picture})
         return files

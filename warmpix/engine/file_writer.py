@@ -98,7 +98,7 @@ class FileWriter(BatchWriter):
             formats = [self._format] * len(images)
             files = self._runtime.encoder.encode(images, formats, self._stream)
         self._admit_files(sum(map(len, files)))
-        self._files.update(zip(outputs.tolist(), files, strict=True))
+        self._files.update(zip(outputs.tolist(), map(bytes, files), strict=True))
 
     def take_files(self) -> list[bytes]:
         """Completes the files, and returns them in order, without those of sources that failed."""

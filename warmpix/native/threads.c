@@ -22,6 +22,7 @@ enum {
 
 static sem_t wake;
 static atomic_int sleepers; /* that nobody has begun to wake */
+static atomic_int may_sleep; /* so many, as the latest work has no use for them */
 static atomic_flag queue_lock = ATOMIC_FLAG_INIT; /* a mutex would put helpers to sleep */
 static Work *queue;
 static atomic_uint posts;
@@ -49,7 +50,7 @@ static long long now_ns(void) {
 }
 
 static int wake_one(void) {
-  for (int count = sleepers; count > 0;)
+  for (int count = sleepers; count > may_sleep;)
     if (atomic_compare_exchange_weak(&sleepers, &count, count - 1)) return sem_post(&wake), 1;
   return 0;
 }
@@ -88,6 +89,7 @@ static void start_helpers(int wanted) {
 static void call_helpers(int threads) {
   const int wanted = threads - 1 < MAX_HELPERS ? threads - 1 : MAX_HELPERS;
   if (can_sleep && helpers < wanted) start_helpers(wanted);
+  may_sleep = helpers > wanted ? helpers - wanted : 0;
   ++posts;
   if (sleepers == helpers) wake_one();
 }

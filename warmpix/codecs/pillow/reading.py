@@ -85,16 +85,18 @@ def decode_in_place(
         return None
     Image.MAX_IMAGE_PIXELS = limits.pixels
     try:
-        image = _open("WEBP", data)
-        limits.check_pixels(*image.size)
-        has_alpha = image.mode == "RGBA"
-        if (has_alpha and options.background) or (options.exif and _orientation(image) != 1):
-            return None
-        pixels = room((image.height, image.width, 4 if has_alpha and options.unchanged else 3))
-        webp.decode_into(still, pixels)
+        size, has_alpha, losses = still.bare_size, False, tuple[str, ...]()
+        if size is None:  # opening clears two canvases, which takes a fifteenth of a decode's time
+            image = _open("WEBP", data)
+            size, has_alpha, losses = image.size, image.mode == "RGBA", _losses(image, options)
+            if (has_alpha and options.background) or (options.exif and _orientation(image) != 1):
+                return None
+        limits.check_pixels(*size)
+        pixels = room((size[1], size[0], 4 if has_alpha and options.unchanged else 3))
+        webp.decode_into(still.file, pixels)
     except Exception:  # `decode` says why
         return None
-    return pixels, _losses(image, options)
+    return pixels, losses
 
 
 def _explained(error: Exception, format: str, data: bytes, limits: Limits) -> WarmpixError:

@@ -52,18 +52,27 @@ class _Snapshot(NamedTuple):
         return former.to_receive > 0 and self.to_receive > _MOST_TIMEOUTS * moved
 
 
-class _Lenient:
-    """A transport that drops writes once closed. uvloop would raise before uvicorn knew of it."""
+class _Transport:
+    """Sends an answer's head with its body, which saves a system call and a client's waking.
+
+    It drops writes once closed, as uvloop would raise before uvicorn knew of that.
+    """
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self.is_closing = transport, transport.is_closing
+        self.awaits_head = False  # of an answer that has a body if it succeeds
+        self._head = b""
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._transport, name)
 
     def write(self, data: bytes) -> None:
-        if not self.is_closing():
-            self._transport.write(data)
+        head, self._head = self._head, b""
+        is_first, self.awaits_head = self.awaits_head, False
+        if is_first and data.startswith(b"HTTP/1.1 200"):
+            self._head = data
+        elif not self.is_closing():
+            self._transport.writelines((head, data) if head else (data,))
 
 
 class _WatchedConnection(HttpToolsProtocol):
@@ -83,7 +92,8 @@ class _WatchedConnection(HttpToolsProtocol):
     _task: asyncio.Task[Any] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, _Lenient(transport)))
+        self._writer = _Transport(transport)
+        super().connection_made(cast(asyncio.Transport, self._writer))
         self.app = self._serve
         self._watch(None)
 
@@ -96,6 +106,7 @@ class _WatchedConnection(HttpToolsProtocol):
     def _serve(self, scope: Any, receive: Any, send: Any) -> Awaitable[None]:
         """Notes the request's task. A task that watched for its client would slow every request."""
         self._served, self._task = send.__self__, asyncio.current_task()
+        self._writer.awaits_head = scope["method"] != "HEAD"
         return cast(Awaitable[None], self.config.loaded_app(scope, receive, send))
 
     def _cancel(self, cause: Exception) -> None:
@@ -123,6 +134,11 @@ class _WatchedConnection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head = 0
         self._body += len(body)
+        cycle: Any = self.cycle
+        if not cycle.body:
+            cycle.body = b""  # a first piece then reaches the application without two copies
+        elif type(cycle.body) is bytes:
+            cycle.body = bytearray(cycle.body)
         super().on_body(body)
 
     def on_message_complete(self) -> None:

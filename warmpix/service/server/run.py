@@ -19,7 +19,7 @@ from warmpix.service.server.sockets import BACKLOG, bind_port, listen_on_path
 from warmpix.service.workers.supervisor import supervise
 from warmpix.settings import EngineSettings, ServiceSettings, likely_mistakes, usable_cores
 
-_USUAL_WORKERS = 4  # with more, the engine's process is the limit
+_USUAL_WORKERS = 4  # twice as many serve more still, but each takes memory
 
 log = logging.getLogger("warmpix")
 

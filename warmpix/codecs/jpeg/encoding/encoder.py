@@ -1,5 +1,6 @@
 """The encoder's launches, and the copy of its files to the host."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,20 +20,26 @@ _TILE_THREADS = ENCODER_SOURCE.constant("TILE_THREADS")
 _STRING_BYTES = 4 * ENCODER_SOURCE.constant("STRING_WORDS")
 
 
+@functools.cache  # there are 606
+def _recipe_and_shape(format: JpegFormat, channels: int) -> tuple[bytes, tuple[int, int, int]]:
+    """A Recipe's bytes; and the height and width of its MCU, and how many of those make a tile."""
+    recipe = recipe_for(format, channels)
+    down, across, blocks = (recipe[name].item() for name in ("down", "across", "mcu_blocks"))
+    return recipe.tobytes(), (8 * down, 8 * across, _TILE_THREADS // blocks - 1)
+
+
 def _describe(images: Ints, formats: Sequence[JpegFormat]) -> tuple[Records, bytes]:
     """Makes a Picture of each image, but for its `first_block`, and the Recipes that they name."""
-    kinds = list(zip(formats, CHANNELS[images[:, MODE]].tolist(), strict=True))
-    numbers = dict(zip(dict.fromkeys(kinds), itertools.count()))
-    recipes = list(itertools.starmap(recipe_for, numbers))
-    pictures = np.zeros(len(images), _PICTURE)
-    pictures["recipe"] = list(map(numbers.__getitem__, kinds))
-    for name, column in ("pixels", ADDRESS), ("height", HEIGHT), ("width", WIDTH):
-        pictures[name] = images[:, column]
-    shapes = [[one[name].item() for name in ("down", "across", "mcu_blocks")] for one in recipes]
-    down, across, mcu_blocks = np.array(shapes)[pictures["recipe"]].T
-    mcus = -(-images[:, HEIGHT] // (8 * down)) * -(-images[:, WIDTH] // (8 * across))
-    pictures["tiles"] = -(-mcus // (_TILE_THREADS // mcu_blocks - 1))
-    return pictures, b"".join(recipe.tobytes() for recipe in recipes)
+    numbers: dict[tuple[JpegFormat, int], int] = {}
+    kinds = zip(formats, CHANNELS[images[:, MODE]].tolist(), strict=True)
+    chosen = np.array([numbers.setdefault(kind, len(numbers)) for kind in kinds])
+    recipes, shapes = zip(*itertools.starmap(_recipe_and_shape, numbers), strict=True)
+    down, across, tile_mcus = shapes[0] if len(shapes) == 1 else np.array(shapes)[chosen].T
+    pictures, heights, widths = np.zeros(len(images), _PICTURE), images[:, HEIGHT], images[:, WIDTH]
+    pictures["recipe"], pictures["pixels"] = chosen, images[:, ADDRESS]
+    pictures["height"], pictures["width"] = heights, widths
+    pictures["tiles"] = -((heights // -down) * (widths // -across) // -tile_mcus)
+    return pictures, b"".join(recipes)
 
 
 class JpegEncoder:
@@ -47,15 +54,20 @@ class JpegEncoder:
         self._loading = threading.Lock()
         self._kernels: Mapping[str, Kernel] = {}
 
-    def encode(self, images: Ints, formats: Sequence[JpegFormat], stream: Stream) -> list[bytes]:
-        """Returns a file for each image, which must be valid on `stream`. Blocks."""
+    def encode(
+        self, images: Ints, formats: Sequence[JpegFormat], stream: Stream
+    ) -> list[memoryview]:
+        """Returns a file for each image, which must be valid on `stream`. Blocks.
+
+        The files may keep staging slots, so copy them soon.
+        """
         if not len(images):
             return []
         with self._loading:
             self._kernels = self._kernels or self._transfers.device.load(ENCODER_SOURCE)
         launcher = Launcher(self._transfers, self._kernels, stream, self._budget)
         pictures, recipes = _describe(images, formats)
-        files: list[bytes] = []
+        files: list[memoryview] = []
         # The zeros that follow each 0xff can make the files twice as large as their strings.
         for run in runs_within(
             pictures["tiles"].astype(np.int64) * 3 * _STRING_BYTES, self._budget
@@ -64,7 +76,7 @@ class JpegEncoder:
             files += self._round(launcher, pictures[run], recipes)
         return files
 
-    def _round(self, launcher: Launcher, pictures: Records, recipes: bytes) -> list[bytes]:
+    def _round(self, launcher: Launcher, pictures: Records, recipes: bytes) -> list[memoryview]:
         transfers, kernels, stream, _ = launcher
         tiles = number_blocks(pictures, pictures["tiles"])
         starts = np.empty(tiles + 1, np.int64)
@@ -83,19 +95,18 @@ class JpegEncoder:
                 kernels["write_files"](stream, tiles, *given, *joined)
                 return self._download(files, bounds, stream)
 
-    def _download(self, address: int, bounds: list[int], stream: Stream) -> list[bytes]:
-        """Copies the files between these offsets, from staging buffers straight into `bytes`."""
+    def _download(self, address: int, bounds: list[int], stream: Stream) -> list[memoryview]:
+        """Copies the files between these offsets to the host."""
         step, end = self._transfers.largest_piece, bounds[-1]
         parts = [(address + at, min(step, end - at)) for at in range(0, end, step)]
         pieces = self._transfers.download_many(parts, 0, stream)
 
-        def file_between(start: int, stop: int) -> bytes:
+        def file_between(start: int, stop: int) -> memoryview:
             first, offset = divmod(start, step)
             if offset + stop - start <= step:
-                return pieces[first][offset : offset + stop - start].tobytes()
+                return pieces[first][offset : offset + stop - start]
             last, rest = divmod(stop - 1, step)
-            return b"".join(
-                [pieces[first][offset:], *pieces[first + 1 : last], pieces[last][: rest + 1]]
-            )
+            spread = [pieces[first][offset:], *pieces[first + 1 : last], pieces[last][: rest + 1]]
+            return memoryview(b"".join(spread))
 
         return list(map(file_between, bounds, bounds[1:]))

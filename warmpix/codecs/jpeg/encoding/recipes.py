@@ -79,9 +79,8 @@ def _header(steps: Ints, across: int, down: int, channels: int) -> tuple[bytes, 
     return start + b"".join(segments), len(start) + 5
 
 
-@functools.cache  # there are 606
 def recipe_for(format: JpegFormat, channels: int) -> Records:
-    """Returns an array of one Recipe, which must not be changed."""
+    """Returns an array of one Recipe."""
     across, down = _FACTORS[str(format.subsampling)] if channels == 3 else (1, 1)
     recipe, steps = np.zeros(1, ENCODER_SOURCE.struct("Recipe")), _steps_at(format.quality)
     header, sides_at = _header(steps, across, down, channels)
