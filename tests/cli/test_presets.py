@@ -22,7 +22,7 @@ def test_presets_give_the_libraries_tensors(open_engine, tmp_path, capsys):
             [
                 "preset",
                 str(tmp_path / "clip"),
-                "small=timm/resnet18.a1_in1k",
+                "small=hf_hub:timm/resnet18.a1_in1k",
                 "vit_tiny_patch16_224",
             ]
         )
@@ -49,7 +49,7 @@ def test_what_has_no_preset_is_refused_and_nothing_is_printed(tmp_path, capsys):
         str(tmp_path / "tiled"): "more than one transform",
         str(tmp_path / "dino"): "more than one transform",
         str(tmp_path): "transformers says",
-        "resnet18.no_such_tag": "no_such_tag",
+        "timm/resnet18.no_such_tag": "Invalid pretrained tag",
         "resnet18": "is taken",
         "a b=resnet18": "letters, digits",
     }.items():

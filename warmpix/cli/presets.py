@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, cast
@@ -16,7 +17,7 @@ from warmpix.service.bodies.presets import Presets
 
 def _from_timm(model: str) -> Transform | None:
     """The evaluation transform of a model that timm lists. Needs no network, and no weights."""
-    name = model.removeprefix("timm/")
+    name = re.sub(r"^(hf[-_]hub:)?timm/", "", model)
     if "/" in name or os.path.isdir(model):
         return None
     with suppress(ImportError):
