@@ -8,7 +8,9 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack, asynccontextmanager, suppress
+from contextvars import ContextVar
 
+import httpx
 import numpy as np
 import pytest
 from fastapi import UploadFile
@@ -30,6 +32,27 @@ def server(request):
         start_server(request.param, "--cache-size", "4MiB", "--share", f"{folder}/s") as running,
     ):
         yield running
+
+
+def test_a_request_is_sent_in_its_tasks_context(server, monkeypatch):
+    span, seen, send = ContextVar("span", default=None), [], httpx.HTTPTransport.handle_request
+
+    def traced(transport, request):
+        seen.append(span.get())
+        return send(transport, request)
+
+    async def ask(client, name):
+        span.set(name)
+        await client.stats()
+
+    async def use():
+        async with warmpix.AsyncClient(server.url) as client:
+            await asyncio.gather(ask(client, "a"), ask(client, "b"))
+            await client.stats()
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", traced)
+    asyncio.run(use())
+    assert seen in (["a", "b", None], ["b", "a", None])
 
 
 def test_it_has_the_clients_methods():

@@ -12,9 +12,14 @@ import warmpix
 from tests.support.images import assert_same, jpeg, reference
 from tests.support.server import Server
 
+BAD_GATEWAY = b"HTTP/1.1 502 Bad Gateway\r\nConnection: close\r\n\r\n"
+
 
 class Relay(socketserver.BaseRequestHandler):
-    """Passes a connection on, and cuts off the answers to the requests that start as in `cuts`."""
+    """Passes a connection on, and cuts off the answers to the requests that start as in `cuts`.
+
+    A cut gives how many bytes of the answer are kept, or other bytes to send in its place.
+    """
 
     def handle(self):
         self.kept = None
@@ -30,6 +35,8 @@ class Relay(socketserver.BaseRequestHandler):
         with suppress(OSError):
             while (data := upstream.recv(1 << 20)) and self.kept is None:
                 self.request.sendall(data)
+            if isinstance(self.kept, bytes):
+                data, self.kept = self.kept, len(self.kept)
             while self.kept and data and len(data) < self.kept:
                 data += upstream.recv(1 << 20)
             self.request.sendall(data[: self.kept])
@@ -60,7 +67,8 @@ def test_pixels_come_after_one_break(relay, share, kept):
         relay.target.await_stats(sharing_clients=int(share))  # and so no buffer stays lent
 
 
-def test_what_does_no_harm_twice_is_repeated(relay):
+@pytest.mark.parametrize("kept", [0, BAD_GATEWAY], ids=["break", "502"])
+def test_what_does_no_harm_twice_is_repeated(relay, kept):
     async def use():
         async with warmpix.AsyncClient(relay.url) as client:
             key = (await client.add(jpeg(30)))[0].key
@@ -70,7 +78,7 @@ def test_what_does_no_harm_twice_is_repeated(relay):
             assert (await client.stats())["pinned_entries"] == 0
 
     starts = b"POST /v1/images?", b"PUT", b"HEAD", b"DELETE", b"GET /v1/stats"
-    relay.cuts[:] = [(start, 0) for start in starts]
+    relay.cuts[:] = [(start, kept) for start in starts]
     asyncio.run(use())
     assert not relay.cuts
 
@@ -82,6 +90,7 @@ def test_a_removal_is_not_repeated_and_nothing_is_twice(relay):
             (client.keys, [(b"GET", 0)] * 2),
             (lambda: client.remove(warmpix.Key.of(jpeg(31))), [(b"DELETE", 0)]),
             (client.clear, [(b"DELETE", 0)]),
+            (client.clear, [(b"DELETE", BAD_GATEWAY)]),
         ]:
             relay.cuts[:] = cuts
             with pytest.raises(warmpix.ServerError, match="no answer"):

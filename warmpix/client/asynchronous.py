@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from warmpix.api.outputs import copy_into
@@ -41,7 +42,7 @@ class _Calls:
 
     async def run(self, call: Callable[[], T]) -> T:
         async with self._permits:
-            return await self.threads.run(call)
+            return await self.threads.run(call, context=copy_context())
 
 
 def _awaitable(

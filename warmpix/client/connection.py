@@ -180,6 +180,8 @@ class Connection:
                 )
             return error_from(problem["code"], problem["detail"])
         except (ValueError, LookupError, TypeError):
+            if response.status_code == 502:  # a proxy's own connection broke
+                return httpx.RemoteProtocolError(f"a proxy answered 502: {body[:200]!r}")
             return ServerError(f"{self.url} answered {response.status_code}: {body[:200]!r}")
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:

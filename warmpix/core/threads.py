@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -68,9 +69,13 @@ class ThreadPool(Executor):
         self._enqueue(future := _CancellableFuture(), partial(function, *args, **named))
         return future
 
-    def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    def run(
+        self, function: Callable[..., T], *args: Any, context: Context | None = None
+    ) -> asyncio.Future[T]:
         """Queues a call for the running event loop to await. If this raises, it is cancelled."""
         future = _CancellableFuture()
+        if context is not None:  # which hides the thread's own variables, and so the cancellation
+            function = partial(context.run, stopping_when(future.cancellation)(function))
         try:
             self._enqueue(future, partial(function, *args))
         except RuntimeError:
