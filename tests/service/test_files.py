@@ -74,6 +74,43 @@ def test_a_file_is_a_miss_and_then_hits_until_it_is_dropped(server):
         assert answer.headers["etag"] == answers[0].headers["etag"]
 
 
+def test_a_name_that_is_not_utf8_leads_to_its_own_file(server):
+    names = {"caf%E9.jpg": "caf\udce9.jpg", "caf%EF%BF%BD.jpg": "caf\ufffd.jpg"}
+    for seed, (quoted, name) in enumerate(names.items(), 30):
+        put(server, name, data := jpeg(seed))
+        for _ in range(3):
+            assert_same(pixels(get(server, quoted)), reference(data))
+    problem(get(server, "caf%E8.jpg"), 404, "unreadable_path")
+
+
+def test_a_proxy_is_left_no_lifetime_to_guess(server):
+    put(server, "kept.jpg", jpeg(32))
+    by_key = f"/v1/images/{get(server, 'kept.jpg').headers['x-image-key']}"
+    for path in ("/v1/files/absent.jpg", by_key, "/v1/images", "/v1/stats", "/healthz", "/none"):
+        for method in ("GET", "HEAD"):
+            assert server.http.request(method, path).headers["cache-control"] == "no-cache"
+
+
+@pytest.mark.parametrize(
+    ("key", "cache_control", "vary"),
+    [
+        ("secret", "max-age=5", "Authorization"),
+        ("secret", "Public, max-age=5", None),
+        (None, "max-age=5", None),
+    ],
+)
+def test_a_proxys_copy_needs_the_key_unless_it_is_public(
+    open_engine, tmp_path, key, cache_control, vary
+):
+    (tmp_path / "a.jpg").write_bytes(jpeg(33))
+    settings = ServiceSettings.load(root=tmp_path, read_key=key, cache_control=cache_control)
+    with TestClient(create_app(open_engine("cpu"), settings)) as http:
+        for status, tag in {200: '"other"', 304: "*"}.items():
+            headers = {"authorization": f"Bearer {key}", "if-none-match": tag}
+            answer = http.get("/v1/files/a.jpg", headers=headers)
+            assert (answer.status_code, answer.headers.get("vary")) == (status, vary)
+
+
 def test_it_takes_the_parameters_of_decode_and_each_has_its_etag(server):
     put(server, "views.jpg", data := jpeg(2))
     queries = [

@@ -64,7 +64,10 @@ def build_app(store: Store, settings: ServiceSettings, load: Load | None = None)
     )
     sandbox = PathSandbox(settings.root) if settings.root else None
     reader = RequestReader(limits, file_limits, sandbox, Presets(settings.presets))
-    router = build_router(store, reader, load, settings.cache_control)
+    caching = {"Cache-Control": settings.cache_control}
+    if settings.has_key and "public" not in settings.cache_control.lower():
+        caching["Vary"] = "Authorization"  # or nginx gives its copy to clients without the key
+    router = build_router(store, reader, load, caching)
     app = FastAPI(
         title="warmpix",
         version=warmpix.__version__,

@@ -1,4 +1,4 @@
-"""Gives each request an id, a log line and its place in the metrics."""
+"""Gives each request an id, a log line, its place in the metrics, and default headers."""
 
 import asyncio
 import functools
@@ -59,6 +59,8 @@ class Observing:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 more = ignored_header(scope)
+                if scope["method"] != "POST" and b"cache-control" not in dict(message["headers"]):
+                    more.append((b"cache-control", b"no-cache"))  # or a proxy guesses a lifetime
                 headers = message["headers"] = [*message["headers"], (_HEADER, identity), *more]
             await send(message)
 

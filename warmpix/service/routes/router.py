@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
@@ -105,7 +106,16 @@ def _measure_view(
     return (height, width, depth), height * width > most_pixels or longest > LARGEST_SIDE
 
 
-def build_router(store: Store, reader: RequestReader, load: Load, cache_control: str) -> APIRouter:
+def _file_name(request: Request) -> str:
+    """The name after /v1/files/. A server puts U+FFFD for bytes that are not UTF-8."""
+    if "\ufffd" in (path := route_path(request.scope)):
+        path = unquote(request.scope.get("raw_path") or path, errors="surrogateescape")
+    return path.partition(_FILES)[2]
+
+
+def build_router(
+    store: Store, reader: RequestReader, load: Load, caching: dict[str, str]
+) -> APIRouter:
     files = RootFiles(store, reader.sandbox) if reader.sandbox else None
     router = APIRouter(responses=openapi.PROBLEMS, generate_unique_id_function=openapi.name_of)
 
@@ -159,13 +169,13 @@ def build_router(store: Store, reader: RequestReader, load: Load, cache_control:
         query = DecodeQuery.of(request)
         spec, session = await reader.transform_of(query), await prove_session(request)
         delivery = _delivery_for(request, query.format, session, query.jpeg)
-        file = await files.find(route_path(request.scope).removeprefix(_FILES), query.options)
+        file = await files.find(_file_name(request), query.options)
         conditional, repeatable = is_conditional(request), is_repeatable(spec) and not session
 
         def validators(key: str | None) -> dict[str, str]:
             if not repeatable:
                 return {"Cache-Control": "no-store"}
-            return {"ETag": etag_of(str(key), query, spec), "Cache-Control": cache_control}
+            return {"ETag": etag_of(str(key), query, spec), **caching}
 
         if conditional and file.key:  # the engine need not be asked
             headers = validators(file.key)
