@@ -10,7 +10,6 @@ Any thread may call any method, and only `close` blocks on the device.
 import functools
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -43,8 +42,6 @@ from warmpix.device.base import ALIGNMENT, Ints
 
 HIT, JOINED, CLAIMED = range(3)  # what `claim` says of a key
 
-_NAP_SECONDS = 1e-5  # of a thread that finds the lock taken
-
 
 class Cache:
     def __init__(
@@ -66,13 +63,8 @@ class Cache:
         self._hits = self._rejections = 0
 
     def __enter__(self) -> Space:
-        """Takes the lock. For this class's own methods.
-
-        A blocked thread would get it without the GIL, and then wait for that with the lock held.
-        Each other thread would block in turn, and many would never get out of that convoy.
-        """
-        while not self._lock.acquire(False):
-            time.sleep(_NAP_SECONDS)
+        """Takes the lock. For this class's own methods."""
+        self._lock.acquire()
         return self._space
 
     def __exit__(self, *error: object) -> None:
