@@ -9,7 +9,7 @@ from warmpix.api.outputs import open_output
 from warmpix.api.results import Result
 from warmpix.core.images import ADDRESS, IMAGE_WORDS, SIDES, bytes_of
 from warmpix.device import Scratch
-from warmpix.device.base import Ints, aligned
+from warmpix.device.base import Ints, aligned, runs_within
 from warmpix.engine.resolution import Chunk, Task
 from warmpix.engine.runtime import Runtime
 from warmpix.frontends.tiling import TileLayout, Tiling
@@ -67,11 +67,10 @@ class TileTask(Task[Tiled]):
         outcomes.check(skip=False)
         layout = TileLayout(self._tiling, self._images[:, SIDES].copy(), self._lengths)
         needs = _SCRATCH_FOR_A_PIXEL * layout.grids.canvases.prod(axis=1)
-        parts = needs.cumsum() // runtime.settings.scratch_budget
         memory = open_output(self._out, runtime.device, self.stream, layout.shape, self._transform)
         with memory as out:
-            for part in np.unique(parts):
-                self._write(layout, (parts == part).nonzero()[0], out.address)
+            for run in runs_within(needs, runtime.settings.scratch_budget):
+                self._write(layout, np.arange(run.start, run.stop), out.address)
         return Tiled(layout, range(len(self.sources)), outcomes.results(), outcomes.decoded_by)
 
     def _write(self, layout: TileLayout, which: Ints, address: int) -> None:

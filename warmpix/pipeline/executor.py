@@ -10,7 +10,7 @@ import numpy as np
 from warmpix.core.admit import Admit, admit_all
 from warmpix.core.images import ADDRESS
 from warmpix.device import Scratch, Stream, Transfers
-from warmpix.device.base import Ints
+from warmpix.device.base import Ints, runs_within
 from warmpix.device.dtypes import name_of
 from warmpix.errors import TooLargeError
 from warmpix.ops import chains, erase, pack
@@ -77,9 +77,9 @@ class Executor:
             needs[stage.rows] += stage.sizes
         too_large = needs > _MOST_BYTES
         wanted &= ~too_large
-        parts = (needs * wanted).cumsum() // self._budget
-        for part in np.unique(parts[wanted]):
-            stages = stages_of(table, fused, some := wanted & (parts == part))
+        rows = wanted.nonzero()[0]
+        for part in runs_within(needs[rows], self._budget):
+            stages = stages_of(table, fused, some := np.isin(table.rows, rows[part]))
             run(stages, [int(stage.sizes.sum()) for stage in stages], some)
         for row in too_large.nonzero()[0]:
             reason = f"augmenting it takes {needs[row]:,} bytes, and the most is {_MOST_BYTES:,}"

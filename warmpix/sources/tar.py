@@ -86,11 +86,9 @@ class Member(NamedTuple):
 
     @property
     def hazard(self) -> str | None:
-        """Why unpacking this member could reach outside its folder, if it could."""
+        """Why unpacking this member could reach outside its folder, but for where it links to."""
         if ".." in self.name and ".." in re.split(r"[/\\]", self.name):
             return "its name leads upwards"
-        if self.is_link and (self.link.startswith("/") or ".." in re.split(r"[/\\]", self.link)):
-            return f"it links upwards, to {self.link!r}"
         if not (self.is_file or self.is_link or self.kind == tarfile.DIRTYPE):
             return "it is no file, folder or link"
         return None

@@ -36,5 +36,4 @@ class BatchSegment:
         return len(self._bounds) - 1
 
     def files(self) -> Unchanging:
-        bounds, whole = self._bounds, self._segment.map(read_only=True).data
-        return Unchanging(map(whole.__getitem__, map(slice, bounds, bounds[1:])))
+        return Unchanging.between(self._segment.map(read_only=True).data, self._bounds)

@@ -57,7 +57,7 @@ class Replay:
     def task(self) -> PlanTask:
         assert self._recording.segment is not None
         whole, bounds = self._recording.segment.map(read_only=True).data, self._program.bounds
-        files = Unchanging(map(whole.__getitem__, map(slice, bounds, bounds[1:])))
+        files = Unchanging.between(whole, bounds)
         opener = functools.partial(self._open_memory, whole[: bounds[0]])
         return PlanTask(self._program.plan, files, self._side.stream, opener, _pixels_of)
 

@@ -165,7 +165,7 @@ class ShardCopy:
             name, target = link.name.lstrip("/"), link.link.lstrip("/")
             if _is_image(way[-1]) and way[-1] not in folders:
                 name, target = self._renamed(name), self._renamed(target)
-            hazard = link._replace(link="").hazard
+            hazard = link.hazard
             if not hazard and links.may_lead_outside(link):
                 hazard = f"its link to {link.link!r} may lead outside the shard"
             if refusal := self._refusal(link, name, hazard):
