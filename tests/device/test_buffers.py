@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 import warmpix
 from tests.support.images import assert_same, assert_same_bytes, jpeg, picture, reference, save
 from tests.support.queued import QueuedDevice
-from warmpix.device import Completions, HostBuffer, Sizing
+from warmpix.core.segments import Segment
+from warmpix.device import Completions, HostBuffer, Sizing, Transfers
 from warmpix.device.base import address_of
 from warmpix.device.staging import Slot, StagingPool
 from warmpix.native import REFERENCES
@@ -220,3 +221,23 @@ def test_downloads_stay_in_slots_only_while_some_can_be_spared(engine):
     with engine._runtime.device.active():
         pool.reclaim()
     assert pool.in_use == 0
+
+
+@pytest.mark.gpu
+def test_a_download_into_page_locked_memory_takes_no_slot(open_engine):
+    engine, data = open_engine("cuda:0"), jpeg(0, 300, 200)
+    lease, memory = engine.get(data), Segment.new("test", 1 << 20).map()
+
+    def takes_a_slot(start):
+        out = memory[start : start + lease.nbytes].reshape(lease.shape)
+        out[:] = 0
+        with mock.patch.object(Transfers, "_download_piece", autospec=True) as staged:
+            lease.numpy(out)
+        if not staged.called:
+            assert_same(out, reference(data))
+        return staged.called
+
+    with engine.backend.page_locked(memory[: 1 << 19]):
+        last = (1 << 19) - lease.nbytes
+        assert list(map(takes_a_slot, (0, last, last + 1, 1 << 19))) == [False, False, True, True]
+    assert takes_a_slot(0)

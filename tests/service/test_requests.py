@@ -568,6 +568,21 @@ def test_refusing_to_continue_closes_the_connection(server, path, length, status
         assert peer.recv(1) == b""
 
 
+def test_pipelined_answers_with_and_without_bodies_come_whole(server):
+    """The pixels look like an answer's head, and the upload comes in pieces."""
+    text = b"HTTP/1.1 200 OK"
+    data = save(Image.frombytes("RGB", (5, 1), text), "BMP")
+    pieces = b"".join(b"1\r\n%c\r\n" % byte for byte in data) + b"0\r\n\r\n"
+    post = b"POST /v1/decode?format=raw HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked"
+    head = b"HEAD /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    with server.connect() as peer, peer.makefile("rb") as answers:
+        peer.sendall((post + b"\r\n\r\n" + pieces + head) * 2)
+        for body in (text, b"") * 2:
+            assert answers.readline() == text + b"\r\n"
+            http.client.parse_headers(answers)
+            assert answers.read(len(body)) == body
+
+
 def test_continuing_keeps_the_connection(server):
     with server.connect() as peer:
         for data, status in ((b"junk", 415), (FILES[0], 200)):
