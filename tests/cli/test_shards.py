@@ -177,6 +177,7 @@ def test_links_do_not_add_up_to_a_way_out():
         "a/top/below": soft(".."),
         "moved": hard("a/top"),
         "hidden": hard("a/top/a/top"),
+        "stripped": hard("q/z/../a/top"),
         "renamed": soft("a/l.jpg/.."),
         "becomes": hard("a/l.gif"),
         "a/slash/": soft("../.."),

@@ -50,9 +50,12 @@ class Links:
         """Judges by names alone, which tell where `..` leads only if no symbolic link is on the
         way. Nor may a hard link meet one, since it could copy that into another folder."""
         target, is_hard = _target(link), link.kind == LNKTYPE
-        if link.link.startswith("/") and not is_hard:
+        goes_up = ".." in re.split(r"[/\\]", link.link)
+        if is_hard and goes_up:  # GNU tar does not follow it, but drops all before it
             return True
-        if ".." not in re.split(r"[/\\]", link.link) and not is_hard:
+        if not is_hard and link.link.startswith("/"):
+            return True
+        if not is_hard and not goes_up:
             return False
         if len(target) > _LONGEST_PATH or ("\\" in target and ".." in target):  # as on Windows
             return True
