@@ -3,6 +3,7 @@
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -22,6 +23,8 @@ from tests.support.pipeline import expected_batch
 from tests.support.server import ROOT, Cluster, await_stats, pixels, problem
 from warmpix import Key, RandomBoxes, Transform
 from warmpix.cli import main
+from warmpix.cluster.command import _with_port
+from warmpix.cluster.config import ClusterConfig
 from warmpix.cluster.placement import ranking
 from warmpix.service.server.sockets import bind_port
 
@@ -58,6 +61,16 @@ def test_a_new_shard_takes_its_share_and_nothing_else_moves(count):
 def test_bad_flags(flags, words, capsys):
     assert main(["cluster", *flags]) == 1
     assert words in capsys.readouterr().err
+
+
+def test_a_chosen_port_is_kept_for_the_replicas():
+    with _with_port(ClusterConfig.load(device="cpu", port=0)) as config:
+        address = config.service.host, config.service.port
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(address)
+        with bind_port(*address, shared=True) as one, bind_port(*address, shared=True) as two:
+            one.listen()
+            two.listen()
 
 
 @pytest.fixture(scope="module", params=["cpu", GPU])

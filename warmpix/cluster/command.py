@@ -71,9 +71,12 @@ def _with_port(config: ClusterConfig) -> Iterator[ClusterConfig]:
     if config.cluster.address and config.service.port:
         yield config
         return
-    with bind_port(config.service.host, config.service.port) as probe:
-        host, port = probe.getsockname()[:2]
-    with socket.socket(socket.AF_UNIX) as claim:
+    # While it is bound, Ray cannot be given the port by chance. Only a listener would bar replicas.
+    with (
+        bind_port(config.service.host, config.service.port) as held,
+        socket.socket(socket.AF_UNIX) as claim,
+    ):
+        host, port = held.getsockname()[:2]
         try:
             claim.bind(f"\0warmpix {host} {port}")
         except OSError as error:
