@@ -125,18 +125,24 @@ def test_a_file_whose_worker_is_killed_once_is_decoded_again(open_engine, worker
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"progressive": True, "subsampling": 0}, {"format": "WEBP"}, {"format": "AVIF", "speed": 10}],
+    ("options", "rooms"),
+    [
+        ({"progressive": True, "subsampling": 0}, (20, 50)),
+        ({"format": "WEBP"}, (20,)),  # which needs little more than its pixels, 26 MiB
+        ({"format": "WEBP", "lossless": True}, (20, 50)),
+        ({"format": "AVIF", "speed": 10}, (20, 50)),
+    ],
 )
-def test_a_worker_without_memory_is_not_the_images_fault(open_engine, workers, options):
+def test_a_worker_without_memory_is_not_the_images_fault(open_engine, workers, options, rooms):
     engine, data = (
         open_engine("cpu", pillow_threads=1),
         save(Image.new("RGB", (3000, 3000)), **options),
     )
     engine.add(FILES[0])
     (worker,) = workers.processes
-    for room in (20 << 20, 50 << 20):
-        worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + room, psutil.RLIM_INFINITY))
+    for mebibytes in rooms:
+        most = worker.memory_info().vms + (mebibytes << 20)
+        worker.rlimit(psutil.RLIMIT_AS, (most, psutil.RLIM_INFINITY))
         with pytest.raises(warmpix.ResourceError, match="memory"):
             engine.batch(data, on_error="skip")
 
