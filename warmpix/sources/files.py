@@ -2,13 +2,18 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from warmpix.device.files import Statuses
 from warmpix.device.packing import Packing, Part, threads_for
 from warmpix.sources.paths import Paths
+
+
+def files_between(memory: memoryview, bounds: Sequence[int]) -> Iterator[memoryview]:
+    """Views the files that lie back to back in `memory`, each from its bound to the next."""
+    return map(memory.__getitem__, map(slice, bounds, bounds[1:]))
 
 
 class Files(NamedTuple):
@@ -27,7 +32,7 @@ class Files(NamedTuple):
         buffer = scope.enter_context(self.paths.buffers.borrow(bounds[-1]))
         threads = threads_for(bounds[-1], self.statuses, self.paths.threads)
         Packing(buffer, 0, bounds[:-1], self.parts, threads, False, self.statuses).synchronize()
-        return list(map(buffer.__getitem__, map(slice, bounds, bounds[1:])))
+        return list(files_between(buffer, bounds))
 
     def part(self, places: slice) -> "Files":
         """A slice of the files, which shares their statuses."""

@@ -7,9 +7,9 @@ import errno
 import functools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -38,11 +38,6 @@ _REASONS = {
 
 class Unchanging(list[Any]):
     """Sources whose memoryviews nothing writes to any more, and that therefore need no copy."""
-
-    @classmethod
-    def between(cls, memory: memoryview, bounds: Sequence[int]) -> Self:
-        """The files that lie back to back in `memory`, each from its bound to the next."""
-        return cls(map(memory.__getitem__, map(slice, bounds, bounds[1:])))
 
 
 class SourceTable:

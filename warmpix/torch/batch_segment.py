@@ -6,6 +6,7 @@ import os
 from torch.utils.data import get_worker_info
 
 from warmpix.core.segments import Segment
+from warmpix.sources.files import files_between
 from warmpix.sources.table import Unchanging
 
 _MOST_KEPT = 8  # for a program that holds many batches
@@ -36,4 +37,4 @@ class BatchSegment:
         return len(self._bounds) - 1
 
     def files(self) -> Unchanging:
-        return Unchanging.between(self._segment.map(read_only=True).data, self._bounds)
+        return Unchanging(files_between(self._segment.map(read_only=True).data, self._bounds))

@@ -16,6 +16,7 @@ from warmpix.frontends.recorder.scope import on_host
 from warmpix.frontends.recorder.tape import laid_out, mapped, op_named, play
 from warmpix.frontends.recorder.tensors import with_class
 from warmpix.pipeline.plan import FILE
+from warmpix.sources.files import files_between
 from warmpix.sources.table import Unchanging
 from warmpix.torch.containers import replaced
 from warmpix.torch.outputs import SideStreams
@@ -57,7 +58,7 @@ class Replay:
     def task(self) -> PlanTask:
         assert self._recording.segment is not None
         whole, bounds = self._recording.segment.map(read_only=True).data, self._program.bounds
-        files = Unchanging.between(whole, bounds)
+        files = Unchanging(files_between(whole, bounds))
         opener = functools.partial(self._open_memory, whole[: bounds[0]])
         return PlanTask(self._program.plan, files, self._side.stream, opener, _pixels_of)
 

@@ -34,11 +34,12 @@ def _describe(images: Ints, formats: Sequence[JpegFormat]) -> tuple[Records, byt
     kinds = zip(formats, CHANNELS[images[:, MODE]].tolist(), strict=True)
     chosen = np.array([numbers.setdefault(kind, len(numbers)) for kind in kinds])
     recipes, shapes = zip(*itertools.starmap(_recipe_and_shape, numbers), strict=True)
-    down, across, tile_mcus = shapes[0] if len(shapes) == 1 else np.array(shapes)[chosen].T
+    down, across, tile_mcus = np.array(shapes)[chosen].T
     pictures, heights, widths = np.zeros(len(images), _PICTURE), images[:, HEIGHT], images[:, WIDTH]
     pictures["recipe"], pictures["pixels"] = chosen, images[:, ADDRESS]
     pictures["height"], pictures["width"] = heights, widths
-    pictures["tiles"] = -((heights // -down) * (widths // -across) // -tile_mcus)
+    mcus = -(-heights // down) * -(-widths // across)
+    pictures["tiles"] = -(-mcus // tile_mcus)
     return pictures, b"".join(recipes)
 
 
