@@ -2,12 +2,14 @@
 
 import asyncio
 import functools
+import pickle
 import socket
 import sys
 import threading
 from collections import Counter
 from contextlib import asynccontextmanager
 
+import numpy as np
 import pytest
 
 from tests.support.images import assert_same, jpeg, reference, unfinished
@@ -180,3 +182,20 @@ def test_a_batch_past_the_limit_is_admitted_row_by_row(store):
     store.engine.add(data)
     assert [type(got) for got in asyncio.run(scenario())].count(OverloadedError) == 5
     assert load.stats()["pixels_in_flight"] == 0
+
+
+def test_a_scrape_sees_what_was_still_to_be_counted_when_it_came(monkeypatch):
+    """A worker counts its answers on the loop's next turn, and may read its sockets before that."""
+    counted, sent = [], []
+    monkeypatch.setattr("warmpix.service.workers.store.collect_own", counted.copy)
+
+    async def scrape(side):
+        channel = WorkerChannel(side, np.empty(0, np.uint8), None)
+        channel.send = lambda name, report: sent.append(pickle.loads(report))
+        asyncio.get_running_loop().call_soon(counted.append, "answer")
+        channel.data_received(channel.frame([("report",)]))
+        await asyncio.sleep(0)
+
+    with socket.socket(socket.AF_UNIX) as side:
+        asyncio.run(scrape(side))
+    assert sent == [["answer"]]

@@ -77,8 +77,11 @@ class WorkerChannel(LoopChannel):
                 answered.set_result(received)
 
     def report(self) -> None:
-        """Sends this process's metrics, as a pickle that is loaded only for a scrape."""
-        self.send("on_report", pickle.dumps(collect_own()))
+        """Sends this process's metrics, as a pickle that is loaded only for a scrape.
+
+        It waits its turn, behind the counting of requests that have just been answered.
+        """
+        self._loop.call_soon(lambda: self.send("on_report", pickle.dumps(collect_own())))
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
